@@ -1,0 +1,40 @@
+// Element types, and arrays whose type is known only at run time.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/common/arithmetic.h"
+
+namespace paddle_moe {
+
+enum class DType { kFloat32, kFloat16, kBfloat16 };
+
+MOE_HOST_DEVICE constexpr int size_of(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
+
+// Floating-point input. An optional one that is absent has no data.
+struct Floats {
+  const void* data = nullptr;
+  DType dtype = DType::kFloat32;
+};
+
+struct MutableFloats {
+  void* data = nullptr;
+  DType dtype = DType::kFloat32;
+};
+
+// int32 or int64 input.
+struct Integers {
+  const void* data = nullptr;
+  bool is_int64 = false;
+
+  MOE_HOST_DEVICE int64_t operator[](int64_t i) const {
+    return is_int64 ? static_cast<const int64_t*>(data)[i] : static_cast<const int32_t*>(data)[i];
+  }
+};
+
+// Whether every row of a matrix starts on a 16-byte boundary.
+MOE_HOST_DEVICE bool rows_aligned(const void* data, int64_t row_bytes) {
+  return (reinterpret_cast<uintptr_t>(data) | row_bytes) % 16 == 0;
+}
+
+}  // namespace paddle_moe

@@ -1,0 +1,63 @@
+// Kernel launches. On Hopper each may start while the one before it drains (programmatic dependent
+// launch), so every kernel calls await_earlier_kernels() before it touches global memory. For the
+// same reason no kernel uses __restrict__ or __ldg: nvcc moves such loads above the wait.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "kernels/common/target.h"
+
+namespace paddle_moe {
+
+constexpr unsigned kWholeWarp = 0xffffffffu;
+
+inline Status to_status(cudaError_t error, const char* action) {
+  if (error == cudaSuccess) return {};
+  cudaGetLastError();  // so that the next launch does not inherit it
+  std::string message = std::string(action) + " failed: " + cudaGetErrorString(error);
+  if (error == cudaErrorNoKernelImageForDevice) {
+    message += ". The op library was built for another GPU: see `paddle-moe info`";
+  }
+  return {message};
+}
+
+struct Grid {
+  dim3 blocks;
+  int threads;
+  size_t shared_bytes = 0;
+  int cluster = 1;
+};
+
+template <class... Params>
+Status launch(const char* name, void (*kernel)(Params...), Grid grid, const Gpu& gpu,
+              const Params&... params) {
+  if (grid.shared_bytes > 48 * 1024) {
+    const auto attribute = cudaFuncAttributeMaxDynamicSharedMemorySize;
+    const cudaError_t error = cudaFuncSetAttribute(kernel, attribute, grid.shared_bytes);
+    if (error) return to_status(error, name);
+  }
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  // CUDA graphs capture overlapped launches only since 12.3.
+  if (gpu.capability >= 90 && CUDART_VERSION >= 12030) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cluster > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
+  const cudaLaunchConfig_t config{grid.blocks,       dim3(grid.threads),
+                                  grid.shared_bytes, static_cast<cudaStream_t>(gpu.stream),
+                                  attributes,        count};
+  return to_status(cudaLaunchKernelEx(&config, kernel, params...), name);
+}
+
+__device__ __forceinline__ void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+}  // namespace paddle_moe

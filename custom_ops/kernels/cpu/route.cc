@@ -1,0 +1,76 @@
+#include "kernels/routing/route.h"
+
+#include <algorithm>
+#include <numeric>
+#include <vector>
+
+#include "kernels/cpu/floats.h"
+#include "kernels/cpu/parallel.h"
+
+namespace paddle_moe {
+namespace {
+
+// Every index, those of the `count` greatest keys first and in order; the lower index wins a tie.
+std::vector<int> best_first(const std::vector<uint32_t>& keys, int count) {
+  std::vector<int> order(keys.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::partial_sort(order.begin(), order.begin() + count, order.end(),
+                    [&](int a, int b) { return keys[a] != keys[b] ? keys[a] > keys[b] : a < b; });
+  return order;
+}
+
+void route_token(const RouteParams& p, const std::vector<float>& bias, int64_t token) {
+  const RouteOptions& options = p.options;
+  float* weights = p.weights + token * options.top_k;
+  int32_t* ids = p.expert_ids + token * options.top_k;
+  if (p.mask && !p.mask[token]) {
+    std::fill_n(weights, options.top_k, 0.f);
+    std::fill_n(ids, options.top_k, -1);
+    return;
+  }
+
+  std::vector<float> logits(p.experts);
+  cpu::read(p.logits, token * p.experts, p.experts, logits.data());
+  Scorer score{options.sigmoid, -INFINITY, 0.f};
+  if (!options.sigmoid) {
+    for (float logit : logits) score.max_logit = std::fmax(score.max_logit, logit);
+    double sum = 0;
+    for (float logit : logits) sum += std::exp(logit - score.max_logit);
+    score.exp_sum = sum;
+  }
+  const auto biased_score = [&](int e) { return score(logits[e]) + bias[e]; };
+  std::vector<uint32_t> keys(p.experts);
+  for (int e = 0; e < p.experts; ++e) {
+    keys[e] = order_key(p.selection_bias.data ? biased_score(e) : logits[e]);
+  }
+
+  if (options.top_groups < options.num_groups) {
+    const int size = p.experts / options.num_groups;
+    std::vector<uint32_t> group_keys(options.num_groups);
+    for (int g = 0; g < options.num_groups; ++g) {
+      group_keys[g] = group_key(size, options.rate_by_two_best,
+                                [&](int i) { return biased_score(g * size + i); });
+    }
+    const std::vector<int> groups = best_first(group_keys, options.top_groups);
+    for (int i = options.top_groups; i < options.num_groups; ++i) {
+      std::fill_n(keys.begin() + groups[i] * size, size, kUnavailable);
+    }
+  }
+
+  std::copy_n(best_first(keys, options.top_k).begin(), options.top_k, ids);
+  float chosen_sum = 0.f;
+  for (int k = 0; k < options.top_k; ++k) chosen_sum += weights[k] = score(logits[ids[k]]);
+  for (int k = 0; k < options.top_k; ++k) weights[k] = final_weight(weights[k], chosen_sum, options);
+}
+
+}  // namespace
+
+Status run(const RouteParams& p, const Cpu&) {
+  std::vector<float> bias(p.experts);
+  if (p.selection_bias.data) cpu::read(p.selection_bias, 0, p.experts, bias.data());
+  return cpu::parallel_for(p.tokens, 64, [&](int64_t begin, int64_t end) {
+    for (int64_t token = begin; token < end; ++token) route_token(p, bias, token);
+  });
+}
+
+}  // namespace paddle_moe

@@ -1,0 +1,42 @@
+// The grouped GEMM: out[row] = activation(x[token of row] · w[expert of row] + bias[expert of row]).
+#pragma once
+
+#include "kernels/common/activation.h"
+#include "kernels/common/dtype.h"
+#include "kernels/common/target.h"
+
+namespace paddle_moe {
+
+// Which rows each expert owns. They need not be adjacent; rows of no expert are left unwritten.
+struct Segments {
+  const int32_t* starts = nullptr;  // [E]; with these two absent, one expert owns every row
+  const int32_t* counts = nullptr;  // [E]
+  int experts = 1;
+  int rows = 0;  // of `out`
+
+  MOE_HOST_DEVICE int start(int expert) const { return starts ? starts[expert] : 0; }
+  MOE_HOST_DEVICE int count(int expert) const { return counts ? counts[expert] : rows; }
+};
+
+// N is `features`, or twice that if the activation is gated, with the gate half first.
+struct GemmParams {
+  Floats x;                             // [any,depth]
+  const int32_t* row_tokens = nullptr;  // [rows]; if absent, row r reads x[r]
+  Floats w;                             // [E,depth,N], or [E,N,depth]; x's dtype or float32
+  bool trans_b = false;
+  Floats bias;  // [E,N], optional
+  Activation activation = Activation::kNone;
+  MutableFloats out;  // [rows,features]
+  Segments segments;
+  int32_t* tile_counter = nullptr;  // zero; if absent, blocks take tiles in turn
+  int depth = 0;
+  int features = 0;
+
+  MOE_HOST_DEVICE int halves() const { return is_gated(activation) ? 2 : 1; }
+  MOE_HOST_DEVICE int64_t columns() const { return int64_t{features} * halves(); }  // N
+};
+
+Status run(const GemmParams& params, const Cpu& cpu);
+Status run(const GemmParams& params, const Gpu& gpu);
+
+}  // namespace paddle_moe

@@ -1,0 +1,59 @@
+// The kernel's fixed sizes and its arguments.
+#pragma once
+
+#include <cuda.h>
+
+#include "kernels/gemm/gemm.h"
+#include "kernels/gemm/tiling.h"
+
+#ifndef X_STEP
+#define X_STEP 16
+#endif
+#ifndef X_BOX
+#define X_BOX 32
+#endif
+
+namespace paddle_moe::sm90 {
+
+// Everything in shared memory is lines of 64 elements, with the 128-byte swizzle.
+constexpr int kLine = 64;
+constexpr int kLineBytes = 128;
+
+constexpr int kMathGroups = 2;  // warpgroups
+constexpr int kProducts = 2;    // of 64 weight columns, in each
+constexpr int kWeightBoxes = kMathGroups * kProducts;
+constexpr int kWeightBoxBytes = kLine * kLineBytes;
+
+constexpr int kMaxRows = 192;  // more would spill the sums
+constexpr int kRowStep = X_STEP;
+constexpr int kRowBox = X_BOX;  // the rows of one TMA copy
+static_assert(kMaxRows % kRowBox == 0 && kRowBox % kRowStep == 0);
+
+constexpr int kSlots = 4;
+
+struct KernelParams {
+  CUtensorMap weights;
+  CUtensorMap x;  // unused when rows are gathered
+  CUtensorMap out;
+  GemmParams gemm;
+  Tiling tiling;
+  int depth_steps;  // at least kMathGroups: each group stages its output in one step's slot
+  uint64_t weight_hint, x_hint;
+  int stagger;
+};
+
+// Where weight box `box` of a tile lies: gate and up of the same features go to one math group.
+struct WeightBox {
+  int first_feature;
+  int half;
+};
+
+MOE_HOST_DEVICE WeightBox weight_box(bool gated, int feature_tile, int box) {
+  const int index = feature_tile * kWeightBoxes + box;
+  return gated ? WeightBox{(index >> 1) * kLine, box & 1} : WeightBox{index * kLine, 0};
+}
+
+template <class T, bool kTransB>
+Status launch_gemm(const KernelParams& params, int blocks, const Gpu& gpu);
+
+}  // namespace paddle_moe::sm90

@@ -1,0 +1,76 @@
+// TMA descriptions of the operands. TMA reads zeros, and writes nothing, outside a described tensor.
+#pragma once
+
+#include <cudaTypedefs.h>
+#include <cuda_runtime.h>
+
+#include <array>
+
+#include "kernels/gemm/sm90/config.h"
+
+namespace paddle_moe::sm90 {
+
+constexpr uint64_t kElementBytes = 2;
+
+// Looked up at run time, so that the library loads on machines with no driver.
+inline PFN_cuTensorMapEncodeTiled_v12000 tensor_map_encoder() {
+  static void* const function = [] {
+    void* found = nullptr;
+#if CUDART_VERSION >= 12050
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000, cudaEnableDefault);
+#else
+    cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &found, cudaEnableDefault);
+#endif
+    return found;
+  }();
+  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+}
+
+struct Dimension {
+  uint64_t size;
+  uint64_t stride;  // in elements
+  uint32_t box;
+};
+
+template <size_t kRank>
+bool encode(CUtensorMap* map, uintptr_t base, const Dimension (&innermost_first)[kRank]) {
+  std::array<uint64_t, kRank> sizes, strides;
+  std::array<uint32_t, kRank> box, steps;
+  for (size_t i = 0; i < kRank; ++i) {
+    sizes[i] = innermost_first[i].size;
+    strides[i] = innermost_first[i].stride * kElementBytes;
+    box[i] = innermost_first[i].box;
+    steps[i] = 1;
+  }
+  const auto encoder = tensor_map_encoder();
+  const char* promo = getenv("X_PROMO");
+  return encoder &&
+         encoder(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, reinterpret_cast<void*>(base),
+                 sizes.data(), strides.data() + 1, box.data(), steps.data(),
+                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                 promo ? CUtensorMapL2promotion(atoi(promo)) : CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+}
+
+// Experts and halves are dimensions of their own, so that no box runs on into the next one.
+inline bool weight_map(CUtensorMap* map, const GemmParams& p) {
+  const auto base = reinterpret_cast<uintptr_t>(p.w.data);
+  const uint64_t depth = p.depth, features = p.features, halves = p.halves();
+  const Dimension experts{static_cast<uint64_t>(p.segments.experts), depth * p.columns(), 1};
+  if (p.trans_b) {
+    return encode(map, base,
+                  {{depth, 1, kLine}, {features, depth, kLine}, {halves, features * depth, 1}, experts});
+  }
+  return encode(map, base,
+                {{features, 1, kLine}, {halves, features, 1}, {depth, halves * features, kLine}, experts});
+}
+
+// TMA clips only at a tensor's edge, and a tile's rows may end anywhere. So rows are described
+// twice: coordinates (i, j) mean row i + j − kRowBox, and i is clipped at kRowBox. The box at
+// (kRowBox − n, first + n) then covers just the n rows from `first`. The shifted base is never read.
+inline bool row_map(CUtensorMap* map, const void* data, uint64_t rows, uint64_t width) {
+  const uintptr_t base = reinterpret_cast<uintptr_t>(data) - kRowBox * width * kElementBytes;
+  return encode(map, base, {{width, 1, kLine}, {kRowBox, width, kRowBox}, {rows + 1, width, 1}});
+}
+
+}  // namespace paddle_moe::sm90

@@ -1,0 +1,176 @@
+// The three roles that move data: the loader, the gatherers and the storer.
+#pragma once
+
+#include <cute/arch/copy_sm90_tma.hpp>
+
+#include "kernels/gemm/scheduler.cuh"
+#include "kernels/gemm/sm90/pipeline.cuh"
+
+namespace paddle_moe::sm90 {
+
+// Calls f(row in tile, coordinate 1, coordinate 2) for each box of a tile's rows. The coordinates
+// make TMA clip the last box at the tile's end: see row_map() in tensor_maps.cuh.
+template <class F>
+__device__ __forceinline__ void for_each_row_box(const Tile& tile, F&& f) {
+#pragma unroll
+  for (int row = 0; row < kMaxRows; row += kRowBox) {
+    if (row >= tile.rows) break;
+    const int size = min(tile.rows - row, kRowBox);
+    f(row, kRowBox - size, tile.first_row + row + size);
+  }
+}
+
+// Lane r puts its tile in the queue of block r.
+__device__ __forceinline__ void announce(Shared& shared, int entry, const Tile& tile, int cluster) {
+  const int lane = threadIdx.x % 32;
+  Barrier& barrier = shared.announced[entry];
+  if (lane == 0) {
+    shared.tiles[entry] = tile;
+    barrier.arrive();
+  } else if (lane < cluster) {
+    barrier.arrive_and_expect_tx(sizeof(Tile), lane);
+    const int words[] = {tile.expert, tile.first_row, tile.rows, tile.feature_tile};
+    for (int i = 0; i < 4; ++i) {
+      cute::store_shared_remote(words[i], cute::cast_smem_ptr_to_uint(&shared.tiles[entry]) + 4 * i,
+                                cute::cast_smem_ptr_to_uint(&barrier), lane);
+    }
+  }
+}
+
+// The blocks of a cluster each fetch a share of the weights, for all of them.
+template <bool kTransB>
+__device__ __forceinline__ void load_step(const KernelParams& p, const Tile& tile, int k, int rank,
+                                          Slot& slot, Barrier& loaded) {
+  const bool gathered = p.gemm.row_tokens != nullptr;
+  const int row_bytes = gathered ? 0 : ceil_div(tile.rows, kRowBox) * kRowBox * kLineBytes;
+  loaded.arrive_and_expect_tx(sizeof slot.weights + row_bytes);
+  auto* barrier = reinterpret_cast<uint64_t*>(&loaded);
+  const auto load_weights = [&](int box, auto... multicast_mask) {
+    using Copy = std::conditional_t<sizeof...(multicast_mask) == 0, cute::SM90_TMA_LOAD_4D,
+                                    cute::SM90_TMA_LOAD_MULTICAST_4D>;
+    const auto [feature, half] = weight_box(is_gated(p.gemm.activation), tile.feature_tile, box);
+    Copy::copy(&p.weights, barrier, multicast_mask..., p.weight_hint, slot.weights[box],
+               kTransB ? k : feature, kTransB ? feature : half, kTransB ? half : k, tile.expert);
+  };
+  if (p.tiling.cluster == 1) {
+#pragma unroll
+    for (int box = 0; box < kWeightBoxes; ++box) load_weights(box);
+  } else {
+#pragma unroll
+    for (int i = 0; i < kProducts; ++i) load_weights(rank * kProducts + i, 0b11);
+  }
+  if (gathered) return;
+  for_each_row_box(tile, [&](int row, int c1, int c2) {
+    cute::SM90_TMA_LOAD_3D::copy(&p.x, barrier, p.x_hint, slot.rows[row], k, c1, c2);
+  });
+}
+
+// One warp. In a cluster's first block it also claims jobs, as late as it can, to balance the load.
+template <bool kTransB>
+__device__ __forceinline__ void run_loader(const KernelParams& p, Shared& shared) {
+  const int lane = threadIdx.x % 32, cluster = p.tiling.cluster;
+  const int rank = cute::block_rank_in_cluster(), clusters = gridDim.x / cluster;
+  Scheduler scheduler;
+  SlotCursor cursor;
+  int job = blockIdx.x / cluster;
+  for (Cursor<kQueuedTiles> queue;; ++queue.count) {
+    if (rank == 0) {
+      const Tile found = scheduler.find(p.gemm.segments, p.tiling, job, lane % cluster);
+      announce(shared, queue.index(), found, cluster);
+    }
+    wait(shared.announced[queue.index()], queue.parity());
+    const Tile tile = shared.tiles[queue.index()];
+    if (tile.expert < 0) return;
+    if (cute::elect_one_sync()) {
+#pragma unroll 1
+      for (int step = 0; step < p.depth_steps; ++step) {
+        const SlotCursor at{cursor.count + step};
+        wait(shared.freed[at.index()], at.parity() ^ 1);
+        load_step<kTransB>(p, tile, step * kLine, rank, shared.slots[at.index()],
+                           shared.loaded[at.index()]);
+      }
+    }
+    __syncwarp();
+    cursor.count += p.depth_steps;
+    if (rank == 0 && lane == 0 && p.gemm.tile_counter) job = atomicAdd(p.gemm.tile_counter, 1);
+    job = __shfl_sync(kWholeWarp, job, 0) + clusters;
+  }
+}
+
+// Copies `bytes` (16 or 0) of row `token`, unless that is negative, and pads them to 16 with zeros.
+// The address is formed in here, or the compiler keeps one for every row and spills.
+__device__ __forceinline__ void copy_chunk(uint32_t target, const char* x, int token, int row_bytes,
+                                           int bytes) {
+  asm volatile(
+      "{ .reg .pred p; .reg .s64 source;\n"
+      "  setp.ge.s32 p, %2, 0;\n"
+      "  mad.wide.s32 source, %2, %3, %1;\n"
+      "  @p cp.async.cg.shared.global.L2::128B [%0], [source], 16, %4; }" ::"r"(target),
+      "l"(x), "r"(token), "r"(row_bytes), "r"(bytes));
+}
+
+// Two warps copy each row's token straight from x, 8 threads to a line.
+__device__ __forceinline__ void run_gatherer(const KernelParams& p, Shared& shared, int thread) {
+  constexpr int kRowsPerPass = kGatherThreads / 8, kPasses = kMaxRows / kRowsPerPass;
+  static_assert(kRowsPerPass == 8, "a thread keeps its place in the swizzle pattern");
+  const int chunk = thread % 8, first_row = thread / 8, row_bytes = 2 * p.gemm.depth;
+  const uint32_t first_target =
+      cute::cast_smem_ptr_to_uint(&shared.slots[0].rows[first_row][16 * (chunk ^ first_row)]);
+  SlotCursor cursor;
+  for_each_tile(shared, [&](const Tile& tile) {
+    const int32_t* row_tokens = p.gemm.row_tokens + tile.first_row + first_row;
+    int tokens[kPasses];
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) {
+      tokens[i] = i * kRowsPerPass < tile.rows - first_row ? row_tokens[i * kRowsPerPass] : -1;
+    }
+#pragma unroll 1
+    for (int step = 0; step < p.depth_steps; ++step, ++cursor.count) {
+      // Past the depth it writes zeros: the weights are zero there, but 0 · stale NaN is not.
+      const int offset = step * kLineBytes + 16 * chunk;
+      const bool inside = offset < row_bytes;
+      const char* x = static_cast<const char*>(p.gemm.x.data) + (inside ? offset : 0);
+      const uint32_t target = first_target + cursor.index() * sizeof(Slot);
+      wait(shared.freed[cursor.index()], cursor.parity() ^ 1);
+#pragma unroll
+      for (int i = 0; i < kPasses; ++i) {
+        copy_chunk(target + i * kRowsPerPass * kLineBytes, x, tokens[i], row_bytes, inside ? 16 : 0);
+      }
+      cutlass::arch::cpasync_barrier_arrive_noinc(
+          reinterpret_cast<uint64_t*>(&shared.loaded[cursor.index()]));
+    }
+  });
+}
+
+// One warp. It stores each math group's staged output, then frees the slot in that group's name.
+__device__ __forceinline__ void run_storer(const KernelParams& p, Shared& shared) {
+  const int lane = threadIdx.x % 32;
+  const bool gated = is_gated(p.gemm.activation);
+  SlotCursor cursor;
+  uint32_t parities = 0;  // a bit a slot, since slots are not staged in turn
+  for_each_tile(shared, [&](const Tile& tile) {
+    cursor.count += p.depth_steps;
+    for (int group = 0; group < kMathGroups; ++group) {
+      const int slot = staging_slot(cursor, group);
+      wait(shared.staged[slot], parities >> slot & 1);
+      parities ^= 1 << slot;
+      if (cute::elect_one_sync()) {
+        for (int product = 0; product < (gated ? 1 : kProducts); ++product) {
+          const int feature =
+              weight_box(gated, tile.feature_tile, group * kProducts + product).first_feature;
+          if (feature >= p.gemm.features) break;
+          for_each_row_box(tile, [&](int row, int c1, int c2) {
+            cute::SM90_TMA_STORE_3D::copy(&p.out, shared.slots[slot].out[product][row], feature, c1,
+                                          c2);
+          });
+        }
+        cute::tma_store_arrive();
+        cute::tma_store_wait<0>();
+      }
+      __syncwarp();
+      shared.free_slot(slot, lane, p.tiling.cluster);
+    }
+  });
+}
+
+}  // namespace paddle_moe::sm90

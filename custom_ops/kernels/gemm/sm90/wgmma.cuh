@@ -1,0 +1,53 @@
+// wgmma with the width as a template argument.
+#pragma once
+
+#include <cute/arch/mma_sm90_desc.hpp>
+#include <cute/arch/mma_sm90_gmma.hpp>
+// CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED would bring the same widths at 7 times the compile time.
+#include <cute/arch/mma_sm90_gmma_ext.hpp>
+#include <utility>
+
+#include "kernels/common/dtype.cuh"
+#include "kernels/gemm/sm90/config.h"
+
+namespace paddle_moe::sm90 {
+
+namespace gmma = cute::SM90::GMMA;
+
+template <class T, int kWidth, gmma::Major kWeightMajor>
+struct Instruction;
+
+#define MOE_WIDTH(N)                                                                   \
+  template <gmma::Major kMajor>                                                        \
+  struct Instruction<half, N, kMajor>                                                  \
+      : gmma::MMA_64x##N##x16_F32F16F16_SS<kMajor, gmma::Major::K> {};                 \
+  template <gmma::Major kMajor>                                                        \
+  struct Instruction<bfloat16, N, kMajor>                                              \
+      : gmma::MMA_64x##N##x16_F32BF16BF16_SS<kMajor, gmma::Major::K> {};
+// clang-format off
+MOE_WIDTH(8)   MOE_WIDTH(16)  MOE_WIDTH(24)  MOE_WIDTH(32)  MOE_WIDTH(40)  MOE_WIDTH(48)
+MOE_WIDTH(56)  MOE_WIDTH(64)  MOE_WIDTH(72)  MOE_WIDTH(80)  MOE_WIDTH(88)  MOE_WIDTH(96)
+MOE_WIDTH(104) MOE_WIDTH(112) MOE_WIDTH(120) MOE_WIDTH(128) MOE_WIDTH(136) MOE_WIDTH(144)
+MOE_WIDTH(152) MOE_WIDTH(160) MOE_WIDTH(168) MOE_WIDTH(176) MOE_WIDTH(184) MOE_WIDTH(192)
+#undef MOE_WIDTH
+
+// One product's sums. Thread t of a warp holds, for each 8 rows j of the tile:
+//   sums[4j + i], i < 4:  feature 16·warp + t/4 + 8·(i/2),  row 8j + 2·(t%4) + i%2
+using ProductSums = float[kMaxRows / 2];
+// clang-format on
+
+template <class Mma, size_t... kIndex>
+__device__ __forceinline__ void issue(uint64_t weights, uint64_t rows, ProductSums& sums,
+                                      bool accumulate, std::index_sequence<kIndex...>) {
+  Mma::fma(weights, rows, sums[kIndex]..., static_cast<gmma::ScaleOut>(accumulate));
+}
+
+// Describes swizzled lines in shared memory. Adding n moves it on by 16·n bytes.
+__device__ __forceinline__ uint64_t describe(uint32_t address) {
+  cute::GmmaDescriptor descriptor;
+  descriptor.bitfield.stride_byte_offset_ = 8 * kLineBytes / 16;
+  descriptor.bitfield.layout_type_ = static_cast<uint8_t>(gmma::LayoutType::B128);
+  return descriptor.desc_ | address;
+}
+
+}  // namespace paddle_moe::sm90

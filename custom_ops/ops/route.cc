@@ -1,0 +1,35 @@
+// logits [..., E], selection_bias [E], mask [...] → weights float32, expert_ids int32, both [..., K].
+// Options: see route_options().
+#include "ops/support/register.h"
+#include "ops/support/routing.h"
+
+namespace paddle_moe::route {
+
+std::vector<Tensor> forward(const Tensor& logits, const OptionalTensor& selection_bias,
+                            const OptionalTensor& mask, const IntOptions& ints,
+                            const FloatOptions& reals) {
+  const Device device("logits", logits);
+  check_floats("logits", logits);
+  const auto [tokens, experts] = check_matrix("logits", logits);
+  const Selection selection{route_options(ints, reals), selection_bias, mask};
+  selection.check(device, tokens, experts);
+  const Choices choices = selection.run(device, logits);
+  return {choices.weights, choices.expert_ids};
+}
+
+std::vector<Shape> infer_shapes(const Shape& logits, const OptionalShape&, const OptionalShape&,
+                                const IntOptions& ints, const FloatOptions& reals) {
+  const Shape choices = with_last(logits, route_options(ints, reals).top_k);
+  return {choices, choices};
+}
+
+std::vector<DataType> infer_dtypes(const DataType&, const OptionalDataType&,
+                                   const OptionalDataType&) {
+  return {DataType::FLOAT32, DataType::INT32};
+}
+
+}  // namespace paddle_moe::route
+
+PADDLE_MOE_OP(route)
+    .Inputs({"logits", paddle::Optional("selection_bias"), paddle::Optional("mask")})
+    .Outputs({"weights", "expert_ids"});

@@ -1,0 +1,107 @@
+// The place where one call runs: its checks, allocations and launches.
+#pragma once
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "kernels/common/target.h"
+#include "ops/support/checks.h"
+#include "paddle/phi/core/dense_tensor.h"
+
+namespace paddle_moe {
+
+inline DType kernel_dtype(DataType dtype) {
+  if (dtype == DataType::FLOAT16) return DType::kFloat16;
+  return dtype == DataType::BFLOAT16 ? DType::kBfloat16 : DType::kFloat32;
+}
+
+inline Floats floats(const Tensor& t) { return {t.data(), kernel_dtype(t.dtype())}; }
+inline Floats floats(const OptionalTensor& t) { return t ? floats(*t) : Floats{}; }
+inline MutableFloats writable(Tensor& t) { return {t.data(), kernel_dtype(t.dtype())}; }
+inline Integers integers(const Tensor& t) { return {t.data(), t.dtype() == DataType::INT64}; }
+
+inline void check(const Status& status) {
+  if (!status.ok()) refuse(status.error);
+}
+
+// Whether to wait for the GPU and raise on faults that only it can see.
+inline bool checks_device_faults() {
+  const char* setting = std::getenv("PADDLE_MOE_CHECK");
+  return setting && *setting && std::string(setting) != "0";
+}
+
+inline void paddle_matmul(const float* a, const float* b, float* c, int64_t m, int64_t n, int64_t k,
+                          bool trans_b) {
+  const auto view = [](const float* data, const Shape& shape) {
+    return paddle::from_blob(const_cast<float*>(data), shape, DataType::FLOAT32,
+                             phi::DataLayout::NCHW, phi::CPUPlace());
+  };
+  const Tensor product = paddle::experimental::matmul(
+      view(a, {m, k}), view(b, trans_b ? Shape{n, k} : Shape{k, n}), false, trans_b);
+  std::copy_n(product.data<float>(), m * n, c);
+}
+
+class Device {
+ public:
+  // The device of `tensor`, which is made current for as long as this lives.
+  Device(const char* name, const Tensor& tensor) : name_(name), place_(place_of(name, tensor)) {
+    if (place_.GetType() == phi::AllocationType::CPU) return;
+#ifdef PADDLE_WITH_CUDA
+    if (is_gpu()) {
+      check(enter_gpu(place_.GetDeviceId(), &gpu_, &previous_gpu_));
+      gpu_.stream = tensor.stream();
+      return;
+    }
+#endif
+    refuse(name, " must be on the CPU or on a GPU that the op library was built for, got ", place_,
+           ": see `paddle-moe info`");
+  }
+
+  ~Device() {
+#ifdef PADDLE_WITH_CUDA
+    if (is_gpu()) leave_gpu(place_.GetDeviceId(), previous_gpu_);
+#endif
+  }
+
+  Device(const Device&) = delete;
+
+  const phi::Place& place() const { return place_; }
+  bool is_gpu() const { return place_.GetType() == phi::AllocationType::GPU; }
+
+  void check_here(const char* name, const Tensor& tensor) const {
+    if (place_of(name, tensor) != place_) {
+      refuse(name, " must be on ", place_, " like ", name_, ", got ", tensor.place());
+    }
+  }
+
+  Tensor empty(const Shape& shape, DataType dtype) const {
+    if (std::count(shape.begin(), shape.end(), 0) == 0) return paddle::empty(shape, dtype, place_);
+    // Paddle 2.6 refuses an output that holds no memory.
+    Tensor tensor = paddle::empty({1}, dtype, place_);
+    static_cast<phi::DenseTensor&>(*tensor.impl()).Resize(phi::make_ddim(shape));
+    return tensor;
+  }
+
+  template <class Params>
+  void launch(const Params& params) const {
+#ifdef PADDLE_WITH_CUDA
+    if (is_gpu()) return check(run(params, gpu_));
+#endif
+    check(run(params, Cpu{paddle_matmul}));
+  }
+
+ private:
+  static phi::Place place_of(const char* name, const Tensor& tensor) {
+    if (!tensor.defined() || (!tensor.initialized() && tensor.numel() != 0)) {
+      refuse(name, " holds no data: it was made under LazyGuard and never filled, or was freed");
+    }
+    return tensor.place();
+  }
+
+  const char* name_;
+  phi::Place place_;
+  Gpu gpu_{};
+  int previous_gpu_ = 0;
+};
+
+}  // namespace paddle_moe

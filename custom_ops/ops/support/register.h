@@ -1,0 +1,20 @@
+// Every op has the same two attributes: lists of options, which may grow. A registered op's name,
+// inputs, outputs and attributes are stored in exported models, so none of them may ever change.
+#pragma once
+
+#include "ops/support/checks.h"
+
+namespace paddle_moe {
+
+using IntOptions = std::vector<int>;
+using FloatOptions = std::vector<float>;
+
+}  // namespace paddle_moe
+
+// The prefix keeps these apart from other libraries' ops in the same process.
+#define PADDLE_MOE_OP(name)                                      \
+  PD_BUILD_OP(static_op_paddle_moe_##name)                                        \
+      .Attrs({"int_options: std::vector<int>", "float_options: std::vector<float>"}) \
+      .SetKernelFn(PD_KERNEL(paddle_moe::name::forward))                          \
+      .SetInferShapeFn(PD_INFER_SHAPE(paddle_moe::name::infer_shapes))            \
+      .SetInferDtypeFn(PD_INFER_DTYPE(paddle_moe::name::infer_dtypes))

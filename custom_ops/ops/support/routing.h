@@ -1,0 +1,109 @@
+// The steps "score" and "select", for the ops that run them alone and for the whole layer.
+#pragma once
+
+#include <cmath>
+
+#include "kernels/gemm/gemm.h"
+#include "kernels/routing/route.h"
+#include "ops/support/device.h"
+
+namespace paddle_moe {
+
+inline void check_pairs(int64_t tokens, int64_t top_k) {
+  if (tokens * top_k > INT32_MAX) {
+    refuse("tokens × top_k must be below 2^31, got ", tokens, " × ", top_k, ": split the batch");
+  }
+}
+
+// x [..., H] · weight [E,H]ᵀ + bias [E].
+struct Scoring {
+  const Tensor& weight;
+  const OptionalTensor& bias;
+
+  void check(const Device& device, const char* name, const Tensor& x) const {
+    device.check_here(name, weight);
+    check_dtype(name, weight, {x.dtype(), DataType::FLOAT32});
+    check_weight_rank(name, weight, 2, "[E, H]");
+    check_shape(name, weight, {weight.shape()[0], x.shape().back()}, "[E, H]");
+    if (!bias) return;
+    device.check_here("the router's bias", *bias);
+    check_floats("the router's bias", *bias);
+    check_shape("the router's bias", *bias, {weight.shape()[0]}, "[E]");
+  }
+
+  Tensor run(const Device& device, const Tensor& x, DataType dtype) const {
+    const Shape shape = weight.shape();
+    Tensor logits = device.empty(with_last(x.shape(), shape[0]), dtype);
+    if (x.numel() == 0) return logits;
+    GemmParams gemm;
+    gemm.x = floats(x);
+    gemm.w = floats(weight);
+    gemm.trans_b = true;
+    gemm.bias = floats(bias);
+    gemm.out = writable(logits);
+    gemm.segments.rows = x.numel() / shape[1];
+    gemm.depth = shape[1];
+    gemm.features = shape[0];
+    device.launch(gemm);
+    return logits;
+  }
+};
+
+// int options:   top_k, sigmoid, renormalize, num_groups, top_groups, rate groups by their best
+// float options: scale
+inline RouteOptions route_options(const std::vector<int>& ints, const std::vector<float>& reals) {
+  return {option(ints, 0, 1), option(ints, 1, 0) != 0, option(ints, 2, 0) != 0, option(ints, 3, 1),
+          option(ints, 4, 1), option(ints, 5, 0) == 0, option(reals, 0, 1.f)};
+}
+
+struct Choices {
+  Tensor weights, expert_ids;  // [..., K]
+};
+
+struct Selection {
+  RouteOptions options;
+  const OptionalTensor& selection_bias;
+  const OptionalTensor& mask;
+
+  void check(const Device& device, int tokens, int experts) const {
+    check_range("the number of experts", experts, 1, kMaxExperts);
+    check_range("top_k", options.top_k, 1, std::min(experts, kMaxChoices));
+    check_pairs(tokens, options.top_k);
+    if (options.num_groups < 1 || experts % options.num_groups != 0) {
+      refuse("num_groups must divide the ", experts, " experts, got ", options.num_groups);
+    }
+    check_range("top_groups", options.top_groups, 1, options.num_groups);
+    const int kept = experts / options.num_groups * options.top_groups;
+    if (options.top_k > kept) {
+      refuse("top_k must be at most the ", kept, " experts that top_groups = ", options.top_groups,
+             " keeps, got ", options.top_k);
+    }
+    if (!std::isfinite(options.scale)) refuse("scale must be finite, got ", options.scale);
+    if (selection_bias) {
+      device.check_here("selection_bias", *selection_bias);
+      check_floats("selection_bias", *selection_bias);
+      check_shape("selection_bias", *selection_bias, {experts}, "[E]");
+    }
+    if (mask) {
+      device.check_here("mask", *mask);
+      check_dtype("mask", *mask, {DataType::BOOL});
+      if (mask->numel() != tokens) {
+        refuse("mask must have an entry for each of the ", tokens, " tokens, got shape ",
+               text(mask->shape()));
+      }
+    }
+  }
+
+  Choices run(const Device& device, const Tensor& logits) const {
+    const Shape shape = with_last(logits.shape(), options.top_k);
+    Choices choices{device.empty(shape, DataType::FLOAT32), device.empty(shape, DataType::INT32)};
+    if (logits.numel() == 0) return choices;
+    const auto [tokens, experts] = check_matrix("logits", logits);
+    device.launch(RouteParams{floats(logits), floats(selection_bias),
+                              mask ? mask->data<bool>() : nullptr, choices.weights.data<float>(),
+                              choices.expert_ids.data<int32_t>(), tokens, experts, options});
+    return choices;
+  }
+};
+
+}  // namespace paddle_moe

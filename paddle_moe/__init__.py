@@ -1,0 +1,22 @@
+"""Mixture-of-Experts for PaddlePaddle."""
+
+import zlib  # noqa: F401  Loaded after Paddle 2.6.2, it crashes on Python 3.12.
+
+try:
+    import paddle  # noqa: F401
+except ModuleNotFoundError as error:
+    if error.name != "paddle":
+        raise
+    raise ModuleNotFoundError(
+        "paddle_moe needs PaddlePaddle: run `pip install paddlepaddle` for the CPU, or take "
+        "paddlepaddle-gpu from https://www.paddlepaddle.org.cn/en/install",
+        name="paddle",
+    ) from None
+
+from . import ops
+from ._library import load_ops
+from .build import BuildError
+from .layers import Experts, MoELayer, Router, SharedExpert
+
+__version__ = "0.1.0"
+__all__ = ["BuildError", "Experts", "MoELayer", "Router", "SharedExpert", "load_ops", "ops"]

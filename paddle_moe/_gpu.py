@@ -1,0 +1,40 @@
+"""What Paddle can see of the GPUs, and whether it can use them."""
+
+from __future__ import annotations
+
+import numpy as np
+import paddle
+
+
+def count() -> int:
+    return paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
+
+
+def is_default_device() -> bool:
+    return bool(paddle.get_device().startswith("gpu"))
+
+
+def capability(index: int | None = None) -> int:
+    """90 for Hopper."""
+    major, minor = paddle.device.cuda.get_device_capability(index)
+    return int(10 * major + minor)
+
+
+def missing_kernels_problem() -> str | None:
+    """Says so if Paddle's own ops do nothing on the current GPU. Only running one can tell."""
+    if not is_default_device() or paddle.base.core.is_cuda_graph_capturing():
+        return None
+    values = np.array([1.25, -3.5, 77.0], np.float32)
+    with paddle.base.dygraph.guard():
+        try:
+            tensor = paddle.to_tensor(values)
+            if np.array_equal((tensor + tensor).numpy(), 2 * values):
+                return None
+        except (OSError, RuntimeError):
+            pass
+    return (
+        f"Paddle {paddle.__version__} has no kernels for {paddle.device.cuda.get_device_name()} "
+        f"(sm_{capability()}): its own ops and initialisers return zeros or stale memory, without "
+        "an error. paddle_moe's ops are not affected. Install Paddle 3 from Paddle's own index: "
+        "pip install paddlepaddle-gpu -i https://www.paddlepaddle.org.cn/packages/stable/cu126/"
+    )

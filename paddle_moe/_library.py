@@ -1,0 +1,49 @@
+"""Registers the op library with Paddle, once."""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+from pathlib import Path
+
+import paddle
+
+from . import _gpu
+from ._stamp import check_library
+from .build import BuildError, build_library
+
+_lock = threading.Lock()
+_loaded: str | None = None
+
+
+def prebuilt_library() -> Path | None:
+    setting = os.environ.get("PADDLE_MOE_LIBRARY")
+    return Path(setting).expanduser().absolute() if setting else None
+
+
+def load_ops() -> str:
+    """Builds the op library if need be, registers its ops and returns its path.
+
+    Every op calls this. Call it yourself before `paddle.jit.load` or `paddle.inference`.
+    """
+    global _loaded
+    if _loaded is None:
+        with _lock:  # A second copy of the library would abort the process.
+            if _loaded is None:
+                _loaded = _register(prebuilt_library() or build_library())
+                if problem := _gpu.missing_kernels_problem():
+                    warnings.warn(problem, RuntimeWarning, stacklevel=2)
+    return _loaded
+
+
+def _register(library: Path) -> str:
+    check_library(library)
+    try:
+        paddle.utils.cpp_extension.load_op_meta_info_and_register_op(str(library))
+    except (OSError, RuntimeError, ValueError) as error:
+        raise BuildError(
+            f"Paddle could not load {library}: delete it or rebuild it with `python setup_ops.py`. "
+            f"Paddle said: {error}"
+        ) from error
+    return str(library)

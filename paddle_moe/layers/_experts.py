@@ -1,0 +1,81 @@
+"""Feed-forward experts: routed and shared."""
+
+from __future__ import annotations
+
+from paddle import Tensor
+from paddle.nn import Layer
+
+from .. import ops
+from .._dtypes import DTypeLike, float_name
+from ..ops._options import GATED_ACTIVATIONS, MAX_EXPERTS, activation_code, positive_int
+from ._parameters import new_bias, new_matrix
+
+
+class _FeedForward(Layer):
+    """`w_in` [*stack, H, 2I] (or I, if the activation is not gated) and `w_out` [*stack, I, H]."""
+
+    def __init__(
+        self,
+        stack: list[int],
+        hidden_size: int,
+        intermediate_size: int,
+        activation: str | None,
+        dtype: DTypeLike,
+    ) -> None:
+        super().__init__(dtype=float_name(dtype))
+        activation_code(activation)
+        self.activation = activation
+        self.hidden_size = hidden = positive_int("hidden_size", hidden_size)
+        self.intermediate_size = inner = positive_int("intermediate_size", intermediate_size)
+        columns = 2 * inner if activation in GATED_ACTIVATIONS else inner
+        self.w_in = new_matrix(self, [*stack, hidden, columns], hidden)
+        self.w_out = new_matrix(self, [*stack, inner, hidden], inner)
+
+    def extra_repr(self) -> str:
+        return f"w_in={list(self.w_in.shape)}, activation={self.activation}"
+
+
+class Experts(_FeedForward):
+    """E experts, stacked. See `ops.fused_experts`; `bias` adds `b_in` and `b_out`, [E, N]."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        num_experts: int,
+        dtype: DTypeLike = None,
+        *,
+        activation: str | None = "swiglu",
+        bias: bool = False,
+    ) -> None:
+        experts = positive_int("num_experts", num_experts, MAX_EXPERTS)
+        super().__init__([experts], hidden_size, intermediate_size, activation, dtype)
+        self.num_experts = experts
+        self.b_in = new_bias(self, [experts, self.w_in.shape[-1]]) if bias else None
+        self.b_out = new_bias(self, [experts, self.hidden_size]) if bias else None
+
+    def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+        return ops.fused_experts(
+            x, expert_ids, weights, self.w_in, self.w_out, self.b_in, self.b_out, self.activation
+        )
+
+
+class SharedExpert(_FeedForward):
+    """An expert that takes every token. With `gate`, it is scaled by σ(x · gateᵀ), gate [1, H]."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        dtype: DTypeLike = None,
+        *,
+        activation: str | None = "swiglu",
+        gate: bool = False,
+    ) -> None:
+        super().__init__([], hidden_size, intermediate_size, activation, dtype)
+        self.gate = new_matrix(self, [1, self.hidden_size], self.hidden_size) if gate else None
+
+    def forward(self, x: Tensor, *, add_to: Tensor | None = None) -> Tensor:
+        return ops.shared_expert(
+            x, self.w_in, self.w_out, gate=self.gate, add_to=add_to, activation=self.activation
+        )

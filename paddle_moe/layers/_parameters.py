@@ -1,0 +1,20 @@
+"""How the layers' parameters start out."""
+
+from __future__ import annotations
+
+import paddle
+from paddle.nn import Layer, initializer
+
+
+def new_matrix(layer: Layer, shape: list[int], fan_in: int) -> paddle.Tensor:
+    """Uniform within ±1/√fan_in. Paddle's defaults would take a stack for a convolution kernel."""
+    bound = fan_in**-0.5
+    return layer.create_parameter(
+        shape, dtype=layer._dtype, default_initializer=initializer.Uniform(-bound, bound)
+    )
+
+
+def new_bias(layer: Layer, shape: list[int]) -> paddle.Tensor:
+    return layer.create_parameter(
+        shape, dtype=layer._dtype, default_initializer=initializer.Constant(0.0), is_bias=True
+    )

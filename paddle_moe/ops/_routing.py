@@ -1,0 +1,64 @@
+"""Score and select."""
+
+from __future__ import annotations
+
+from paddle import Tensor
+
+from .._dtypes import DTypeLike, float_name
+from ._call import call_op, untraced
+from ._options import route_options
+
+
+@untraced
+def router_gemm(
+    hidden_states: Tensor,
+    router_weights: Tensor,
+    out_dtype: DTypeLike = None,
+    *,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """hidden_states [..., H] · router_weights [E, H]ᵀ + bias [E], summed in float32.
+
+    The weights may be float32 beside half-precision states. `out_dtype` is float32 or, by
+    default, the states' dtype.
+    """
+    wanted = None if out_dtype is None else float_name(out_dtype, "out_dtype")
+    if wanted not in (None, "float32") and wanted != float_name(hidden_states.dtype):
+        raise ValueError(
+            f"out_dtype must be float32 or hidden_states' {hidden_states.dtype}, got {out_dtype}"
+        )
+    inputs = [hidden_states, router_weights, bias]
+    return call_op("router_gemm", inputs, [int(wanted == "float32")])[0]
+
+
+@untraced
+def route(
+    logits: Tensor,
+    top_k: int,
+    scoring: str = "softmax",
+    renormalize: bool = False,
+    selection_bias: Tensor | None = None,
+    num_groups: int = 1,
+    top_groups: int = 1,
+    group_score: str = "top2",
+    scale: float = 1.0,
+    mask: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Picks each token's `top_k` experts from logits [..., E].
+
+    Returns float32 weights and int32 expert ids, both [..., K], best first; the lower id wins a tie.
+
+    Args:
+        scoring: "softmax" or "sigmoid".
+        renormalize: divide the K weights by their sum.
+        selection_bias: [E], added to the scores to choose experts but never to their weights.
+        num_groups: equal, contiguous groups of experts.
+        top_groups: how many of the groups a token may use.
+        group_score: rate a group by the sum of its two best biased scores ("top2") or by its best
+            ("max").
+        scale: multiplies the weights last.
+        mask: bool [...], false for padding, which gets id −1 and weight 0.
+    """
+    options = route_options(top_k, scoring, renormalize, num_groups, top_groups, group_score, scale)
+    weights, expert_ids = call_op("route", [logits, selection_bias, mask], *options)
+    return weights, expert_ids
