@@ -58,7 +58,8 @@ std::vector<Tensor> forward(const Tensor& x, const Tensor& w, const Tensor& give
 std::vector<Shape> infer_shapes(const Shape& x, const Shape& w, const Shape&, const OptionalShape&,
                                 const IntOptions& ints, const FloatOptions&) {
   const int64_t columns = axis(w, option(ints, 0, 0) ? 1 : 2);
-  return {with_last(x, columns > 0 && is_gated(activation_option(ints, 1)) ? columns / 2 : columns)};
+  return {
+      with_last(x, columns > 0 && is_gated(activation_option(ints, 1)) ? columns / 2 : columns)};
 }
 
 std::vector<DataType> infer_dtypes(const DataType& x, const DataType&, const DataType&,

@@ -1,5 +1,5 @@
-// logits [..., E], selection_bias [E], mask [...] → weights float32, expert_ids int32, both [..., K].
-// Options: see route_options().
+// logits [..., E], selection_bias [E], mask [...] → weights float32, expert_ids int32, both [...,
+// K]. Options: see route_options().
 #include "ops/support/register.h"
 #include "ops/support/routing.h"
 

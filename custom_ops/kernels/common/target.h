@@ -18,8 +18,8 @@ struct Cpu {
 };
 
 struct Gpu {
-  void* stream;     // a cudaStream_t of the current device
-  int capability;   // 90 for Hopper
+  void* stream;    // a cudaStream_t of the current device
+  int capability;  // 90 for Hopper
   int sm_count;
 };
 

@@ -57,7 +57,8 @@ void multiply(const GemmParams& p, const Cpu& cpu, const Tile& tile, Columns col
     for (int64_t i = 0; i < tile.rows; ++i) {
       float* row = &sums[i * width];
       for (int64_t j = 0; j < columns.size; ++j) {
-        row[j] = activate<decltype(activation)::value>(row[j] + bias[j], row[up + j] + bias[up + j]);
+        row[j] =
+            activate<decltype(activation)::value>(row[j] + bias[j], row[up + j] + bias[up + j]);
       }
       cpu::write(row, columns.size, p.out, (tile.first_row + i) * p.features + columns.first);
     }
@@ -68,12 +69,12 @@ void multiply(const GemmParams& p, const Cpu& cpu, const Tile& tile, Columns col
 
 Status run(const GemmParams& p, const Cpu& cpu) {
   const int tile_features = p.w.dtype == DType::kFloat32 ? p.features : kWidenedFeatures;
-  const Tiling tiling{kTileRows, 1, 1, ceil_div(p.features, tile_features)};
+  const Tiling tiling{kTileRows, 1, ceil_div(p.features, tile_features)};
   std::vector<Tile> tiles;
   for (int e = 0; e < p.segments.experts; ++e) {
     const int start = p.segments.start(e), count = p.segments.count(e);
-    for (int job = 0; job < tiling.jobs(count); ++job) {
-      tiles.push_back(tiling.tile(e, start, count, job, 0));
+    for (int i = 0; i < tiling.tiles(count); ++i) {
+      tiles.push_back(tiling.tile(e, start, count, i));
     }
   }
   return cpu::parallel_for(tiles.size(), 1, [&](int64_t index, int64_t) {

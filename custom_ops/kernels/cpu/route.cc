@@ -60,7 +60,8 @@ void route_token(const RouteParams& p, const std::vector<float>& bias, int64_t t
   std::copy_n(best_first(keys, options.top_k).begin(), options.top_k, ids);
   float chosen_sum = 0.f;
   for (int k = 0; k < options.top_k; ++k) chosen_sum += weights[k] = score(logits[ids[k]]);
-  for (int k = 0; k < options.top_k; ++k) weights[k] = final_weight(weights[k], chosen_sum, options);
+  for (int k = 0; k < options.top_k; ++k)
+    weights[k] = final_weight(weights[k], chosen_sum, options);
 }
 
 }  // namespace

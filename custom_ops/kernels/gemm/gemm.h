@@ -1,4 +1,5 @@
-// The grouped GEMM: out[row] = activation(x[token of row] · w[expert of row] + bias[expert of row]).
+// The grouped GEMM: out[row] = activation(x[token of row] · w[expert of row] + bias[expert of
+// row]).
 #pragma once
 
 #include "kernels/common/activation.h"

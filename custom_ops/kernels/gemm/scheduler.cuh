@@ -1,4 +1,4 @@
-// Finds the tiles of a job from the plan's counts, with no table in memory.
+// Finds a tile by its number, from the plan's counts, with no table in memory.
 #pragma once
 
 #include "kernels/common/launch.cuh"
@@ -7,21 +7,21 @@
 
 namespace paddle_moe {
 
-// Jobs are numbered expert by expert. A warp holds a window of 32 experts, one to a lane, and
-// slides it forward: all its lanes call find() together, with job numbers that never decrease.
+// Tiles are numbered expert by expert. A warp holds a window of 32 experts, one to a lane, and
+// slides it forward: all its lanes call find() together, with numbers that never decrease.
 class Scheduler {
  public:
-  __device__ Tile find(const Segments& segments, const Tiling& tiling, int job, int rank) {
+  __device__ Tile find(const Segments& segments, const Tiling& tiling, int number) {
     unsigned owners;
-    while ((owners = __ballot_sync(kWholeWarp, job < jobs_end_)) == 0) {
+    while ((owners = __ballot_sync(kWholeWarp, number < tiles_end_)) == 0) {
       if (window_ + 32 >= segments.experts) return {-1, 0, 0, 0};
       slide(segments, tiling);
     }
     const int owner = __ffs(owners) - 1;
     const int start = __shfl_sync(kWholeWarp, start_, owner);
     const int count = __shfl_sync(kWholeWarp, count_, owner);
-    const int first_job = __shfl_sync(kWholeWarp, jobs_end_, owner) - tiling.jobs(count);
-    return tiling.tile(window_ + owner, start, count, job - first_job, rank);
+    const int before = __shfl_sync(kWholeWarp, tiles_end_, owner) - tiling.tiles(count);
+    return tiling.tile(window_ + owner, start, count, number - before);
   }
 
  private:
@@ -31,17 +31,17 @@ class Scheduler {
     const bool exists = window_ + lane < segments.experts;
     start_ = exists ? segments.start(window_ + lane) : 0;
     count_ = exists ? segments.count(window_ + lane) : 0;
-    int jobs = tiling.jobs(count_);
+    int tiles = tiling.tiles(count_);
     for (int step = 1; step < 32; step *= 2) {
-      const int earlier = __shfl_up_sync(kWholeWarp, jobs, step);
-      if (lane >= step) jobs += earlier;
+      const int earlier = __shfl_up_sync(kWholeWarp, tiles, step);
+      if (lane >= step) tiles += earlier;
     }
-    jobs_end_ = __shfl_sync(kWholeWarp, jobs_end_, 31) + jobs;
+    tiles_end_ = __shfl_sync(kWholeWarp, tiles_end_, 31) + tiles;
   }
 
   int window_ = -32;  // its first expert
   int start_ = 0, count_ = 0;
-  int jobs_end_ = 0;  // the jobs of all experts up to and including this lane's
+  int tiles_end_ = 0;  // the tiles of all experts up to and including this lane's
 };
 
 }  // namespace paddle_moe

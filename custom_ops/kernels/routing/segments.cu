@@ -35,7 +35,8 @@ __global__ __launch_bounds__(kThreads) void segments_kernel(const SegmentParams 
     }
   }
   const int64_t spare = valid ? used_rows * p.width : 0, end = int64_t{p.rows} * p.width;
-  for (int64_t i = spare + blockIdx.x * kThreads + threadIdx.x; i < end; i += gridDim.x * kThreads) {
+  for (int64_t i = spare + blockIdx.x * kThreads + threadIdx.x; i < end;
+       i += gridDim.x * kThreads) {
     store(p.out, i, valid ? 0.f : NAN);
   }
 }

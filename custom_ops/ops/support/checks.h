@@ -70,7 +70,8 @@ inline void check_weight_rank(const char* name, const Tensor& tensor, size_t ran
 inline void check_shape(const char* name, const Tensor& tensor, const Shape& expected,
                         const char* layout) {
   if (tensor.shape() != expected) {
-    refuse(name, " must have shape ", layout, " = ", text(expected), ", got ", text(tensor.shape()));
+    refuse(name, " must have shape ", layout, " = ", text(expected), ", got ",
+           text(tensor.shape()));
   }
 }
 

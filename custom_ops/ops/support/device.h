@@ -41,15 +41,17 @@ inline void paddle_matmul(const float* a, const float* b, float* c, int64_t m, i
   std::copy_n(product.data<float>(), m * n, c);
 }
 
+void* stream_of(const Tensor& tensor);
+
 class Device {
  public:
   // The device of `tensor`, which is made current for as long as this lives.
   Device(const char* name, const Tensor& tensor) : name_(name), place_(place_of(name, tensor)) {
     if (place_.GetType() == phi::AllocationType::CPU) return;
-#ifdef PADDLE_WITH_CUDA
+#ifdef PADDLE_MOE_WITH_CUDA
     if (is_gpu()) {
       check(enter_gpu(place_.GetDeviceId(), &gpu_, &previous_gpu_));
-      gpu_.stream = tensor.stream();
+      gpu_.stream = stream_of(tensor);
       return;
     }
 #endif
@@ -58,7 +60,7 @@ class Device {
   }
 
   ~Device() {
-#ifdef PADDLE_WITH_CUDA
+#ifdef PADDLE_MOE_WITH_CUDA
     if (is_gpu()) leave_gpu(place_.GetDeviceId(), previous_gpu_);
 #endif
   }
@@ -84,7 +86,7 @@ class Device {
 
   template <class Params>
   void launch(const Params& params) const {
-#ifdef PADDLE_WITH_CUDA
+#ifdef PADDLE_MOE_WITH_CUDA
     if (is_gpu()) return check(run(params, gpu_));
 #endif
     check(run(params, Cpu{paddle_matmul}));

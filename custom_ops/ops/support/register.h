@@ -12,9 +12,9 @@ using FloatOptions = std::vector<float>;
 }  // namespace paddle_moe
 
 // The prefix keeps these apart from other libraries' ops in the same process.
-#define PADDLE_MOE_OP(name)                                      \
-  PD_BUILD_OP(static_op_paddle_moe_##name)                                        \
+#define PADDLE_MOE_OP(name)                                                          \
+  PD_BUILD_OP(static_op_paddle_moe_##name)                                           \
       .Attrs({"int_options: std::vector<int>", "float_options: std::vector<float>"}) \
-      .SetKernelFn(PD_KERNEL(paddle_moe::name::forward))                          \
-      .SetInferShapeFn(PD_INFER_SHAPE(paddle_moe::name::infer_shapes))            \
+      .SetKernelFn(PD_KERNEL(paddle_moe::name::forward))                             \
+      .SetInferShapeFn(PD_INFER_SHAPE(paddle_moe::name::infer_shapes))               \
       .SetInferDtypeFn(PD_INFER_DTYPE(paddle_moe::name::infer_dtypes))

@@ -17,7 +17,8 @@ struct Span {
   int size;
 };
 
-// A [kRows,kColumns] operand on its way to shared memory, in registers while the last is multiplied.
+// A [kRows,kColumns] operand on its way to shared memory, in registers while the last is
+// multiplied.
 template <class T, int kRows, int kColumns>
 class Prefetch {
   static constexpr int kPacks = kRows * kColumns / kPack / kThreads;
@@ -101,7 +102,8 @@ __device__ void finish(const GemmParams& p, const Tile& tile, const Sums& sums) 
     const int column = threadIdx.x % kFeatures, feature = tile.feature_tile * kFeatures + column;
     if (feature >= p.features) return;
     const auto bias = [&](int half) {
-      return p.bias.data ? load(p.bias, tile.expert * p.columns() + half * p.features + feature) : 0;
+      return p.bias.data ? load(p.bias, tile.expert * p.columns() + half * p.features + feature)
+                         : 0;
     };
     const float gate_bias = bias(0), up_bias = is_gated(kActivation) ? bias(1) : 0.f;
     for (int row = threadIdx.x / kFeatures; row < tile.rows; row += kThreads / kFeatures) {
@@ -119,8 +121,8 @@ __global__ __launch_bounds__(kThreads) void gemm_kernel(const GemmParams p, cons
   __shared__ __align__(32) Sums sums;
   await_earlier_kernels();
   Scheduler scheduler;
-  for (int job = blockIdx.x;; job += gridDim.x) {
-    const Tile tile = scheduler.find(p.segments, tiling, job, 0);
+  for (int number = blockIdx.x;; number += gridDim.x) {
+    const Tile tile = scheduler.find(p.segments, tiling, number);
     if (tile.expert < 0) return;
     multiply<X, W, kTransB>(p, tile, reinterpret_cast<Shared&>(sums), sums);
     __syncthreads();
@@ -132,17 +134,18 @@ __global__ __launch_bounds__(kThreads) void gemm_kernel(const GemmParams p, cons
 }  // namespace
 
 Status run(const GemmParams& params, const Gpu& gpu) {
-  const Tiling tiling{kTileRows, 16, 1, ceil_div(params.features, kTileColumns / params.halves())};
-  const long long jobs = tiling.most_jobs(params.segments.rows, params.segments.experts);
-  const Grid grid{dim3(std::min(jobs, 64ll * gpu.sm_count)), kThreads};
+  const Tiling tiling{kTileRows, 16, ceil_div(params.features, kTileColumns / params.halves())};
+  const long long tiles = tiling.most_tiles(params.segments.rows, params.segments.experts);
+  const Grid grid{dim3(std::min(tiles, 64ll * gpu.sm_count)), kThreads};
   return with_type(params.x.dtype, [&](auto type) -> Status {
     using X = decltype(type);
     const bool mixed = params.w.dtype != params.x.dtype;
     if (mixed && !(params.trans_b && params.w.dtype == DType::kFloat32)) {
       return {"grouped GEMM: weights of another dtype than x must be float32 and transposed"};
     }
-    const auto kernel = mixed ? gemm_kernel<X, float, true>
-                              : (params.trans_b ? gemm_kernel<X, X, true> : gemm_kernel<X, X, false>);
+    const auto kernel = mixed
+                            ? gemm_kernel<X, float, true>
+                            : (params.trans_b ? gemm_kernel<X, X, true> : gemm_kernel<X, X, false>);
     return launch("grouped GEMM", kernel, grid, gpu, params, tiling);
   });
 }

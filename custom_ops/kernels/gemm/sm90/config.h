@@ -6,13 +6,6 @@
 #include "kernels/gemm/gemm.h"
 #include "kernels/gemm/tiling.h"
 
-#ifndef X_STEP
-#define X_STEP 16
-#endif
-#ifndef X_BOX
-#define X_BOX 32
-#endif
-
 namespace paddle_moe::sm90 {
 
 // Everything in shared memory is lines of 64 elements, with the 128-byte swizzle.
@@ -25,8 +18,8 @@ constexpr int kWeightBoxes = kMathGroups * kProducts;
 constexpr int kWeightBoxBytes = kLine * kLineBytes;
 
 constexpr int kMaxRows = 192;  // more would spill the sums
-constexpr int kRowStep = X_STEP;
-constexpr int kRowBox = X_BOX;  // the rows of one TMA copy
+constexpr int kRowStep = 16;
+constexpr int kRowBox = 32;  // the rows of one TMA copy
 static_assert(kMaxRows % kRowBox == 0 && kRowBox % kRowStep == 0);
 
 constexpr int kSlots = 4;
@@ -38,8 +31,6 @@ struct KernelParams {
   GemmParams gemm;
   Tiling tiling;
   int depth_steps;  // at least kMathGroups: each group stages its output in one step's slot
-  uint64_t weight_hint, x_hint;
-  int stagger;
 };
 
 // Where weight box `box` of a tile lies: gate and up of the same features go to one math group.

@@ -22,14 +22,6 @@ constexpr int kMathRegisters = 224;
 constexpr int kTransferRegisters = 56;
 static_assert((kMathGroups * kMathRegisters + kTransferRegisters) * kGroupThreads <= 64 * 1024);
 
-__device__ __forceinline__ void sync_cluster(int cluster) {
-  if (cluster == 1) {
-    __syncthreads();
-  } else {
-    cute::cluster_sync();
-  }
-}
-
 template <class T, bool kTransB>
 __global__ __launch_bounds__(kThreads, 1) void gemm_kernel(const __grid_constant__ KernelParams p) {
   extern __shared__ __align__(1024) uint8_t memory[];
@@ -42,9 +34,9 @@ __global__ __launch_bounds__(kThreads, 1) void gemm_kernel(const __grid_constant
     cute::prefetch_tma_descriptor(&p.weights);
     cute::prefetch_tma_descriptor(&p.out);
     if (!gathered) cute::prefetch_tma_descriptor(&p.x);
-    shared.init(gathered, p.tiling.cluster);
+    shared.init(gathered);
   }
-  sync_cluster(p.tiling.cluster);
+  __syncthreads();
   await_earlier_kernels();
 
   if (warp < 4 * kMathGroups) {
@@ -66,13 +58,11 @@ __global__ __launch_bounds__(kThreads, 1) void gemm_kernel(const __grid_constant
       run_gatherer(p, shared, threadIdx.x % kGatherThreads);
     }
   }
-  // A block's barriers must outlive the other blocks' last arrivals.
-  sync_cluster(p.tiling.cluster);
 }
 
 template <class T, bool kTransB>
 Status launch_gemm(const KernelParams& params, int blocks, const Gpu& gpu) {
-  const Grid grid{dim3(blocks), kThreads, sizeof(Shared), params.tiling.cluster};
+  const Grid grid{dim3(blocks), kThreads, sizeof(Shared)};
   return launch("grouped GEMM", gemm_kernel<T, kTransB>, grid, gpu, params);
 }
 

@@ -8,9 +8,21 @@ namespace paddle_moe::sm90 {
 
 using Sums = ProductSums[kProducts];
 
-// Named barriers: a group may stage its output in a slot once both have finished reading it.
-constexpr uint32_t kMayStage[kMathGroups] = {0, 1};
 constexpr int kMathThreads = kMathGroups * kGroupThreads;
+static_assert(kMathGroups == 2, "the hand-over of staging slots is written for two groups");
+
+// A group may write to its staging slot once the other has finished reading it.
+__device__ __forceinline__ void allow_staging(uint32_t group) {
+  cutlass::arch::NamedBarrier::arrive(kMathThreads, group);
+}
+
+__device__ __forceinline__ void await_staging(uint32_t group) {
+  cutlass::arch::NamedBarrier::sync(kMathThreads, group);
+}
+
+__device__ __forceinline__ void free_slot(Shared& shared, int slot) {
+  if (threadIdx.x % kGroupThreads == 0) shared.freed[slot].arrive();
+}
 
 template <class T, bool kTransB, int kWidth>
 __device__ __forceinline__ void multiply_step(uint32_t slot, int group, bool first, Sums& sums) {
@@ -24,9 +36,10 @@ __device__ __forceinline__ void multiply_step(uint32_t slot, int group, bool fir
   for (int k = 0; k < kLine / 16; ++k) {
 #pragma unroll
     for (int product = 0; product < kProducts; ++product) {
-      issue<Mma>(describe(weights + product * kWeightBoxBytes / 16 + k * (kTransB ? kAlong : kAcross)),
-                 describe(rows + k * kAlong), sums[product], k > 0 || !first,
-                 std::make_index_sequence<kWidth / 2>{});
+      issue<Mma>(
+          describe(weights + product * kWeightBoxBytes / 16 + k * (kTransB ? kAlong : kAcross)),
+          describe(rows + k * kAlong), sums[product], k > 0 || !first,
+          std::make_index_sequence<kWidth / 2>{});
     }
   }
   cute::warpgroup_commit_batch();
@@ -35,34 +48,18 @@ __device__ __forceinline__ void multiply_step(uint32_t slot, int group, bool fir
 template <class T, bool kTransB, int kWidth>
 __device__ __forceinline__ void multiply_at_width(const KernelParams& p, Shared& shared, int group,
                                                   SlotCursor cursor, Sums& sums) {
-  const auto done = [&](int step, int slot) {
-    if (step < p.depth_steps - kMathGroups + group) {
-      shared.free_slot(slot, threadIdx.x % kGroupThreads, p.tiling.cluster);
-    }
-    if (group == 1 && step == p.depth_steps - 2) {
-      cutlass::arch::NamedBarrier::arrive(kMathThreads, 0u);
-    }
-  };
-  const uint32_t slots = cute::cast_smem_ptr_to_uint(shared.slots) & 0x3ffff;
+  const uint32_t slots = cute::cast_smem_ptr_to_uint(shared.slots);
   __builtin_assume(p.depth_steps >= kMathGroups);
 #pragma unroll 1
   for (int step = 0; step < p.depth_steps; ++step, ++cursor.count) {
     wait(shared.loaded[cursor.index()], cursor.parity());
-    multiply_step<T, kTransB, kWidth>(slots + cursor.index() * sizeof(Slot), group, step == 0, sums);
-    if (p.stagger && group == 0 && step == 0) cutlass::arch::NamedBarrier::arrive(kMathThreads, 2u);
-#ifdef X_WAIT1
-    cute::warpgroup_wait<1>();
-    if (step > 0) done(step - 1, SlotCursor{cursor.count - 1}.index());
-  }
-  cute::warpgroup_wait<0>();
-  for (ProductSums& product : sums) {
-    for (int i = 0; i < kWidth / 2; ++i) cute::warpgroup_fence_operand(product[i]);
-  }
-#else
+    multiply_step<T, kTransB, kWidth>(slots + cursor.index() * sizeof(Slot), group, step == 0,
+                                      sums);
+    // While this group waits, the other keeps the tensor cores busy.
     cute::warpgroup_wait<0>();
-    done(step, cursor.index());
+    if (step < p.depth_steps - kMathGroups + group) free_slot(shared, cursor.index());
+    if (group == 1 && step == p.depth_steps - kMathGroups) allow_staging(0);
   }
-#endif
 }
 
 // Picks the narrowest width that covers `rows`, by bisection.
@@ -83,15 +80,14 @@ __device__ __forceinline__ void multiply_rows(const KernelParams& p, Shared& sha
 template <class T, bool kTransB>
 __device__ __forceinline__ void multiply(const KernelParams& p, Shared& shared, int group,
                                          SlotCursor& cursor, int rows, Sums& sums) {
-  if (p.stagger && group == 1) cutlass::arch::NamedBarrier::sync(kMathThreads, 2u);
   multiply_rows<T, kTransB>(p, shared, group, cursor, rows, sums);
   cursor.count += p.depth_steps;
   if (group == 0) {
-    shared.free_slot(staging_slot(cursor, 1), threadIdx.x % kGroupThreads, p.tiling.cluster);
-    cutlass::arch::NamedBarrier::sync(kMathThreads, 0u);
-    cutlass::arch::NamedBarrier::arrive(kMathThreads, 1u);
+    free_slot(shared, staging_slot(cursor, 1));
+    await_staging(0);
+    allow_staging(1);  // only now, so that group 1 cannot allow this group twice in a row
   } else {
-    cutlass::arch::NamedBarrier::sync(kMathThreads, 1u);
+    await_staging(1);
   }
   for (ProductSums& product : sums) {
     for (float& sum : product) cute::warpgroup_fence_operand(sum);

@@ -3,8 +3,6 @@
 
 #include <cutlass/arch/barrier.h>
 
-#include <cute/arch/cluster_sm90.hpp>
-
 #include "kernels/gemm/sm90/config.h"
 
 namespace paddle_moe::sm90 {
@@ -36,19 +34,14 @@ struct Shared {
   Barrier announced[kQueuedTiles];
   Barrier loaded[kSlots];  // the operands have arrived
   Barrier staged[kSlots];  // a math group's output is ready to store
-  Barrier freed[kSlots];   // each math group of the cluster is done with it
+  Barrier freed[kSlots];   // each math group is done with it
 
-  __device__ void init(bool gathered, int cluster) {
+  __device__ void init(bool gathered) {
     for (Barrier& barrier : announced) barrier.init(1);
     for (Barrier& barrier : loaded) barrier.init(gathered ? 1 + kGatherThreads : 1);
     for (Barrier& barrier : staged) barrier.init(kGroupThreads);
-    for (Barrier& barrier : freed) barrier.init(kMathGroups * cluster);
+    for (Barrier& barrier : freed) barrier.init(kMathGroups);
     cutlass::arch::fence_barrier_init();
-  }
-
-  // Every block's loader writes to this slot, so all are told: thread r tells block r.
-  __device__ void free_slot(int slot, int thread, int cluster) {
-    static_cast<cutlass::arch::ClusterBarrier&>(freed[slot]).arrive(thread, thread < cluster);
   }
 };
 static_assert(sizeof(Shared) <= 227 * 1024);

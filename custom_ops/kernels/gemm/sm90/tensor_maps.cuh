@@ -1,4 +1,5 @@
-// TMA descriptions of the operands. TMA reads zeros, and writes nothing, outside a described tensor.
+// TMA descriptions of the operands. TMA reads zeros, and writes nothing, outside a described
+// tensor.
 #pragma once
 
 #include <cudaTypedefs.h>
@@ -43,13 +44,11 @@ bool encode(CUtensorMap* map, uintptr_t base, const Dimension (&innermost_first)
     steps[i] = 1;
   }
   const auto encoder = tensor_map_encoder();
-  const char* promo = getenv("X_PROMO");
-  return encoder &&
-         encoder(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, reinterpret_cast<void*>(base),
-                 sizes.data(), strides.data() + 1, box.data(), steps.data(),
-                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                 promo ? CUtensorMapL2promotion(atoi(promo)) : CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+  return encoder && encoder(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank,
+                            reinterpret_cast<void*>(base), sizes.data(), strides.data() + 1,
+                            box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+                            CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
 // Experts and halves are dimensions of their own, so that no box runs on into the next one.
@@ -58,16 +57,19 @@ inline bool weight_map(CUtensorMap* map, const GemmParams& p) {
   const uint64_t depth = p.depth, features = p.features, halves = p.halves();
   const Dimension experts{static_cast<uint64_t>(p.segments.experts), depth * p.columns(), 1};
   if (p.trans_b) {
-    return encode(map, base,
-                  {{depth, 1, kLine}, {features, depth, kLine}, {halves, features * depth, 1}, experts});
+    return encode(
+        map, base,
+        {{depth, 1, kLine}, {features, depth, kLine}, {halves, features * depth, 1}, experts});
   }
-  return encode(map, base,
-                {{features, 1, kLine}, {halves, features, 1}, {depth, halves * features, kLine}, experts});
+  return encode(
+      map, base,
+      {{features, 1, kLine}, {halves, features, 1}, {depth, halves * features, kLine}, experts});
 }
 
 // TMA clips only at a tensor's edge, and a tile's rows may end anywhere. So rows are described
 // twice: coordinates (i, j) mean row i + j − kRowBox, and i is clipped at kRowBox. The box at
-// (kRowBox − n, first + n) then covers just the n rows from `first`. The shifted base is never read.
+// (kRowBox − n, first + n) then covers just the n rows from `first`. The shifted base is never
+// read.
 inline bool row_map(CUtensorMap* map, const void* data, uint64_t rows, uint64_t width) {
   const uintptr_t base = reinterpret_cast<uintptr_t>(data) - kRowBox * width * kElementBytes;
   return encode(map, base, {{width, 1, kLine}, {kRowBox, width, kRowBox}, {rows + 1, width, 1}});

@@ -1,6 +1,7 @@
 // The three roles that move data: the loader, the gatherers and the storer.
 #pragma once
 
+#include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
 
 #include "kernels/gemm/scheduler.cuh"
@@ -20,80 +21,50 @@ __device__ __forceinline__ void for_each_row_box(const Tile& tile, F&& f) {
   }
 }
 
-// Lane r puts its tile in the queue of block r.
-__device__ __forceinline__ void announce(Shared& shared, int entry, const Tile& tile, int cluster) {
-  const int lane = threadIdx.x % 32;
-  Barrier& barrier = shared.announced[entry];
-  if (lane == 0) {
-    shared.tiles[entry] = tile;
-    barrier.arrive();
-  } else if (lane < cluster) {
-    barrier.arrive_and_expect_tx(sizeof(Tile), lane);
-    const int words[] = {tile.expert, tile.first_row, tile.rows, tile.feature_tile};
-    for (int i = 0; i < 4; ++i) {
-      cute::store_shared_remote(words[i], cute::cast_smem_ptr_to_uint(&shared.tiles[entry]) + 4 * i,
-                                cute::cast_smem_ptr_to_uint(&barrier), lane);
-    }
-  }
-}
-
-// The blocks of a cluster each fetch a share of the weights, for all of them.
 template <bool kTransB>
-__device__ __forceinline__ void load_step(const KernelParams& p, const Tile& tile, int k, int rank,
+__device__ __forceinline__ void load_step(const KernelParams& p, const Tile& tile, int k,
                                           Slot& slot, Barrier& loaded) {
+  constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
   const bool gathered = p.gemm.row_tokens != nullptr;
   const int row_bytes = gathered ? 0 : ceil_div(tile.rows, kRowBox) * kRowBox * kLineBytes;
   loaded.arrive_and_expect_tx(sizeof slot.weights + row_bytes);
   auto* barrier = reinterpret_cast<uint64_t*>(&loaded);
-  const auto load_weights = [&](int box, auto... multicast_mask) {
-    using Copy = std::conditional_t<sizeof...(multicast_mask) == 0, cute::SM90_TMA_LOAD_4D,
-                                    cute::SM90_TMA_LOAD_MULTICAST_4D>;
+#pragma unroll
+  for (int box = 0; box < kWeightBoxes; ++box) {
     const auto [feature, half] = weight_box(is_gated(p.gemm.activation), tile.feature_tile, box);
-    Copy::copy(&p.weights, barrier, multicast_mask..., p.weight_hint, slot.weights[box],
-               kTransB ? k : feature, kTransB ? feature : half, kTransB ? half : k, tile.expert);
-  };
-  if (p.tiling.cluster == 1) {
-#pragma unroll
-    for (int box = 0; box < kWeightBoxes; ++box) load_weights(box);
-  } else {
-#pragma unroll
-    for (int i = 0; i < kProducts; ++i) load_weights(rank * kProducts + i, 0b11);
+    cute::SM90_TMA_LOAD_4D::copy(&p.weights, barrier, kHint, slot.weights[box],
+                                 kTransB ? k : feature, kTransB ? feature : half,
+                                 kTransB ? half : k, tile.expert);
   }
   if (gathered) return;
   for_each_row_box(tile, [&](int row, int c1, int c2) {
-    cute::SM90_TMA_LOAD_3D::copy(&p.x, barrier, p.x_hint, slot.rows[row], k, c1, c2);
+    cute::SM90_TMA_LOAD_3D::copy(&p.x, barrier, kHint, slot.rows[row], k, c1, c2);
   });
 }
 
-// One warp. In a cluster's first block it also claims jobs, as late as it can, to balance the load.
+// One warp. It claims each tile as late as it can, which balances the load between blocks.
 template <bool kTransB>
 __device__ __forceinline__ void run_loader(const KernelParams& p, Shared& shared) {
-  const int lane = threadIdx.x % 32, cluster = p.tiling.cluster;
-  const int rank = cute::block_rank_in_cluster(), clusters = gridDim.x / cluster;
   Scheduler scheduler;
   SlotCursor cursor;
-  int job = blockIdx.x / cluster;
-  for (Cursor<kQueuedTiles> queue;; ++queue.count) {
-    if (rank == 0) {
-      const Tile found = scheduler.find(p.gemm.segments, p.tiling, job, lane % cluster);
-      announce(shared, queue.index(), found, cluster);
-    }
-    wait(shared.announced[queue.index()], queue.parity());
-    const Tile tile = shared.tiles[queue.index()];
-    if (tile.expert < 0) return;
+  int number = blockIdx.x;
+  for (Cursor<kQueuedTiles> queue;; ++queue.count, cursor.count += p.depth_steps) {
+    const Tile tile = scheduler.find(p.gemm.segments, p.tiling, number);
     if (cute::elect_one_sync()) {
+      shared.tiles[queue.index()] = tile;
+      shared.announced[queue.index()].arrive();
 #pragma unroll 1
-      for (int step = 0; step < p.depth_steps; ++step) {
+      for (int step = 0; tile.expert >= 0 && step < p.depth_steps; ++step) {
         const SlotCursor at{cursor.count + step};
         wait(shared.freed[at.index()], at.parity() ^ 1);
-        load_step<kTransB>(p, tile, step * kLine, rank, shared.slots[at.index()],
+        load_step<kTransB>(p, tile, step * kLine, shared.slots[at.index()],
                            shared.loaded[at.index()]);
       }
     }
     __syncwarp();
-    cursor.count += p.depth_steps;
-    if (rank == 0 && lane == 0 && p.gemm.tile_counter) job = atomicAdd(p.gemm.tile_counter, 1);
-    job = __shfl_sync(kWholeWarp, job, 0) + clusters;
+    if (tile.expert < 0) return;
+    if (threadIdx.x % 32 == 0 && p.gemm.tile_counter) number = atomicAdd(p.gemm.tile_counter, 1);
+    number = __shfl_sync(kWholeWarp, number, 0) + gridDim.x;
   }
 }
 
@@ -134,7 +105,8 @@ __device__ __forceinline__ void run_gatherer(const KernelParams& p, Shared& shar
       wait(shared.freed[cursor.index()], cursor.parity() ^ 1);
 #pragma unroll
       for (int i = 0; i < kPasses; ++i) {
-        copy_chunk(target + i * kRowsPerPass * kLineBytes, x, tokens[i], row_bytes, inside ? 16 : 0);
+        copy_chunk(target + i * kRowsPerPass * kLineBytes, x, tokens[i], row_bytes,
+                   inside ? 16 : 0);
       }
       cutlass::arch::cpasync_barrier_arrive_noinc(
           reinterpret_cast<uint64_t*>(&shared.loaded[cursor.index()]));
@@ -144,7 +116,6 @@ __device__ __forceinline__ void run_gatherer(const KernelParams& p, Shared& shar
 
 // One warp. It stores each math group's staged output, then frees the slot in that group's name.
 __device__ __forceinline__ void run_storer(const KernelParams& p, Shared& shared) {
-  const int lane = threadIdx.x % 32;
   const bool gated = is_gated(p.gemm.activation);
   SlotCursor cursor;
   uint32_t parities = 0;  // a bit a slot, since slots are not staged in turn
@@ -166,9 +137,9 @@ __device__ __forceinline__ void run_storer(const KernelParams& p, Shared& shared
         }
         cute::tma_store_arrive();
         cute::tma_store_wait<0>();
+        shared.freed[slot].arrive();
       }
       __syncwarp();
-      shared.free_slot(slot, lane, p.tiling.cluster);
     }
   });
 }

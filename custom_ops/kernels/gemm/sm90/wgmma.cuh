@@ -17,18 +17,16 @@ namespace gmma = cute::SM90::GMMA;
 template <class T, int kWidth, gmma::Major kWeightMajor>
 struct Instruction;
 
-#define MOE_WIDTH(N)                                                                   \
-  template <gmma::Major kMajor>                                                        \
-  struct Instruction<half, N, kMajor>                                                  \
-      : gmma::MMA_64x##N##x16_F32F16F16_SS<kMajor, gmma::Major::K> {};                 \
-  template <gmma::Major kMajor>                                                        \
-  struct Instruction<bfloat16, N, kMajor>                                              \
+#define MOE_WIDTH(N)                                                   \
+  template <gmma::Major kMajor>                                        \
+  struct Instruction<half, N, kMajor>                                  \
+      : gmma::MMA_64x##N##x16_F32F16F16_SS<kMajor, gmma::Major::K> {}; \
+  template <gmma::Major kMajor>                                        \
+  struct Instruction<bfloat16, N, kMajor>                              \
       : gmma::MMA_64x##N##x16_F32BF16BF16_SS<kMajor, gmma::Major::K> {};
 // clang-format off
-MOE_WIDTH(8)   MOE_WIDTH(16)  MOE_WIDTH(24)  MOE_WIDTH(32)  MOE_WIDTH(40)  MOE_WIDTH(48)
-MOE_WIDTH(56)  MOE_WIDTH(64)  MOE_WIDTH(72)  MOE_WIDTH(80)  MOE_WIDTH(88)  MOE_WIDTH(96)
-MOE_WIDTH(104) MOE_WIDTH(112) MOE_WIDTH(120) MOE_WIDTH(128) MOE_WIDTH(136) MOE_WIDTH(144)
-MOE_WIDTH(152) MOE_WIDTH(160) MOE_WIDTH(168) MOE_WIDTH(176) MOE_WIDTH(184) MOE_WIDTH(192)
+MOE_WIDTH(16)  MOE_WIDTH(32)  MOE_WIDTH(48)  MOE_WIDTH(64)  MOE_WIDTH(80)  MOE_WIDTH(96)
+MOE_WIDTH(112) MOE_WIDTH(128) MOE_WIDTH(144) MOE_WIDTH(160) MOE_WIDTH(176) MOE_WIDTH(192)
 #undef MOE_WIDTH
 
 // One product's sums. Thread t of a warp holds, for each 8 rows j of the tile:
@@ -42,7 +40,7 @@ __device__ __forceinline__ void issue(uint64_t weights, uint64_t rows, ProductSu
   Mma::fma(weights, rows, sums[kIndex]..., static_cast<gmma::ScaleOut>(accumulate));
 }
 
-// Describes swizzled lines in shared memory. Adding n moves it on by 16·n bytes.
+// Describes swizzled lines in shared memory, from an address in units of 16 bytes.
 __device__ __forceinline__ uint64_t describe(uint32_t address) {
   cute::GmmaDescriptor descriptor;
   descriptor.bitfield.stride_byte_offset_ = 8 * kLineBytes / 16;
