@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 import numpy as np
 import paddle
 
@@ -18,6 +20,15 @@ def capability(index: int | None = None) -> int:
     """90 for Hopper."""
     major, minor = paddle.device.cuda.get_device_capability(index)
     return int(10 * major + minor)
+
+
+def names() -> list[str]:
+    name = paddle.device.cuda.get_device_name
+    return [f"{name(index)} (sm_{capability(index)})" for index in range(count())]
+
+
+def driver_is_present() -> bool:
+    return Path("/proc/driver/nvidia/version").exists()
 
 
 def missing_kernels_problem() -> str | None:

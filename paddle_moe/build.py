@@ -47,7 +47,8 @@ def build_library(*, archs: str | None = None) -> Path:
             lock.release()
     except OSError as error:
         raise BuildError(
-            f"cannot build in {build.workspace}: {error}. Set PADDLE_MOE_CACHE to a writable folder."
+            f"cannot build in {build.workspace}: {error}. "
+            "Set PADDLE_MOE_CACHE to a writable folder."
         ) from error
     return build.library
 
@@ -136,16 +137,17 @@ class _Build:
 
     def _link(self, objects: list[str]) -> None:
         # One translation unit: parsing Paddle's headers is most of each op's compile time.
-        ops = [name for name in self.sources if re.fullmatch(r"ops/.*\.cc", name)]
+        ops = [name for name in self.sources if re.fullmatch(r"ops/\w+\.cc", name)]
         unit = "".join(f'#include "{name}"\n' for name in ops) + self.stamp.as_cxx()
         self._write("bindings.cc", unit.encode())
         cuda = self.toolchain.cuda
+        defines = ["-DPADDLE_MOE_WITH_CUDA"] if cuda else []
         extension = {
-            "sources": ["bindings.cc"],
+            "sources": ["bindings.cc", *(["ops/support/stream.cc"] if cuda else [])],
             "include_dirs": [str(self.workspace), *(cuda.include_dirs if cuda else ())],
             "library_dirs": cuda.library_dirs if cuda else [],
             "extra_objects": objects,
-            "extra_compile_args": ["-O2", "-g0", *(["-DPADDLE_WITH_CUDA"] if cuda else [])],
+            "extra_compile_args": ["-std=c++17", "-O2", "-g0", *defines],
             # Our own CUDA runtime, linked in, need not match the one Paddle was built with.
             "extra_link_args": ["-fopenmp", *(["-lcudart_static", "-ldl", "-lrt"] if cuda else [])],
         }

@@ -112,7 +112,7 @@ class MoELayer(Layer):
         return call_op("layer", inputs, activations + ints, floats)[0]
 
 
-def _is_stock(layer: Layer, kind: type) -> bool:
+def _is_stock(layer: Layer, kind: type[Layer]) -> bool:
     """Whether skipping the call to this sublayer skips none of the user's code."""
     return (
         type(layer) is kind

@@ -46,7 +46,7 @@ def route(
 ) -> tuple[Tensor, Tensor]:
     """Picks each token's `top_k` experts from logits [..., E].
 
-    Returns float32 weights and int32 expert ids, both [..., K], best first; the lower id wins a tie.
+    Returns float32 weights and int32 expert ids, both [..., K], best first, lower id on ties.
 
     Args:
         scoring: "softmax" or "sigmoid".

@@ -1,0 +1,1 @@
+"""The `paddle-moe bench` command."""

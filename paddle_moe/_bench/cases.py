@@ -1,0 +1,56 @@
+"""What is measured: a workload on a shape."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..ops._options import MAX_CHOICES, MAX_EXPERTS, positive_int
+
+
+class Shape(NamedTuple):
+    hidden: int
+    inner: int
+    experts: int
+    top_k: int
+
+
+MODELS = {
+    "granite-1b": Shape(1024, 512, 32, 8),
+    "qwen3-30b": Shape(2048, 768, 128, 8),
+    "ernie-21b": Shape(2560, 1536, 64, 6),
+    "qwen3-next": Shape(2048, 512, 512, 10),
+    "mixtral": Shape(4096, 14336, 8, 2),
+    "deepseek-v3": Shape(7168, 2048, 256, 8),
+    "fine-7b": Shape(1536, 256, 128, 8),
+}
+
+
+def parse_shape(text: str) -> Shape:
+    """A model's name, or H,I,E,K."""
+    if text.lower() in MODELS:
+        return MODELS[text.lower()]
+    try:
+        shape = Shape(*map(int, text.lower().replace("x", ",").split(",")))
+    except (TypeError, ValueError):
+        raise ValueError(f"{text!r} is neither H,I,E,K nor one of {', '.join(MODELS)}") from None
+    positive_int("H", shape.hidden)
+    positive_int("I", shape.inner)
+    positive_int("E", shape.experts, MAX_EXPERTS)
+    positive_int("K", shape.top_k, min(shape.experts, MAX_CHOICES))
+    return shape
+
+
+Calls = Sequence[Callable[[], Any]]
+
+
+@dataclass
+class Trial:
+    """One configuration, ready to time. Its calls differ in their data, so that caches go cold."""
+
+    calls: Calls
+    error: float  # of the first call: the worst checked row's, relative to the reference
+    flops: float  # of one call
+    bytes: float  # that one call must move
+    peers: dict[str, Callable[[], Calls]] = field(default_factory=dict)  # made only when timed

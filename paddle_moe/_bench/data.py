@@ -1,0 +1,72 @@
+"""Random inputs of any size, made without Paddle's own kernels, with their float64 twins."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from statistics import NormalDist
+
+import numpy as np
+import paddle
+
+from .. import _gpu
+from .._dtypes import FLOATS, to_numpy, to_tensor
+from . import driver
+
+_SLICE_OFFSET = 1021
+_CHECKED_ROWS = 4
+
+
+@dataclass
+class Values:
+    tensor: paddle.Tensor
+    exact: np.ndarray
+
+
+class Source:
+    def __init__(self, dtype: str) -> None:
+        self.dtype = dtype
+        self.itemsize = np.dtype(FLOATS[dtype]).itemsize
+        self.random = np.random.default_rng(0)
+
+    def normal(self, *shape: int, scale: float = 1.0) -> Values:
+        values = (scale * self.random.standard_normal(shape, np.float32)).astype(FLOATS[self.dtype])
+        return Values(to_tensor(values), values)
+
+    def stack(self, count: int, *shape: int, scale: float = 1.0) -> Values:
+        """[count, *shape], as overlapping slices of one draw: drawing 20 GB would take minutes."""
+        size = math.prod(shape)
+        pool = self.normal(size + (count - 1) * _SLICE_OFFSET, scale=scale)
+
+        def slices(array: np.ndarray) -> np.ndarray:
+            windows = np.lib.stride_tricks.sliding_window_view(array, size)
+            return windows[::_SLICE_OFFSET].reshape(count, *shape)
+
+        exact = slices(pool.exact.astype(np.float64))
+        if not _gpu.is_default_device():
+            return Values(to_tensor(slices(pool.exact)), exact)
+        tensor = paddle.empty([count, *shape], self.dtype)
+        for i in range(count):
+            source = pool.tensor.data_ptr() + i * _SLICE_OFFSET * self.itemsize
+            driver.copy(tensor.data_ptr() + i * size * self.itemsize, source, size * self.itemsize)
+        paddle.device.synchronize()
+        return Values(tensor, exact)
+
+    def logits(self, tokens: int, bias: np.ndarray) -> paddle.Tensor:
+        return to_tensor(self.random.standard_normal((tokens, len(bias)), np.float32) + bias)
+
+
+def expert_bias(experts: int, skew: float) -> np.ndarray:
+    """Normal quantiles rather than draws, so that every program sees the same skew."""
+    quantiles = [NormalDist().inv_cdf((e + 0.5) / experts) for e in range(experts)]
+    return skew * np.array(quantiles, np.float32)
+
+
+def checked_rows(count: int) -> np.ndarray:
+    return np.unique(np.linspace(0, count - 1, _CHECKED_ROWS).astype(int))
+
+
+def worst_error(result: paddle.Tensor, rows: np.ndarray, expected: np.ndarray) -> float:
+    actual = to_numpy(result).reshape(-1, expected.shape[-1])[rows].astype(np.float64)
+    sizes = np.maximum(np.linalg.norm(expected, axis=1), np.finfo(np.float32).tiny)
+    return float(np.max(np.linalg.norm(actual - expected, axis=1) / sizes))

@@ -1,0 +1,118 @@
+"""Other libraries' MoE layers, on the same GPU memory as ours, where they are installed."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import paddle
+
+from .. import _gpu
+from .cases import Calls
+
+TorchTensor = Any
+# SonicMoE's best (rows, columns, ping-pong) on Hopper. Its full search takes many minutes a shape.
+_SONIC_TILES = {(128, 256, False), (128, 192, True), (128, 128, True)}
+
+
+@functools.cache
+def installed(package: str) -> bool:
+    if not _gpu.is_default_device():
+        return False
+    if not all(importlib.util.find_spec(name) for name in ("torch", package)):
+        return False
+    import torch
+
+    return bool(torch.cuda.is_available())
+
+
+def as_torch(tensor: paddle.Tensor) -> TorchTensor:
+    import torch
+
+    paddle.device.synchronize()
+    return torch.utils.dlpack.from_dlpack(paddle.utils.dlpack.to_dlpack(tensor))
+
+
+def _output_major(stack: paddle.Tensor) -> TorchTensor:
+    """The same random bytes read as [E, out, in], which is how torch models hold them."""
+    experts, inputs, outputs = stack.shape
+    return as_torch(stack).view(experts, outputs, inputs)
+
+
+def grouped_mm_pipeline(
+    x: paddle.Tensor,
+    routings: Sequence[tuple[paddle.Tensor, paddle.Tensor]],
+    w_in: paddle.Tensor,
+    w_out: paddle.Tensor,
+) -> Calls:
+    """Sort, gather, two `torch._grouped_mm`, then a gather and a sum."""
+    import torch
+
+    tokens, first, second = as_torch(x), _output_major(w_in).mT, _output_major(w_out).mT
+    every_expert = torch.arange(len(first), dtype=torch.int32, device="cuda")
+
+    def forward(weights: TorchTensor, expert_ids: TorchTensor) -> TorchTensor:
+        row_experts, row_pairs = expert_ids.view(-1).sort()
+        ends = torch.searchsorted(row_experts, every_expert, right=True, out_int32=True)
+        z = torch._grouped_mm(tokens[row_pairs // expert_ids.shape[1]], first, offs=ends)
+        gate, up = z.tensor_split(2, dim=1)
+        scale = weights.view(-1, 1)[row_pairs].to(z.dtype)
+        rows = torch._grouped_mm(torch.nn.functional.silu(gate) * up * scale, second, offs=ends)
+        pair_rows = torch.empty_like(row_pairs)
+        pair_rows[row_pairs] = torch.arange(len(rows), device="cuda")
+        return rows[pair_rows.view_as(expert_ids)].sum(dim=1)
+
+    return [partial(forward, *map(as_torch, routing)) for routing in routings]
+
+
+@functools.cache
+def _narrow_sonic_search() -> None:
+    os.environ.setdefault("QUACK_COMPILE_WORKERS", "1")
+    gemms = importlib.import_module("quack.gemm_interface")
+    for tuner in (gemms.gemm_tuned, gemms.gemm_gated_tuned):
+        options = [(each, each.kwargs["config"]) for each in tuner.configs]
+        tuner.configs = [
+            each
+            for each, tile in options
+            if (tile.tile_m, tile.tile_n, tile.pingpong) in _SONIC_TILES
+            and tile.device_capacity == 9
+            and tile.cluster_m == 2
+            and not tile.swap_ab
+        ]
+    sums = importlib.import_module("sonicmoe.functional.reduction_over_k_gather")
+    tuner = sums.token_gather_sum_kernel
+    tuner.configs = [
+        each
+        for each in tuner.configs
+        if each.num_warps == 4
+        and 512 <= each.kwargs["BLOCK_H"] <= 2048
+        and each.kwargs["BLOCK_K"] in (1, 2, 8)
+    ]
+
+
+def sonic_layer(
+    batches: Sequence[paddle.Tensor],
+    router: paddle.Tensor,
+    w_in: paddle.Tensor,
+    w_out: paddle.Tensor,
+    top_k: int,
+) -> Calls:
+    import sonicmoe
+    import torch
+    from sonicmoe.enums import ActivationType
+
+    _narrow_sonic_search()
+    scores = as_torch(router)
+    first, second = (_output_major(stack).permute(1, 2, 0) for stack in (w_in, w_out))
+
+    def forward(x: TorchTensor) -> TorchTensor:
+        stream = torch.cuda.current_stream().cuda_stream
+        return sonicmoe.moe_TC_softmax_topk_layer(
+            x, scores, first, None, second, None, top_k, stream, ActivationType.SWIGLU, True
+        )
+
+    return [partial(forward, as_torch(x)) for x in batches]
