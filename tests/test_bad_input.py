@@ -1,0 +1,138 @@
+"""Every refusal names the argument, what was expected and what came."""
+
+import numpy as np
+import paddle
+import pytest
+from support import call, experts_case
+
+from paddle_moe import MoELayer, ops
+from paddle_moe._dtypes import to_tensor
+
+
+def zeros(*shape, dtype=np.float32):
+    return np.zeros(shape, dtype)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            {"x": zeros(5, 8, dtype=np.float64)},
+            "x must be float32 or float16 or bfloat16, got float64",
+        ),
+        ({"x": zeros(5, 9)}, r"w_out must have shape \[E, I, H\] = \[4, 6, 9\], got \[4, 6, 8\]"),
+        ({"x": zeros(6, 8)}, r"expert_ids must have shape \[T, K\] with T = 6.*got \[5, 2\]"),
+        ({"w_in": zeros(4, 8, 12, dtype=np.float16)}, "w_in must be float32 like x, got float16"),
+        ({"w_in": zeros(4, 12, 8)}, r"w_in must have shape \[E, H, 2I\].*got \[4, 12, 8\]"),
+        ({"w_in": zeros(8, 12)}, r"w_in must have shape .* got \[8, 12\]"),
+        ({"w_in": zeros(4097, 8, 12)}, "experts must be from 1 to 4096, got 4097"),
+        ({"activation": "relu"}, r"w_in must have shape \[E, H, I\] for an ungated"),
+        ({"activation": "swish"}, "activation must be one of .*swiglu.*got 'swish'"),
+        ({"b_in": zeros(4, 6)}, r"b_in must have shape .* = \[4, 12\], got \[4, 6\]"),
+        ({"b_out": zeros(8)}, r"b_out must have shape .* got \[8\]"),
+        ({"expert_ids": zeros(5, 2)}, "expert_ids must be int32 or int64, got float32"),
+        ({"expert_ids": zeros(5, 5, dtype=int)}, "K, .* must be from 1 to 4, got 5"),
+        ({"weights": zeros(5, 3)}, r"weights must have shape \[T, K\] = \[5, 2\], got \[5, 3\]"),
+    ],
+)
+def test_fused_experts(device, random, change, message):
+    with pytest.raises(ValueError, match=message):
+        call(ops.fused_experts, **{**experts_case(random, "float32", 5, 8, 6, 4, 2), **change})
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"top_k": 9}, "top_k must be from 1 to 8, got 9"),
+        ({"top_k": 0}, "top_k must be from 1 to 128, got 0"),
+        ({"top_k": 2.0}, "top_k must be an int, got float"),
+        ({"logits": zeros(1, 4097)}, "experts must be from 1 to 4096, got 4097"),
+        ({"logits": zeros(3, 8, dtype=int)}, "logits must be float32 .* got int64"),
+        ({"logits": [[1.0, 2.0]]}, "logits must be a paddle.Tensor, got list"),
+        ({"logits": None}, "logits must be a paddle.Tensor, got NoneType"),
+        ({"scoring": "tanh"}, "scoring must be one of softmax, sigmoid; got 'tanh'"),
+        ({"group_score": "sum"}, "group_score must be one of top2, max"),
+        ({"num_groups": 3}, "num_groups must divide the 8 experts, got 3"),
+        ({"top_groups": 2}, "top_groups must be from 1 to 1, got 2"),
+        ({"num_groups": 4, "top_k": 3}, "top_k must be at most the 2 experts"),
+        ({"scale": float("nan")}, "scale must be finite"),
+        ({"selection_bias": zeros(7)}, r"selection_bias must have shape \[E\] = \[8\], got \[7\]"),
+        ({"mask": zeros(3)}, "mask must be bool, got float32"),
+        ({"mask": zeros(4, dtype=bool)}, r"mask must have an entry for each of the 3 tokens"),
+    ],
+)
+def test_route(device, change, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call(ops.route, **{"logits": zeros(3, 8), "top_k": 2, **change})
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"x": zeros(2, 2, 8)}, r"x must have shape \[M, P\], got \[2, 2, 8\]"),
+        ({"trans_b": True}, r"w must have shape \[E, N, P\] = \[2, 8, 8\], got \[2, 8, 5\]"),
+        ({"activation": "swiglu"}, "even N for a gated activation, got 5"),
+        ({"counts": np.array([4])}, r"counts must have shape \[E\] = \[2\], got \[1\]"),
+        ({"counts": zeros(2)}, "counts must be int32 or int64"),
+        ({"counts": [2, 2]}, "counts must be a paddle.Tensor, got list"),
+    ],
+)
+def test_grouped_gemm(device, change, message):
+    arguments = {"x": zeros(4, 8), "w": zeros(2, 8, 5), "counts": np.array([2, 2])}
+    with pytest.raises((TypeError, ValueError), match=message):
+        call(ops.grouped_gemm, **{**arguments, **change})
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"hidden_size": 0}, "hidden_size must be from 1"),
+        ({"num_experts": 5000}, "num_experts must be from 1 to 4096, got 5000"),
+        ({"top_k": 5}, "top_k must be from 1 to 4, got 5"),
+        ({"dtype": "int8"}, "dtype must be float32, float16 or bfloat16, got int8"),
+        ({"router_dtype": "float16"}, "router_dtype must be float32"),
+        ({"activation": "tanh"}, "activation must be one of"),
+        ({"num_groups": 3}, "num_groups must divide the 4 experts"),
+        ({"num_groups": 4}, "top_k must be at most the 1 experts"),
+        ({"shared_gate": True}, "shared_gate needs a shared expert"),
+        ({"shared_intermediate_size": -1}, "shared_intermediate_size must be from 1"),
+    ],
+)
+def test_layer_arguments(change, message):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_experts": 4, "top_k": 2}
+    with pytest.raises(ValueError, match=message):
+        MoELayer(**{**sizes, **change})
+
+
+@pytest.mark.parametrize(
+    ("x", "message"),
+    [
+        (zeros(3, 9), r"x must have shape \[..., H\] with H = 8, got \[3, 9\]"),
+        (zeros(3, 8, dtype=np.float16), "x must be float32 like the layer's experts, got float16"),
+    ],
+)
+def test_layer_input(device, x, message):
+    with pytest.raises(ValueError, match=message):
+        call(MoELayer(8, 8, 4, 2), x)
+
+
+def test_layer_that_was_never_filled():
+    with paddle.LazyGuard():
+        layer = MoELayer(8, 8, 4, 2)
+    with pytest.raises(ValueError, match="holds no data"):
+        call(layer, zeros(3, 8))
+
+
+@pytest.mark.gpu
+def test_tensors_on_different_devices(device, random):
+    case = experts_case(random, "float32", 5, 8, 6, 4, 2)
+    case["w_out"] = to_tensor(case["w_out"], paddle.CPUPlace())
+    with pytest.raises(ValueError, match=r"w_out must be on Place\(gpu:0\) like x, got Place\(cpu"):
+        call(ops.fused_experts, **case)
+
+
+def test_bad_setting(device, random, monkeypatch):
+    name = "PADDLE_MOE_THREADS" if device == "cpu" else "PADDLE_MOE_BACKEND"
+    monkeypatch.setenv(name, "fast")
+    with pytest.raises(ValueError, match=f"{name} must be .* got fast"):
+        call(ops.fused_experts, **experts_case(random, "float32", 5, 8, 6, 4, 2))

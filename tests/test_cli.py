@@ -1,0 +1,62 @@
+import json
+
+import pytest
+
+from paddle_moe import cli, ops
+
+SMALL = "64,32,8,2"
+
+
+def test_bench_prints_a_table_and_writes_json(device, tmp_path, capsys):
+    output = tmp_path / "results.json"
+    options = ["--op", "experts", "layer", "--tokens", "1", "19", "--skew", "0.4", "--no-peers"]
+    assert cli.main(["bench", SMALL, *options, "--ceilings", "2", "1", "--json", str(output)]) == 0
+    results = json.loads(output.read_text())["results"]
+    cases = [(op, tokens) for op in ("experts", "layer") for tokens in (1, 19)]
+    assert [(r["op"], r["tokens"]) for r in results] == cases
+    printed = capsys.readouterr().out
+    for r in results:
+        assert r["tflops"] * r["microseconds"] * 1e6 == pytest.approx(6 * r["tokens"] * 2 * 64 * 32)
+        assert r["share_of_limit"] == pytest.approx(max(r["tflops"] / 2, r["tb_per_s"]))
+        assert f"{r['microseconds']:.1f}" in printed
+
+
+def test_bench_does_not_time_a_wrong_result(monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(ops, "fused_experts", lambda x, *_: x)
+    assert cli.main(["bench", SMALL, "--json", str(tmp_path / "results.json")]) == 1
+    assert "off the reference" in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+def test_bench_keeps_earlier_results(tmp_path, capsys):
+    output = tmp_path / "results.json"
+    output.write_text("earlier")
+    assert cli.main(["bench", SMALL, "--json", str(output)]) == 1
+    assert "exists" in capsys.readouterr().err and output.read_text() == "earlier"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["llama"], "'llama' is neither H,I,E,K nor one of granite-1b"),
+        (["64,32,8"], "neither H,I,E,K"),
+        (["64,32,8,9"], "K must be from 1 to 8, got 9"),
+        ([SMALL, "--tokens", "0"], "--tokens must be from 1"),
+    ],
+)
+def test_bench_refuses(capsys, arguments, message):
+    assert cli.main(["bench", *arguments]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_info_shows_the_set_up(library, capsys):
+    cli.main(["info"])
+    printed = capsys.readouterr().out
+    assert library in printed and "Paddle" in printed and "Back end" in printed
+
+
+def test_info_gives_the_remedy(monkeypatch, capsys):
+    monkeypatch.delenv("PADDLE_MOE_LIBRARY", raising=False)
+    monkeypatch.setenv("CXX", "absent")
+    assert cli.main(["info"]) == 1
+    assert capsys.readouterr().out.count("install g++") == 1
