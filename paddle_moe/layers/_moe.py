@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from paddle import Tensor
+import os
+
+from paddle import LazyGuard, Tensor
 from paddle.nn import Layer
 
 from .._dtypes import DTypeLike, float_name
+from ..checkpoints import read_layer
 from ..ops._call import call_op
 from ..ops._options import activation_code, positive_int
 from ._experts import Experts, SharedExpert
+from ._fill import fill_state
 from ._router import Router
 
 
@@ -86,6 +90,30 @@ class MoELayer(Layer):
             if shared_intermediate_size
             else None
         )
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        folder_or_hub_name: str | os.PathLike[str],
+        layer_index: int,
+        dtype: DTypeLike = None,
+        *,
+        revision: str | None = None,
+    ) -> MoELayer:
+        """Loads one MoE block of a Hugging Face safetensors checkpoint onto the current device.
+
+        Args:
+            folder_or_hub_name: of a Hub repository, only the shards with this block are downloaded.
+            layer_index: counts from 0, dense layers included.
+            dtype: None keeps the stored one, and a float32 router in float32.
+            revision: a branch, tag or commit of a Hub repository.
+        """
+        dtype = None if dtype is None else float_name(dtype)
+        arguments, arrays = read_layer(folder_or_hub_name, layer_index, dtype, revision=revision)
+        with LazyGuard():
+            layer = cls(**arguments)
+        fill_state(layer, arrays)
+        return layer
 
     def forward(self, x: Tensor, *, mask: Tensor | None = None) -> Tensor:
         """x and the result are [..., H]. Where `mask` [...] is false, no routed expert runs."""

@@ -1,0 +1,80 @@
+"""Checks a layer's stored tensors and copies them, a piece at a time, into its arrays."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from .._dtypes import FLOATS
+from ._pieces import SHARED_GATE, Piece
+from ._tensors import StoredTensor, Tensors
+
+_BAND = 64
+
+
+def assemble(
+    tensors: Tensors, block: str, pieces: list[Piece], dtype: str | None
+) -> dict[str, np.ndarray]:
+    """`block` is the prefix of the pieces' source names. `dtype` None means as stored."""
+    sources = [(piece, _checked_source(tensors, block, piece)) for piece in pieces]
+    _refuse_left_overs(tensors, block, {source.name for _, source in sources})
+    dtypes = _target_dtypes(sources, dtype)
+    shapes = {piece.target: piece.target_shape for piece in pieces}
+    arrays = {name: np.empty(shape, FLOATS[dtypes[name]]) for name, shape in shapes.items()}
+    for piece, source in sources:
+        values = _cast(source.read(piece.row), dtypes[piece.target], source.name)
+        _copy(piece.arrange(values), arrays[piece.target][piece.where])
+    return arrays
+
+
+def _checked_source(tensors: Tensors, block: str, piece: Piece) -> StoredTensor:
+    source = tensors[block + piece.source]
+    if source.shape != piece.source_shape:
+        raise ValueError(
+            f"{source.name} must have shape {list(piece.source_shape)} by config.json, "
+            f"got {list(source.shape)}"
+        )
+    return source
+
+
+def _refuse_left_overs(tensors: Tensors, block: str, used: set[str]) -> None:
+    """Skipping a bias or an expert would silently give another model."""
+    # A shared expert of width 0 is still saved, as empty matrices and their gate.
+    harmless = used | {block + SHARED_GATE}
+    for name in tensors.names:
+        if name.startswith(block) and name not in harmless and 0 not in tensors[name].shape:
+            raise ValueError(f"the checkpoint has a tensor {name} that config.json has no use for")
+
+
+def _target_dtypes(sources: list[tuple[Piece, StoredTensor]], asked: str | None) -> dict[str, str]:
+    in_experts: dict[str, str] = {}  # a tensor's name for each dtype
+    in_router = set()
+    for piece, source in sources:
+        if piece.target in ("router.weight", "router.bias"):
+            in_router.add(source.dtype)
+        elif piece.target != "router.selection_bias":
+            in_experts.setdefault(source.dtype, source.name)
+    if asked is None and len(in_experts) > 1:
+        found = " and ".join(f"{name} is {dtype}" for dtype, name in in_experts.items())
+        raise ValueError(f"the experts need one dtype, but {found}: pass dtype")
+    experts = asked or next(iter(in_experts))
+    # float32 holds any stored router exactly.
+    router = experts if asked or in_router == {experts} else "float32"
+    special = {"router.weight": router, "router.bias": router, "router.selection_bias": "float32"}
+    return {piece.target: special.get(piece.target, experts) for piece, _ in sources}
+
+
+def _cast(values: np.ndarray, dtype: str, name: str) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        cast = values.astype(FLOATS[dtype], copy=False)
+    if dtype == "float16" and cast is not values and np.isfinite(values[np.isinf(cast)]).any():
+        raise ValueError(f"{name} has values too large for float16: use bfloat16 or float32")
+    return cast
+
+
+def _copy(values: np.ndarray, target: np.ndarray) -> None:
+    if values.flags.c_contiguous:
+        target[...] = values
+        return
+    # NumPy does not tile a transposition; narrow bands keep it in the cache.
+    for start in range(0, values.shape[-1], _BAND):
+        target[..., start : start + _BAND] = values[..., start : start + _BAND]

@@ -1,0 +1,79 @@
+"""Checked values from config.json."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ._files import read_json_object
+
+# These differ by family, and within one by the version of transformers that wrote the file.
+_SPELLINGS = {
+    "num_experts": ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"),
+    "num_experts_per_tok": ("num_experts_per_tok", "moe_k"),
+}
+
+
+class Config:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.defaults: Mapping[str, Any] = {}
+        self._stored = read_json_object(path)
+
+    def get(self, key: str) -> Any:
+        return self._stored.get(self._spelling(key), self.defaults.get(key))
+
+    def integer(self, key: str, least: int = 1, most: float = math.inf) -> int:
+        value = self.get(key)
+        if type(value) is not int or not least <= value <= most:
+            bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+            raise self.error(key, f"an integer {bounds}")
+        return value
+
+    def integers(self, key: str) -> list[int]:
+        values = self.get(key)
+        if values is None:
+            return []
+        if not isinstance(values, list) or any(type(value) is not int for value in values):
+            raise self.error(key, "a list of integers")
+        return values
+
+    def number(self, key: str) -> float:
+        value = self.get(key)
+        if type(value) not in (int, float) or not math.isfinite(value):
+            raise self.error(key, "a finite number")
+        return float(value)
+
+    def flag(self, key: str) -> bool:
+        value = self.get(key)
+        if value not in (True, False, None):
+            raise self.error(key, "true or false")
+        return bool(value)
+
+    def choice(self, key: str, choices: Mapping[str, Any]) -> Any:
+        value = self.get(key)
+        if not isinstance(value, str) or value not in choices:
+            raise self.error(key, f"one of {', '.join(sorted(choices))}")
+        return choices[value]
+
+    def require(self, key: str, supported: Any) -> None:
+        """Refuses an option that the layer cannot honour, unless it is absent."""
+        if self._stored.get(key, supported) != supported:
+            raise self.error(key, f"{json.dumps(supported)}, the only value supported")
+
+    def error(self, key: str, expected: str) -> ValueError:
+        spelling = self._spelling(key)
+        found = f"got {json.dumps(self.get(key))}"
+        if spelling not in self._stored:
+            found = f"{found} by default" if key in self.defaults else "but it is missing"
+        return ValueError(f"{self.path}: {spelling} must be {expected}, {found}")
+
+    def _spelling(self, key: str) -> str:
+        present = [name for name in _SPELLINGS.get(key, ()) if name in self._stored]
+        if any(self._stored[name] != self._stored[present[0]] for name in present[1:]):
+            values = " and ".join(f"{name} = {self._stored[name]}" for name in present)
+            raise ValueError(f"{self.path}: {values} are one setting, but disagree")
+        return present[0] if present else key

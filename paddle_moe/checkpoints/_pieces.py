@@ -1,0 +1,116 @@
+"""Which stored tensor goes where in a layer's arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+
+_SHARED_MATRICES = ("gate_proj", "up_proj", "down_proj")
+SHARED_GATE = "shared_expert_gate.weight"
+
+
+class Storage(Enum):
+    SEPARATE = auto()  # for each expert: gate [I, H], up [I, H], down [H, I]
+    STACKED = auto()  # [E, 2I, H] with the gate half first, and [E, H, I]
+    INTERLEAVED = auto()  # [E, H, 2I] with gate and up alternating, and [E, I, H]; with biases
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A block's tensor names. All but `block` are relative to it."""
+
+    storage: Storage
+    matrices: tuple[str, ...]  # in the order that Storage lists them
+    block: str = "mlp."
+    router: str = "gate"
+    selection_bias: str = "gate.e_score_correction_bias"
+    selection_bias_is_row: bool = False
+    shared: str = "shared_experts"
+
+    def landmarks(self) -> set[str]:
+        """Names that tell one layout from another."""
+        separate = self.storage is Storage.SEPARATE
+        matrices = [f"experts.0.{name}.weight" if separate else name for name in self.matrices]
+        return {self.block + n for n in (*matrices, f"{self.router}.weight", self.selection_bias)}
+
+
+@dataclass(frozen=True)
+class Piece:
+    """target[where] = arrange(source), or arrange(source[row])."""
+
+    source: str
+    source_shape: tuple[int, ...]
+    target: str
+    target_shape: tuple[int, ...]
+    where: Any = ...
+    arrange: Callable[[np.ndarray], np.ndarray] = np.asarray
+    row: int | None = None
+
+
+def list_pieces(layout: Layout, arguments: Mapping[str, Any]) -> list[Piece]:
+    """`arguments` are MoELayer's."""
+    experts, hidden = arguments["num_experts"], arguments["hidden_size"]
+    inner = arguments["intermediate_size"]
+    pieces: list[Piece] = []
+    for expert in range(experts):
+        pieces += _expert(layout, expert, experts, hidden, inner)
+
+    shape = (experts, hidden)
+    pieces.append(Piece(f"{layout.router}.weight", shape, "router.weight", shape))
+    if arguments.get("router_bias"):
+        pieces.append(Piece(f"{layout.router}.bias", (experts,), "router.bias", (experts,)))
+    if arguments.get("selection_bias"):
+        stored = (1, experts) if layout.selection_bias_is_row else (experts,)
+        pieces.append(Piece(layout.selection_bias, stored, "router.selection_bias", (experts,)))
+
+    if width := arguments.get("shared_intermediate_size"):
+        names = [f"{layout.shared}.{name}.weight" for name in _SHARED_MATRICES]
+        pieces += _gate_up_down(names, "shared_expert", (), (), hidden, width)
+    if arguments.get("shared_gate"):
+        pieces.append(Piece(SHARED_GATE, (1, hidden), "shared_expert.gate", (1, hidden)))
+    return pieces
+
+
+def _expert(layout: Layout, expert: int, experts: int, hidden: int, inner: int) -> Iterator[Piece]:
+    def from_stack(source: str, stored: tuple, target: str, shape: tuple, arrange: Any) -> Piece:
+        return Piece(source, (experts, *stored), target, (experts, *shape), expert, arrange, expert)
+
+    w_in, w_out = (hidden, 2 * inner), (inner, hidden)
+    match layout.storage:
+        case Storage.SEPARATE:
+            names = [f"experts.{expert}.{name}.weight" for name in layout.matrices]
+            yield from _gate_up_down(names, "experts", (experts,), (expert,), hidden, inner)
+        case Storage.STACKED:
+            gate_up, down = layout.matrices
+            yield from_stack(gate_up, w_in[::-1], "experts.w_in", w_in, np.transpose)
+            yield from_stack(down, w_out[::-1], "experts.w_out", w_out, np.transpose)
+        case Storage.INTERLEAVED:
+            gate_up, down = layout.matrices
+            yield from_stack(gate_up, w_in, "experts.w_in", w_in, _gate_first)
+            yield from_stack(down, w_out, "experts.w_out", w_out, np.asarray)
+            yield from_stack(f"{gate_up}_bias", w_in[1:], "experts.b_in", w_in[1:], _gate_first)
+            yield from_stack(f"{down}_bias", w_out[1:], "experts.b_out", w_out[1:], np.asarray)
+
+
+def _gate_up_down(
+    names: list[str],
+    sublayer: str,
+    stack: tuple[int, ...],
+    index: tuple[int, ...],
+    hidden: int,
+    inner: int,
+) -> Iterator[Piece]:
+    gate, up, down = names
+    w_in = f"{sublayer}.w_in", (*stack, hidden, 2 * inner)
+    w_out = f"{sublayer}.w_out", (*stack, inner, hidden)
+    yield Piece(gate, (inner, hidden), *w_in, (*index, ..., slice(0, inner)), np.transpose)
+    yield Piece(up, (inner, hidden), *w_in, (*index, ..., slice(inner, None)), np.transpose)
+    yield Piece(down, (hidden, inner), *w_out, (*index, ...), np.transpose)
+
+
+def _gate_first(interleaved: np.ndarray) -> np.ndarray:
+    return np.concatenate([interleaved[..., 0::2], interleaved[..., 1::2]], axis=-1)

@@ -1,0 +1,67 @@
+"""From a checkpoint's name to one layer's constructor arguments and arrays."""
+
+from __future__ import annotations
+
+import numbers
+import os
+from typing import Any
+
+from numpy import ndarray
+
+from ._assemble import assemble
+from ._config import Config
+from ._families import Family, find_family
+from ._files import open_files
+from ._pieces import list_pieces
+from ._quantized import refuse_quantized_config, refuse_quantized_tensors
+from ._tensors import Tensors
+
+
+def read_layer(
+    folder_or_hub_name: str | os.PathLike[str],
+    layer_index: int,
+    dtype: str | None = None,
+    *,
+    revision: str | None = None,
+) -> tuple[dict[str, Any], dict[str, ndarray]]:
+    """Returns `MoELayer`'s arguments, and its arrays by state-dict name."""
+    if isinstance(layer_index, bool) or not isinstance(layer_index, numbers.Integral):
+        raise TypeError(f"layer_index must be an int, got {type(layer_index).__name__}")
+    files = open_files(folder_or_hub_name, revision)
+    config = Config(files.fetch("config.json"))
+    family = find_family(config)
+    config.defaults = family.defaults
+    refuse_quantized_config(config)
+    _check_layer_index(layer_index, family, config)
+    arguments = family.arguments(config)
+
+    tensors = Tensors(files)
+    # A model saved without its head has no "model." in its names.
+    headless = any(name.startswith("layers.") for name in tensors.names)
+    prefix = f"{'' if headless else 'model.'}layers.{layer_index}."
+    stored = {name.removeprefix(prefix) for name in tensors.names if name.startswith(prefix)}
+    layout = family.layout_of(stored)
+    block = prefix + layout.block
+    refuse_quantized_tensors([name for name in tensors.names if name.startswith(block)])
+
+    arrays = assemble(tensors, block, list_pieces(layout, arguments), dtype)
+    arguments["dtype"] = arrays["experts.w_in"].dtype.name
+    arguments["router_dtype"] = arrays["router.weight"].dtype.name
+    return arguments, arrays
+
+
+def _check_layer_index(index: int, family: Family, config: Config) -> None:
+    count = config.integer("num_hidden_layers")
+    if not 0 <= index < count:
+        raise ValueError(f"layer_index must be from 0 to {count - 1}, got {index}")
+    sparse = family.moe_layers(config, range(count))
+    if index not in sparse:
+        raise ValueError(f"layer {index} is dense; the MoE layers are: {_as_runs(sparse)}")
+
+
+def _as_runs(indices: list[int]) -> str:
+    """[1, 3, 4, 5] is "1, 3 to 5"."""
+    firsts = [i for i in indices if i - 1 not in indices]
+    lasts = [i for i in indices if i + 1 not in indices]
+    runs = [str(a) if a == b else f"{a} to {b}" for a, b in zip(firsts, lasts, strict=True)]
+    return ", ".join(runs) or "none"
