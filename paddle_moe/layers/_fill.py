@@ -14,7 +14,7 @@ def fill_state(layer: Layer, arrays: dict[str, np.ndarray]) -> None:
     for name, tensor in layer.state_dict().items():
         if name in arrays:
             _on_current_device(arrays.pop(name))._share_buffer_to(tensor)
-        elif not tensor._is_initialized():  # a subclass's own parameter
+        elif getattr(tensor, "_init_func", None):  # a subclass's own parameter
             tensor.initialize()
     for parameter in layer.parameters():
         parameter._init_func = None  # or initialize() would overwrite the values
