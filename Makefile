@@ -1,0 +1,52 @@
+# Each target makes the virtual environment that it needs.
+#
+# PADDLE is what pip installs as Paddle. On Hopper, take Paddle 3 from Paddle's own index:
+#   make run PADDLE=paddlepaddle-gpu PADDLE_INDEX=https://www.paddlepaddle.org.cn/packages/stable/cu126/
+HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 ^GPU)
+PADDLE ?= $(if $(HAS_GPU),paddlepaddle-gpu,paddlepaddle==3.3.1)
+PADDLE_INDEX ?=
+PYTHON ?= python3
+# COMPARE=1 adds torch and transformers, which the checkpoint tests compare with.
+COMPARE ?=
+PYTEST_ARGS ?=
+
+# One environment for each Paddle, because its wheels overwrite each other.
+VENV := .venv/$(shell echo '$(PADDLE) $(PADDLE_INDEX) $(PYTHON)' | cksum | cut -d' ' -f1)
+BIN := $(VENV)/bin
+NATIVE_SOURCES = $(shell find custom_ops -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: run test lint format python clean
+
+run: $(VENV)/has-test
+	$(BIN)/paddle-moe bench granite-1b --op layer --tokens 512
+
+test: $(VENV)/has-test $(if $(COMPARE),$(VENV)/has-compare)
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+lint: $(VENV)/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+
+format: $(VENV)/has-lint
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	@$(BIN)/clang-format -i $(NATIVE_SOURCES)
+
+# Prints the environment's interpreter, last.
+python: $(VENV)/has-test
+	@echo $(abspath $(BIN))/python
+
+clean:
+	rm -rf .venv build
+
+$(VENV)/has-paddle:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet '$(PADDLE)' $(if $(PADDLE_INDEX),--index-url $(PADDLE_INDEX))
+	touch $@
+
+.PRECIOUS: $(VENV)/has-%
+$(VENV)/has-%: $(VENV)/has-paddle pyproject.toml
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@
