@@ -68,19 +68,22 @@ __device__ __forceinline__ void run_loader(const KernelParams& p, Shared& shared
   }
 }
 
-// Copies `bytes` (16 or 0) of row `token`, unless that is negative, and pads them to 16 with zeros.
-// The address is formed in here, or the compiler keeps one for every row and spills.
-__device__ __forceinline__ void copy_chunk(uint32_t target, const char* x, int token, int row_bytes,
+// Copies `bytes` (16 or 0) from x + token · stride, and pads them to 16 with zeros.
+// The carry chain becomes one instruction, where ptxas makes three of mad.wide.
+__device__ __forceinline__ void copy_chunk(uint32_t target, const char* x, int token, int stride,
                                            int bytes) {
   asm volatile(
-      "{ .reg .pred p; .reg .s64 source;\n"
-      "  setp.ge.s32 p, %2, 0;\n"
-      "  mad.wide.s32 source, %2, %3, %1;\n"
-      "  @p cp.async.cg.shared.global.L2::128B [%0], [source], 16, %4; }" ::"r"(target),
-      "l"(x), "r"(token), "r"(row_bytes), "r"(bytes));
+      "{ .reg .u32 low, high; .reg .u64 source;\n"
+      "  mov.b64 {low, high}, %1;\n"
+      "  mad.lo.cc.u32 low, %2, %3, low;\n"
+      "  madc.hi.u32 high, %2, %3, high;\n"
+      "  mov.b64 source, {low, high};\n"
+      "  cp.async.cg.shared.global.L2::128B [%0], [source], 16, %4; }" ::"r"(target),
+      "l"(x), "r"(token), "r"(stride), "r"(bytes));
 }
 
-// Two warps copy each row's token straight from x, 8 threads to a line.
+// Two warps copy each row's token straight from x, 8 threads to a line. Beside running wgmma a
+// warp issues slowly: at five instructions a copy, in place of two, this role cost 10% of the GEMM.
 __device__ __forceinline__ void run_gatherer(const KernelParams& p, Shared& shared, int thread) {
   constexpr int kRowsPerPass = kGatherThreads / 8, kPasses = kMaxRows / kRowsPerPass;
   static_assert(kRowsPerPass == 8, "a thread keeps its place in the swizzle pattern");
@@ -89,11 +92,11 @@ __device__ __forceinline__ void run_gatherer(const KernelParams& p, Shared& shar
       cute::cast_smem_ptr_to_uint(&shared.slots[0].rows[first_row][16 * (chunk ^ first_row)]);
   SlotCursor cursor;
   for_each_tile(shared, [&](const Tile& tile) {
-    const int32_t* row_tokens = p.gemm.row_tokens + tile.first_row + first_row;
     int tokens[kPasses];
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
-      tokens[i] = i * kRowsPerPass < tile.rows - first_row ? row_tokens[i * kRowsPerPass] : -1;
+      const int row = min(i * kRowsPerPass + first_row, tile.rows - 1);  // padding repeats the last
+      tokens[i] = p.gemm.row_tokens[tile.first_row + row];
     }
 #pragma unroll 1
     for (int step = 0; step < p.depth_steps; ++step, ++cursor.count) {
@@ -101,12 +104,14 @@ __device__ __forceinline__ void run_gatherer(const KernelParams& p, Shared& shar
       const int offset = step * kLineBytes + 16 * chunk;
       const bool inside = offset < row_bytes;
       const char* x = static_cast<const char*>(p.gemm.x.data) + (inside ? offset : 0);
+      // A stride that may change keeps the compiler from holding every row's offset, and spilling.
+      const int stride = inside ? row_bytes : 0;
       const uint32_t target = first_target + cursor.index() * sizeof(Slot);
       wait(shared.freed[cursor.index()], cursor.parity() ^ 1);
 #pragma unroll
       for (int i = 0; i < kPasses; ++i) {
-        copy_chunk(target + i * kRowsPerPass * kLineBytes, x, tokens[i], row_bytes,
-                   inside ? 16 : 0);
+        if (i * kRowsPerPass / kRowStep * kRowStep >= tile.rows) continue;
+        copy_chunk(target + i * kRowsPerPass * kLineBytes, x, tokens[i], stride, inside ? 16 : 0);
       }
       cutlass::arch::cpasync_barrier_arrive_noinc(
           reinterpret_cast<uint64_t*>(&shared.loaded[cursor.index()]));
