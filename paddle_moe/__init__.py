@@ -16,7 +16,17 @@ except ModuleNotFoundError as error:
 from . import ops
 from ._library import load_ops
 from .build import BuildError
-from .layers import Experts, MoELayer, Router, SharedExpert
+from .layers import ExpertChoiceLayer, Experts, FusedEcMoe, MoELayer, Router, SharedExpert
 
 __version__ = "0.1.0"
-__all__ = ["BuildError", "Experts", "MoELayer", "Router", "SharedExpert", "load_ops", "ops"]
+__all__ = [
+    "BuildError",
+    "ExpertChoiceLayer",
+    "Experts",
+    "FusedEcMoe",
+    "MoELayer",
+    "Router",
+    "SharedExpert",
+    "load_ops",
+    "ops",
+]

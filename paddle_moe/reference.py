@@ -1,11 +1,12 @@
 """The maths in plain NumPy float64: the specification that the tests hold every op to.
 
-Arguments are arrays, named and shaped as in `paddle_moe.ops`, with tokens on one axis.
+Arguments are arrays, named and shaped as in `paddle_moe.ops`.
 """
 
 from __future__ import annotations
 
 import math
+from fractions import Fraction
 
 import numpy as np
 from numpy import ndarray
@@ -19,6 +20,11 @@ def _wide(array: ndarray) -> ndarray:
 
 def _sigmoid(x: ndarray) -> ndarray:
     return np.exp(-np.logaddexp(0, -x))
+
+
+def _softmax(x: ndarray) -> ndarray:
+    powers = np.exp(x - x.max(axis=-1, keepdims=True))
+    return powers / powers.sum(axis=-1, keepdims=True)
 
 
 def _gelu(x: ndarray) -> ndarray:
@@ -77,11 +83,7 @@ def route(
 ) -> tuple[ndarray, ndarray]:
     logits = _wide(logits)
     tokens, experts = logits.shape
-    if scoring == "sigmoid":
-        scores = _sigmoid(logits)
-    else:
-        scores = np.exp(logits - logits.max(axis=1, keepdims=True))
-        scores /= scores.sum(axis=1, keepdims=True)
+    scores = _sigmoid(logits) if scoring == "sigmoid" else _softmax(logits)
     biased = scores + (0 if selection_bias is None else _wide(selection_bias))
 
     groups = np.sort(biased.reshape(tokens, num_groups, experts // num_groups), axis=2)
@@ -151,3 +153,166 @@ def shared_expert(
     if gate is not None:
         y *= _sigmoid(_linear(x, gate.T))
     return y if add_to is None else y + _wide(add_to)
+
+
+def _weighted_sum(rows: ndarray, slots: ndarray, weights: ndarray) -> ndarray:
+    y = np.zeros((len(slots), rows.shape[-1]))
+    tokens, choices = np.nonzero(slots >= 0)
+    np.add.at(
+        y, tokens, _wide(weights[tokens, choices, None]) * _wide(rows[slots[tokens, choices]])
+    )
+    return y
+
+
+def _copy_rows(x: ndarray, slots: ndarray, count: int) -> ndarray:
+    """Rows of no pair are zero, also where the ops leave them unspecified."""
+    rows = np.zeros((count, x.shape[1]), x.dtype)
+    rows[slots[slots >= 0]] = x[np.nonzero(slots >= 0)[0]]
+    return rows
+
+
+def _plan(expert_ids: ndarray, experts: int) -> tuple[ndarray, ndarray, ndarray]:
+    """Each expert's count; each pair's row, and its position within its expert, or −1."""
+    ids = expert_ids.ravel()
+    kept = np.flatnonzero((ids >= 0) & (ids < experts))
+    order = kept[np.argsort(ids[kept], kind="stable")]
+    counts = np.bincount(ids[kept], minlength=experts).astype(np.int32)
+    rows, positions = np.full((2, ids.size), -1, np.int32)
+    rows[order] = np.arange(len(order))
+    positions[order] = rows[order] - (np.cumsum(counts) - counts)[ids[order]]
+    return counts, rows.reshape(expert_ids.shape), positions.reshape(expert_ids.shape)
+
+
+def permute(
+    input_act: ndarray, indices: ndarray, num_out_tokens: int | None = None
+) -> tuple[ndarray, ndarray]:
+    _, slots, _ = _plan(indices[:, None] if indices.ndim == 1 else indices, 4096)
+    count = num_out_tokens if num_out_tokens and num_out_tokens > 0 else slots.size
+    slots[slots >= count] = -1
+    return _copy_rows(input_act, slots, count), slots.T.ravel()
+
+
+def unpermute(
+    input_act: ndarray, row_id_map: ndarray, probs: ndarray | None = None, top_k: int = 1
+) -> ndarray:
+    """Without probs, this is also the gradient of `permute`."""
+    if probs is None:
+        probs = np.ones((len(row_id_map) // top_k, top_k))
+    return _weighted_sum(input_act, row_id_map.reshape(probs.T.shape).T, probs)
+
+
+def unpermute_grad(
+    input_act: ndarray, row_id_map: ndarray, probs: ndarray, dy: ndarray
+) -> tuple[ndarray, ndarray]:
+    """The gradients of input_act and of probs."""
+    slots = row_id_map.reshape(probs.T.shape).T
+    kept = tokens, _ = np.nonzero(slots >= 0)
+    d_rows, d_probs = np.zeros(input_act.shape), np.zeros(probs.shape)
+    d_rows[slots[kept]] = _wide(probs[kept])[:, None] * _wide(dy[tokens])
+    d_probs[kept] = (_wide(dy[tokens]) * _wide(input_act[slots[kept]])).sum(axis=1)
+    return d_rows, d_probs
+
+
+def top_k_gating(
+    logits: ndarray, top_k: int, mask: ndarray | None = None
+) -> tuple[ndarray, ndarray, ndarray, ndarray]:
+    scores, assignments = route(logits, top_k, mask=mask)
+    counts, _, offsets = _plan(assignments, logits.shape[1])
+    return counts, scores, assignments, offsets
+
+
+def moe_scatter(
+    activations: ndarray, expert_counts: ndarray, assignments: ndarray, offsets: ndarray
+) -> tuple[ndarray, ndarray, ndarray]:
+    ends = np.cumsum(expert_counts, dtype=np.int64)
+    kept = (assignments >= 0) & (assignments < len(ends))
+    slots = np.full(assignments.shape, -1, np.int32)
+    slots[kept] = (ends - expert_counts)[assignments[kept]] + offsets[kept]
+    return _copy_rows(activations, slots, slots.size), ends, slots
+
+
+def moe_gather(
+    moe_output: ndarray, scores: ndarray, mapped_slots: ndarray, normalize_scores: bool = False
+) -> ndarray:
+    kept = np.where(mapped_slots >= 0, _wide(scores), 0).sum(axis=1, keepdims=True)
+    divisor = np.where(normalize_scores & (kept > 0), kept, 1)
+    return _weighted_sum(moe_output, mapped_slots, scores) / divisor
+
+
+def moe_deepgemm_permute(
+    x: ndarray, topk_idx: ndarray, num_experts: int, max_tokens_per_expert: int
+) -> tuple[ndarray, ndarray, ndarray]:
+    capacity = max_tokens_per_expert
+    counts, _, positions = _plan(topk_idx, num_experts)
+    positions[positions >= capacity] = -1
+    rows = _copy_rows(
+        x, np.where(positions < 0, -1, topk_idx * capacity + positions), num_experts * capacity
+    )
+    return rows.reshape(num_experts, capacity, x.shape[1]), np.minimum(counts, capacity), positions
+
+
+def masked_grouped_gemm(
+    x: ndarray,
+    w: ndarray,
+    counts: ndarray,
+    trans_b: bool = False,
+    *,
+    bias: ndarray | None = None,
+    activation: str | None = None,
+) -> ndarray:
+    used = np.arange(x.shape[1]) < counts[:, None]
+    rows = grouped_gemm(x[used], w, counts, trans_b, bias, activation)
+    y = np.zeros((*used.shape, rows.shape[1]))
+    y[used] = rows
+    return y
+
+
+def moe_deepgemm_depermute(
+    ffn_out: ndarray, permute_indices_per_token: ndarray, topk_idx: ndarray, topk_weights: ndarray
+) -> ndarray:
+    experts, capacity, hidden = ffn_out.shape
+    kept = (permute_indices_per_token >= 0) & (topk_idx >= 0) & (topk_idx < experts)
+    slots = np.where(kept, topk_idx * capacity + permute_indices_per_token, -1)
+    return _weighted_sum(ffn_out.reshape(-1, hidden), slots, topk_weights)
+
+
+def expert_choice_route(
+    gate: ndarray, capacity: int, mask: ndarray | None = None
+) -> tuple[ndarray, ndarray]:
+    p = _softmax(_wide(gate))
+    if mask is not None:
+        p[~mask] = -1
+    p = np.pad(p.transpose(0, 2, 1), [(0, 0), (0, 0), (0, capacity)], constant_values=-1)
+    token_ids = _best_first(p, capacity).astype(np.int32)
+    weights = np.take_along_axis(p, token_ids, axis=2)
+    return np.maximum(weights, 0), np.where(weights < 0, -1, token_ids)
+
+
+def expert_choice(
+    x: ndarray,
+    gate: ndarray,
+    w_in: ndarray,
+    w_out: ndarray,
+    b_in: ndarray | None = None,
+    b_out: ndarray | None = None,
+    *,
+    activation: str | None = "swiglu",
+    capacity: int | None = None,
+    capacity_factor: float | None = None,
+    mask: ndarray | None = None,
+    residual: bool = False,
+) -> ndarray:
+    sequences, length, experts = gate.shape
+    if capacity_factor is not None:
+        capacity = math.ceil(Fraction(str(capacity_factor)) * length / experts)
+    _, token_ids = expert_choice_route(gate, length // 16 if capacity is None else capacity, mask)
+    expert_ids = np.full(gate.shape, -1)
+    taken = sequence, expert, _ = np.nonzero(token_ids >= 0)
+    expert_ids[sequence, token_ids[taken], expert] = expert
+    flat = [
+        a.reshape(sequences * length, a.shape[2]) for a in (x, expert_ids, _softmax(_wide(gate)))
+    ]
+    y = fused_experts(flat[0], flat[1], flat[2], w_in, w_out, b_in, b_out, activation).reshape(
+        x.shape
+    )
+    return y + _wide(x) if residual else y

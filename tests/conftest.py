@@ -4,6 +4,7 @@ import ctypes
 
 import numpy as np
 import pytest
+from hypothesis import HealthCheck, settings
 
 import paddle_moe  # isort: skip  (before paddle: see its __init__)
 import paddle
@@ -13,6 +14,15 @@ from paddle_moe import _gpu
 M_PERTURB = -6  # glibc fills each allocation with the complement of this setting's low byte
 POISON = np.full(8 << 20, -1, np.int32)  # NaN in every float dtype, and −1 as an index
 GPU_BACK_ENDS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("gpu", "portable")]
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
 
 
 def pytest_generate_tests(metafunc):

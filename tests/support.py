@@ -1,5 +1,6 @@
 """Inputs and comparisons in NumPy alone, because Paddle may have no kernels for the GPU."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -17,6 +18,14 @@ GATED = ["swiglu", "geglu", "clamped_swiglu"]
 ACTIVATIONS = [*GATED, "gelu", "gelu_tanh", "relu", "silu", None]
 TOLERANCES = {"float32": 1e-5, "float16": 1.5e-3, "bfloat16": 1e-2}
 
+# The worked example of docs/switching.md: three tokens of width 1, three experts, two choices.
+X = np.array([[10], [20], [30]], np.float32)
+X_IDS = np.array([[2, 0], [0, 1], [2, 1]], np.int32)
+X_WEIGHTS = np.array([[0.75, 0.25], [0.5, 0.5], [0.6, 0.2]], np.float32)
+X_ROWS = np.array([[10], [20], [20], [30], [10], [30]], np.float32)
+X_SLOTS = np.array([[4, 0], [1, 2], [5, 3]], np.int32)
+X_OFFSETS = np.array([[0, 0], [1, 0], [1, 1]], np.int32)
+
 each_dtype = pytest.mark.parametrize("dtype", list(FLOATS))
 
 
@@ -32,6 +41,15 @@ def call(function, *args, **kwargs):
 
     result = function(*map(upload, args), **{key: upload(value) for key, value in kwargs.items()})
     return tuple(map(to_numpy, result)) if isinstance(result, tuple) else to_numpy(result)
+
+
+def gradients(function, inputs, dy):
+    """The gradient of each of `inputs`, given that of function(*inputs)."""
+    tensors = [to_tensor(array) for array in inputs]
+    for tensor in tensors:
+        tensor.stop_gradient = False
+    function(*tensors).backward(to_tensor(dy))
+    return [to_numpy(tensor.grad) for tensor in tensors]
 
 
 def assert_rows_close(actual, expected, dtype=None):
@@ -58,6 +76,7 @@ def assert_matches_reference(name, *args, **kwargs):
 
 
 def assert_same_bits(actual, expected):
+    actual, expected = np.ascontiguousarray(actual), np.ascontiguousarray(expected)
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     assert np.array_equal(actual.view(np.uint8), expected.view(np.uint8))
 
@@ -139,6 +158,20 @@ class Graph:
     def __exit__(self, *_):
         del self.output
         self.graph.reset()
+
+
+@contextlib.contextmanager
+def busy_side_stream(warm_up):
+    """Runs the body on a stream that is still at work when it ends, then waits for that stream."""
+    source, target = paddle.empty([1 << 26], "float32"), paddle.empty([1 << 26], "float32")
+    side = paddle.device.Stream()
+    with paddle.device.stream_guard(side):
+        warm_up()  # so that the body waits for no allocation
+        for _ in range(400):
+            target.copy_(source, False)
+        yield
+        assert not side.query(), "the copies were meant to be still running"
+    side.synchronize()
 
 
 def run_python(*arguments, **environment):

@@ -136,3 +136,45 @@ def test_bad_setting(device, random, monkeypatch):
     monkeypatch.setenv(name, "fast")
     with pytest.raises(ValueError, match=f"{name} must be .* got fast"):
         call(ops.fused_experts, **experts_case(random, "float32", 5, 8, 6, 4, 2))
+
+
+IDS = zeros(5, 2, dtype=np.int32)
+ROWS, WEIGHTS, GATE = zeros(10, 8), zeros(5, 2), zeros(1, 5, 4)
+EXPERTS = zeros(4, 8, 6), None, zeros(4, 6, 8), None
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "message"),
+    [
+        ("permute", (zeros(5, 8, 1), IDS), r"input_act must have shape \[T, H\], got \[5, 8, 1\]"),
+        ("permute", (zeros(4, 8), IDS), r"indices must have shape .* = \[4, 2\], got \[5, 2\]"),
+        ("permute", (zeros(5, 8), zeros(5, 129, dtype=int)), "must be from 1 to 128, got 129"),
+        ("permute", (zeros(5, 8, dtype=int), IDS), "input_act must be .* or FP8, got int64"),
+        ("permute", (zeros(5, 8), IDS, 2.5), "num_out_tokens must be an int"),
+        ("unpermute", (ROWS, IDS, WEIGHTS), r"row_id_map must have shape \[K·T\] = \[10\]"),
+        ("unpermute", (ROWS, IDS.ravel(), None, 3), r"row_id_map must have shape .* got \[10\]"),
+        ("unpermute", (ROWS, IDS.ravel(), IDS), "probs must be float32"),
+        ("top_k_gating", (zeros(5, 4), 5), "top_k must be from 1 to 4, got 5"),
+        ("moe_scatter", (zeros(5, 8), IDS, IDS, IDS), r"expert_counts must have shape \[E\]"),
+        ("moe_scatter", (zeros(5, 8), IDS[0], IDS, IDS[:, :1]), "offsets must have shape"),
+        ("moe_gather", (ROWS, WEIGHTS[:4], IDS), r"scores must have shape .* got \[4, 2\]"),
+        ("router_gemm", (ROWS, zeros(4, 9)), r"router_weights must have shape .* = \[4, 8\]"),
+        ("router_gemm", (ROWS, zeros(4, 8), "float16"), "out_dtype must be float32 or"),
+        ("moe_deepgemm_permute", (zeros(5, 8), IDS, 0, 4), "num_experts must be from 1 to 4096"),
+        ("moe_deepgemm_permute", (zeros(5, 8), IDS, 4096, 2**20), "max_tokens_per_expert must be"),
+        ("masked_grouped_gemm", (ROWS, zeros(2, 8, 4), IDS[0]), r"x must have shape \[E, M, P\]"),
+        ("masked_grouped_gemm", (zeros(3, 2, 8), zeros(2, 8, 4), IDS[0]), "w must have shape"),
+        ("moe_deepgemm_depermute", (ROWS, IDS, IDS, WEIGHTS), "ffn_out must have shape"),
+        ("expert_choice_route", (WEIGHTS, 2), r"gate must have shape \[B, S, E\], got \[5, 2\]"),
+        ("expert_choice_route", (GATE, -1), "capacity must be from 0"),
+        (
+            "expert_choice_route",
+            (GATE, 1, zeros(5, 1, dtype=bool)),
+            r"mask must have shape \[B, S\]",
+        ),
+        ("moe", (zeros(1, 6, 8), GATE, *EXPERTS, "relu"), r"gate must have shape .* = \[1, 6, 4\]"),
+    ],
+)
+def test_op_families(device, name, arguments, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call(getattr(ops, name), *arguments)

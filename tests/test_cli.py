@@ -3,6 +3,7 @@ import json
 import pytest
 
 from paddle_moe import cli, ops
+from paddle_moe._bench.command import _WORKLOADS
 
 SMALL = "64,32,8,2"
 
@@ -19,6 +20,12 @@ def test_bench_prints_a_table_and_writes_json(device, tmp_path, capsys):
         assert r["tflops"] * r["microseconds"] * 1e6 == pytest.approx(6 * r["tokens"] * 2 * 64 * 32)
         assert r["share_of_limit"] == pytest.approx(max(r["tflops"] / 2, r["tb_per_s"]))
         assert f"{r['microseconds']:.1f}" in printed
+
+
+@pytest.mark.parametrize("op", _WORKLOADS)
+def test_bench_checks_and_times_every_op(device, capsys, op):
+    assert cli.main(["bench", SMALL, "--op", op, "--tokens", "19", "--no-peers"]) == 0
+    assert capsys.readouterr().out.splitlines()[-1].split()[:3] == [op, SMALL, "19"]
 
 
 def test_bench_does_not_time_a_wrong_result(monkeypatch, capsys, tmp_path):

@@ -113,19 +113,3 @@ def test_invalid_counts_are_marked_or_refused(device, random, monkeypatch, count
 def test_fault_unaligned_rows(device):
     x, w = np.ones((8, 1025), np.float16), np.ones((4, 1025, 512), np.float16)
     assert (call(ops.grouped_gemm, x, w, np.array([2, 2, 2, 2])) == 1025).all()
-
-
-@each_dtype
-@pytest.mark.parametrize("float32_weights", [False, True])
-@pytest.mark.parametrize(
-    ("tokens", "hidden", "experts"), [(1, 64, 8), (111, 989, 19), (300, 136, 160)]
-)
-def test_router_gemm(device, random, dtype, float32_weights, tokens, hidden, experts):
-    x = normal(random, dtype, tokens, hidden)
-    weights_dtype = "float32" if float32_weights else dtype
-    weights = normal(random, weights_dtype, experts, hidden, scale=hidden**-0.5)
-    bias = normal(random, weights_dtype, experts)
-    assert assert_matches_reference("router_gemm", x, weights, bias=bias).dtype == x.dtype
-    logits = call(ops.router_gemm, x, weights, "float32")
-    assert logits.dtype == np.float32
-    assert_rows_close(logits, reference.router_gemm(x, weights))

@@ -4,10 +4,10 @@ import os
 
 import numpy as np
 import pytest
-from support import assert_rows_close, assert_same_bits, call, experts_case, random_routing
+from support import assert_rows_close, assert_same_bits, call, experts_case, normal, random_routing
 
 from paddle_moe import ops, reference
-from paddle_moe._dtypes import FLOATS
+from paddle_moe._dtypes import FLOATS, to_numpy, to_tensor
 
 MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 pytestmark = [pytest.mark.large, pytest.mark.skipif(MEMORY < 15e9, reason="needs 16 GB of memory")]
@@ -33,3 +33,20 @@ def test_fault_weight_offsets(device):
     w[256] = 1
     counts = np.array([0] * 256 + [1])
     assert (call(ops.grouped_gemm, np.ones((1, 4096), w.dtype), w, counts) == 4096).all()
+
+
+@pytest.mark.parametrize("family", ["permute", "scatter", "masked"])
+def test_fault_row_offsets_in_the_row_ops(device, random, family):
+    x = to_tensor(np.tile(normal(random, "bfloat16", 125, 7168), (320, 1)))
+    ids = to_tensor(np.tile(np.arange(8), (40000, 1)))
+    last_choice_only = to_tensor(np.tile(np.eye(8, dtype=np.float32)[7], (40000, 1)))
+    if family == "permute":
+        y = ops.unpermute(*ops.permute(x, ids), last_choice_only)
+    elif family == "scatter":
+        offsets = to_tensor(np.arange(40000).repeat(8).reshape(-1, 8))
+        rows, _, slots = ops.moe_scatter(x, to_tensor(np.full(8, 40000)), ids, offsets)
+        y = ops.moe_gather(rows, last_choice_only, slots)
+    else:
+        rows, _, positions = ops.moe_deepgemm_permute(x, ids, 8, 40000)
+        y = ops.moe_deepgemm_depermute(rows, positions, ids, last_choice_only)
+    assert_same_bits(to_numpy(y), to_numpy(x))

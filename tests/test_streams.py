@@ -1,12 +1,12 @@
 """CUDA graphs and streams."""
 
 import numpy as np
-import paddle
 import pytest
 from support import (
     Graph,
     assert_rows_close,
     assert_same_bits,
+    busy_side_stream,
     call,
     each_dtype,
     multiplying_experts,
@@ -58,14 +58,7 @@ def test_fault_work_lands_on_the_current_stream(device):
     case = multiplying_experts([[0, 1]], experts=2)
     ones, x = to_tensor(case["x"]), to_tensor(np.zeros_like(case["x"]))
     rest = [to_tensor(case[name]) for name in ("expert_ids", "weights", "w_in", "w_out")]
-    source, target = paddle.empty([1 << 26], "float32"), paddle.empty([1 << 26], "float32")
-    side = paddle.device.Stream()
-    with paddle.device.stream_guard(side):
-        ops.fused_experts(x, *rest, activation=None)  # so that no allocation waits, below
-        for _ in range(200):
-            target.copy_(source, False)
+    with busy_side_stream(lambda: ops.fused_experts(x, *rest, activation=None)):
         x.copy_(ones, False)
         y = ops.fused_experts(x, *rest, activation=None)
-        assert not side.query(), "the copies were meant to be still running"
-    side.synchronize()
     assert (to_numpy(y) == 1.5).all()

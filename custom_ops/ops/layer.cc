@@ -33,7 +33,7 @@ std::vector<Tensor> forward(const Tensor& x, const Tensor& router_weight, const 
   selection.check(device, tokens, router_weight.shape()[0]);
   experts.check(device, x, {router_weight.shape()[0]});
 
-  SharedOutput shared;
+  Addend shared;
   if (shared_w_in || shared_w_out || shared_gate) {
     if (!shared_w_in || !shared_w_out) refuse("a shared expert needs both w_in and w_out");
     const SharedExpert expert{*shared_w_in, *shared_w_out, shared_gate, activation_option(ints, 1)};

@@ -9,11 +9,8 @@ std::vector<Tensor> forward(const Tensor& logits, const OptionalTensor& selectio
                             const OptionalTensor& mask, const IntOptions& ints,
                             const FloatOptions& reals) {
   const Device device("logits", logits);
-  check_floats("logits", logits);
-  const auto [tokens, experts] = check_matrix("logits", logits);
   const Selection selection{route_options(ints, reals), selection_bias, mask};
-  selection.check(device, tokens, experts);
-  const Choices choices = selection.run(device, logits);
+  const Choices choices = selection.check_and_run(device, logits);
   return {choices.weights, choices.expert_ids};
 }
 

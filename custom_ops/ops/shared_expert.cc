@@ -13,14 +13,14 @@ std::vector<Tensor> forward(const Tensor& x, const Tensor& w_in, const Tensor& w
   check_matrix("x", x);
   const SharedExpert expert{w_in, w_out, gate, activation_option(ints, 0)};
   expert.check(device, x);
-  CombineParams addend{};
+  CombineParams routed;
   if (add_to) {
     check_like_x(device, "add_to", *add_to, x);
     check_shape("add_to", *add_to, x.shape(), "[..., H]");
-    addend.rows = x.numel() == 0 ? nullptr : add_to->data();
-    addend.choices = 1;
+    routed.rows = floats(add_to);
+    routed.map.choices = 1;
   }
-  return {combine(device, x, addend, expert.run(device, x))};
+  return {combine(device, x, routed, expert.run(device, x))};
 }
 
 std::vector<Shape> infer_shapes(const Shape& x, const Shape&, const Shape&, const OptionalShape&,

@@ -53,4 +53,5 @@ class Trial:
     error: float  # of the first call: the worst checked row's, relative to the reference
     flops: float  # of one call
     bytes: float  # that one call must move
+    copies: bool = False  # whether those bytes are written as well as read
     peers: dict[str, Callable[[], Calls]] = field(default_factory=dict)  # made only when timed

@@ -8,6 +8,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -17,9 +18,10 @@ from tqdm import tqdm
 from .. import __version__, _gpu, load_ops
 from .._dtypes import FLOATS
 from ..ops._options import positive_int
-from . import timing
+from . import row_ops, timing
 from .cases import MODELS, Shape, Trial, parse_shape
 from .data import Source
+from .products import ExpertChoiceWorkload, MaskedGemmWorkload, RouterWorkload
 from .report import CEILINGS, Ceilings, Result, table
 from .token_choice import ExpertsWorkload, LayerWorkload
 
@@ -31,6 +33,10 @@ class Workload(Protocol):
 _WORKLOADS: dict[str, Callable[[Shape, Source, float], Workload]] = {
     "experts": ExpertsWorkload,
     "layer": LayerWorkload,
+    "router": RouterWorkload,
+    "expert-choice": ExpertChoiceWorkload,
+    "masked-gemm": MaskedGemmWorkload,
+    **{op: partial(row_ops.RowWorkload, op) for op in row_ops.OPS},
 }
 _TOLERANCES = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2}
 
@@ -38,7 +44,14 @@ _TOLERANCES = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2}
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("models", nargs="*", metavar="MODEL", help=f"H,I,E,K or one of: {', '.join(MODELS)}")
-    add("--op", nargs="+", choices=_WORKLOADS, default=["experts"], help="default: experts")
+    add(
+        "--op",
+        nargs="+",
+        choices=_WORKLOADS,
+        default=["experts"],
+        metavar="OP",
+        help=f"{', '.join(_WORKLOADS)} (default: experts)",
+    )
     add("--tokens", nargs="+", type=int, metavar="T", help="default: 1 to 8192, or to 512 on a CPU")
     add("--dtype", choices=FLOATS, help="default: bfloat16, or float32 on a CPU")
     add("--skew", type=float, default=0.0, help="0.4 loads experts as unevenly as a trained router")
@@ -84,7 +97,8 @@ class _Bench:
         tokens = arguments.tokens or ([1, 16, 128, 1024, 8192] if self.on_gpu else [1, 512])
         self.tokens = [positive_int("--tokens", each) for each in tokens]
         known = None if self.dtype == "float32" else CEILINGS.get(self.device)
-        self.ceilings = Ceilings(*arguments.ceilings) if arguments.ceilings else known
+        given = arguments.ceilings
+        self.ceilings = Ceilings(given[0], given[1], given[1]) if given else known
 
     def describe(self) -> dict[str, object]:
         return {
@@ -118,8 +132,10 @@ class _Bench:
             )
         elapsed = (timing.time_paddle_gpu if self.on_gpu else timing.time_cpu)(trial.calls)
         tflops, tb_per_s = trial.flops / elapsed / 1e6, trial.bytes / elapsed / 1e6
-        most = self.ceilings
-        share = max(tflops / most.tflops, tb_per_s / most.tb_per_s) if most else None
+        share = None
+        if most := self.ceilings:
+            bandwidth = most.copy_tb_per_s if trial.copies else most.tb_per_s
+            share = max(tflops / most.tflops, tb_per_s / bandwidth)
         peers = {} if self.arguments.no_peers else dict(_time_peers(trial))
         shape = self.shapes[model]._asdict()
         return Result(

@@ -52,6 +52,13 @@ class Source:
         paddle.device.synchronize()
         return Values(tensor, exact)
 
+    def copies(
+        self, count: int, *shape: int, scale: float = 1.0
+    ) -> tuple[list[paddle.Tensor], np.ndarray]:
+        """One draw at several addresses, and its values."""
+        drawn = self.normal(*shape, scale=scale)
+        return [drawn.tensor, *(to_tensor(drawn.exact) for _ in range(count - 1))], drawn.exact
+
     def logits(self, tokens: int, bias: np.ndarray) -> paddle.Tensor:
         return to_tensor(self.random.standard_normal((tokens, len(bias)), np.float32) + bias)
 
@@ -60,6 +67,13 @@ def expert_bias(experts: int, skew: float) -> np.ndarray:
     """Normal quantiles rather than draws, so that every program sees the same skew."""
     quantiles = [NormalDist().inv_cdf((e + 0.5) / experts) for e in range(experts)]
     return skew * np.array(quantiles, np.float32)
+
+
+def variants(tokens: int) -> int:
+    """Routings to time in turn: few tokens touch few experts, whose weights would stay cached."""
+    if _gpu.is_default_device():
+        return 8 if tokens <= 1024 else 2
+    return 8 if tokens <= 16 else 1
 
 
 def checked_rows(count: int) -> np.ndarray:

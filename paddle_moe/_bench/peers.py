@@ -69,6 +69,37 @@ def grouped_mm_pipeline(
     return [partial(forward, *map(as_torch, routing)) for routing in routings]
 
 
+def linear(operands: Sequence[tuple[paddle.Tensor, paddle.Tensor]]) -> Calls:
+    """cuBLAS, which writes the operands' dtype."""
+    import torch
+
+    return [partial(torch.nn.functional.linear, as_torch(x), as_torch(w)) for x, w in operands]
+
+
+def expert_choice_pipeline(
+    x: paddle.Tensor,
+    gates: Sequence[paddle.Tensor],
+    parameters: Sequence[paddle.Tensor],
+    capacity: int,
+) -> Calls:
+    """topk, a gather, two `baddbmm`, and `index_add`."""
+    import torch
+
+    sequences, length, hidden = x.shape
+    tokens = as_torch(x).view(-1, hidden)
+    w_in, b_in, w_out, b_out = map(as_torch, parameters)
+    first_tokens = length * torch.arange(sequences, device="cuda").view(-1, 1)
+
+    def forward(gate: TorchTensor) -> TorchTensor:
+        weights, places = gate.softmax(dim=2).permute(2, 0, 1).topk(capacity, sorted=False)
+        rows = (places + first_tokens).reshape(len(w_in), -1)
+        inner = torch.nn.functional.gelu(torch.baddbmm(b_in, tokens[rows], w_in))
+        outputs = torch.baddbmm(b_out, inner, w_out) * weights.reshape(*rows.shape, 1)
+        return tokens.index_add(0, rows.view(-1), outputs.view(-1, hidden))
+
+    return [partial(forward, as_torch(gate)) for gate in gates]
+
+
 @functools.cache
 def _narrow_sonic_search() -> None:
     os.environ.setdefault("QUACK_COMPILE_WORKERS", "1")

@@ -9,10 +9,14 @@ from typing import NamedTuple
 class Ceilings(NamedTuple):
     tflops: float  # of a large half-precision product, in a burst
     tb_per_s: float  # streaming weights
+    copy_tb_per_s: float  # bytes read plus bytes written
 
 
 # Measured rates, not the data sheets'.
-CEILINGS = {"NVIDIA H100 80GB HBM3": Ceilings(799, 3.09), "NVIDIA H200": Ceilings(799, 4.59)}
+CEILINGS = {
+    "NVIDIA H100 80GB HBM3": Ceilings(799, 3.09, 3.03),
+    "NVIDIA H200": Ceilings(799, 4.59, 4.27),
+}
 
 
 @dataclass

@@ -8,12 +8,12 @@ from functools import partial
 import numpy as np
 import paddle
 
-from .. import _gpu, ops, reference
+from .. import ops, reference
 from .._dtypes import to_numpy, to_tensor
 from ..layers import MoELayer
 from . import peers
 from .cases import Shape, Trial
-from .data import Source, Values, checked_rows, expert_bias, worst_error
+from .data import Source, Values, checked_rows, expert_bias, variants, worst_error
 
 Routing = tuple[paddle.Tensor, paddle.Tensor]
 
@@ -29,7 +29,7 @@ class ExpertsWorkload:
         x, weights = self.source.normal(tokens, self.shape.hidden), self._weights()
         routings = [
             ops.route(self.source.logits(tokens, self.bias), self.shape.top_k, renormalize=True)
-            for _ in range(self._variants(tokens))
+            for _ in range(variants(tokens))
         ]
         calls = [partial(ops.fused_experts, x.tensor, ids, w, *weights) for w, ids in routings]
         trial = Trial(calls, self._error(calls[0](), x, routings[0]), *self._work(routings))
@@ -39,13 +39,6 @@ class ExpertsWorkload:
 
     def _weights(self) -> tuple[paddle.Tensor, paddle.Tensor]:
         return self.w_in.tensor, self.w_out.tensor
-
-    @staticmethod
-    def _variants(tokens: int) -> int:
-        """Few tokens touch few experts, whose weights would otherwise stay in the cache."""
-        if _gpu.is_default_device():
-            return 8 if tokens <= 1024 else 2
-        return 8 if tokens <= 16 else 1
 
     def _error(self, y: paddle.Tensor, x: Values, routing: Routing) -> float:
         rows = checked_rows(len(x.exact))
@@ -75,7 +68,7 @@ class LayerWorkload(ExpertsWorkload):
         self.w_out.tensor._share_buffer_to(self.layer.experts.w_out)
 
     def trial(self, tokens: int) -> Trial:
-        count = self._variants(tokens)
+        count = variants(tokens)
         arrays = self.source.normal(count, tokens, self.shape.hidden).exact
         arrays[:, :, 0] = 1
         batches = [to_tensor(x) for x in arrays]

@@ -1,7 +1,8 @@
 """Paddle layers over the ops."""
 
+from ._expert_choice import ExpertChoiceLayer, FusedEcMoe
 from ._experts import Experts, SharedExpert
 from ._moe import MoELayer
 from ._router import Router
 
-__all__ = ["Experts", "MoELayer", "Router", "SharedExpert"]
+__all__ = ["ExpertChoiceLayer", "Experts", "FusedEcMoe", "MoELayer", "Router", "SharedExpert"]

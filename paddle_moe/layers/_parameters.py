@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import paddle
 from paddle.nn import Layer, initializer
 
 
-def new_matrix(layer: Layer, shape: list[int], fan_in: int) -> paddle.Tensor:
+def new_matrix(layer: Layer, shape: list[int], fan_in: int, attr: Any = None) -> paddle.Tensor:
     """Uniform within ±1/√fan_in. Paddle's defaults would take a stack for a convolution kernel."""
     bound = fan_in**-0.5
     return layer.create_parameter(
-        shape, dtype=layer._dtype, default_initializer=initializer.Uniform(-bound, bound)
+        shape, attr, dtype=layer._dtype, default_initializer=initializer.Uniform(-bound, bound)
     )
 
 
-def new_bias(layer: Layer, shape: list[int]) -> paddle.Tensor:
+def new_bias(layer: Layer, shape: list[int], attr: Any = None) -> paddle.Tensor:
     return layer.create_parameter(
-        shape, dtype=layer._dtype, default_initializer=initializer.Constant(0.0), is_bias=True
+        shape, attr, dtype=layer._dtype, default_initializer=initializer.Constant(0.0), is_bias=True
     )

@@ -1,6 +1,35 @@
 """One function for each op. T is tokens, H hidden size, I expert width, E experts, K choices."""
 
+from ._expert_choice import expert_choice, expert_choice_route, moe
 from ._experts import fused_experts, grouped_gemm, shared_expert
+from ._masked import masked_grouped_gemm, moe_deepgemm_depermute, moe_deepgemm_permute
+from ._permute import permute, unpermute
 from ._routing import route, router_gemm
+from ._scatter import moe_gather, moe_scatter, top_k_gating
 
-__all__ = ["fused_experts", "grouped_gemm", "route", "router_gemm", "shared_expert"]
+# The originals' other names.
+deepgemm_depermute = moe_deepgemm_depermute
+dsv3_router_gemm = router_gemm
+fused_ec_moe = moe
+
+__all__ = [
+    "deepgemm_depermute",
+    "dsv3_router_gemm",
+    "expert_choice",
+    "expert_choice_route",
+    "fused_ec_moe",
+    "fused_experts",
+    "grouped_gemm",
+    "masked_grouped_gemm",
+    "moe",
+    "moe_deepgemm_depermute",
+    "moe_deepgemm_permute",
+    "moe_gather",
+    "moe_scatter",
+    "permute",
+    "route",
+    "router_gemm",
+    "shared_expert",
+    "top_k_gating",
+    "unpermute",
+]

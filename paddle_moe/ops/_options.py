@@ -7,8 +7,11 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
+from ._call import untraced
+
 MAX_EXPERTS = 4096
 MAX_CHOICES = 128
+_INT32_MAX = 2**31 - 1
 
 # In the order of Activation in kernels/common/activation.h.
 _ACTIVATIONS = (None, "swiglu", "geglu", "clamped_swiglu", "gelu", "gelu_tanh", "relu", "silu")
@@ -25,14 +28,42 @@ def activation_code(activation: str | None) -> int:
     return _code("activation", activation, _ACTIVATIONS)
 
 
-def positive_int(argument: str, value: Any, most: int = 2**31 - 1) -> int:
+def check_act_type(act_type: str) -> str:
+    _code("act_type", act_type, ("gelu", "relu"))
+    return act_type
+
+
+def fp8_format_code(fp8_format: str | None) -> int:
+    return _code("fp8_format", fp8_format, (None, "e4m3", "e5m2"))
+
+
+def int_in_range(argument: str, value: Any, least: int, most: int = _INT32_MAX) -> int:
     if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
         raise TypeError(f"{argument} must be an int, got {type(value).__name__}")
-    if not 1 <= int(value) <= most:
-        raise ValueError(f"{argument} must be from 1 to {most}, got {value}")
+    if not least <= int(value) <= most:
+        raise ValueError(f"{argument} must be from {least} to {most}, got {value}")
     return int(value)
 
 
+def positive_int(argument: str, value: Any, most: int = _INT32_MAX) -> int:
+    return int_in_range(argument, value, 1, most)
+
+
+def _finite_float(argument: str, value: Any) -> float:
+    if not isinstance(value, (float, numbers.Real)):
+        raise TypeError(f"{argument} must be a number, got {type(value).__name__}")
+    if not math.isfinite(value):
+        raise ValueError(f"{argument} must be finite, got {value}")
+    return float(value)
+
+
+def positive_float(argument: str, value: Any) -> float:
+    if _finite_float(argument, value) <= 0:
+        raise ValueError(f"{argument} must be positive, got {value}")
+    return float(value)
+
+
+@untraced
 def route_options(
     top_k: int,
     scoring: str,
@@ -42,10 +73,6 @@ def route_options(
     group_score: str,
     scale: float,
 ) -> tuple[list[int], list[float]]:
-    if not isinstance(scale, (float, numbers.Real)):
-        raise TypeError(f"scale must be a number, got {type(scale).__name__}")
-    if not math.isfinite(scale):
-        raise ValueError(f"scale must be finite, got {scale}")
     ints = [
         positive_int("top_k", top_k, MAX_CHOICES),
         _code("scoring", scoring, ("softmax", "sigmoid")),
@@ -54,4 +81,4 @@ def route_options(
         positive_int("top_groups", top_groups, num_groups),
         _code("group_score", group_score, ("top2", "max")),
     ]
-    return ints, [float(scale)]
+    return ints, [_finite_float("scale", scale)]

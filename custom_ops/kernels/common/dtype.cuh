@@ -3,6 +3,7 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 
 #include "kernels/common/dtype.h"
 
@@ -17,6 +18,14 @@ auto with_type(DType dtype, F&& f) {
   if (dtype == DType::kFloat16) return f(half{});
   if (dtype == DType::kBfloat16) return f(bfloat16{});
   return f(float{});
+}
+
+// The same with FP8, whose conversions saturate.
+template <class F>
+auto with_row_type(DType dtype, F&& f) {
+  if (dtype == DType::kFloat8E4m3) return f(__nv_fp8_e4m3{});
+  if (dtype == DType::kFloat8E5m2) return f(__nv_fp8_e5m2{});
+  return with_type(dtype, f);
 }
 
 // For small operands, whose type is not worth a template parameter.
@@ -41,5 +50,16 @@ template <class T, int kSize>
 struct alignas(lesser<size_t>(sizeof(T) * kSize, 16)) Pack {
   T values[kSize];
 };
+
+// For data that is read once. Saying so leaves L2 to what will be read again.
+template <class Vector>
+__device__ __forceinline__ Vector load_once(const Vector* source) {
+  if constexpr (sizeof(Vector) == sizeof(uint4)) {
+    const uint4 bits = __ldcs(reinterpret_cast<const uint4*>(source));
+    return reinterpret_cast<const Vector&>(bits);
+  } else {
+    return *source;
+  }
+}
 
 }  // namespace paddle_moe

@@ -7,9 +7,13 @@
 
 namespace paddle_moe {
 
-enum class DType { kFloat32, kFloat16, kBfloat16 };
+// Only rows/ takes FP8.
+enum class DType { kFloat32, kFloat16, kBfloat16, kFloat8E4m3, kFloat8E5m2 };
 
-MOE_HOST_DEVICE constexpr int size_of(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
+MOE_HOST_DEVICE constexpr int size_of(DType dtype) {
+  if (dtype == DType::kFloat8E4m3 || dtype == DType::kFloat8E5m2) return 1;
+  return dtype == DType::kFloat32 ? 4 : 2;
+}
 
 // Floating-point input. An optional one that is absent has no data.
 struct Floats {

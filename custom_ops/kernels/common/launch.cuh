@@ -25,6 +25,7 @@ struct Grid {
   dim3 blocks;
   int threads;
   size_t shared_bytes = 0;
+  int cluster = 0;  // blocks along x, if the kernel uses a cluster
 };
 
 template <class... Params>
@@ -35,13 +36,20 @@ Status launch(const char* name, void (*kernel)(Params...), Grid grid, const Gpu&
     const cudaError_t error = cudaFuncSetAttribute(kernel, attribute, grid.shared_bytes);
     if (error) return to_status(error, name);
   }
-  cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization};
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
   // CUDA graphs capture overlapped launches only since 12.3.
-  const unsigned attributes = gpu.capability >= 90 && CUDART_VERSION >= 12030;
+  if (gpu.capability >= 90 && CUDART_VERSION >= 12030) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cluster > 0) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
   const auto stream = static_cast<cudaStream_t>(gpu.stream);
   const cudaLaunchConfig_t config{grid.blocks, dim3(grid.threads), grid.shared_bytes,
-                                  stream,      &overlap,           attributes};
+                                  stream,      attributes,         count};
   return to_status(cudaLaunchKernelEx(&config, kernel, params...), name);
 }
 

@@ -10,19 +10,26 @@
 namespace paddle_moe {
 
 Status run(const CombineParams& p, const Cpu&) {
-  return cpu::parallel_for(p.tokens, 32, [&](int64_t begin, int64_t end) {
+  return cpu::parallel_for(p.map.tokens, 32, [&](int64_t begin, int64_t end) {
     std::vector<float> sums(p.width), values(p.width);
     const auto add = [&](float weight, const void* rows, int64_t row) {
-      cpu::read({rows, p.out.dtype}, row * p.width, p.width, values.data());
+      cpu::read({rows, p.rows.dtype}, row * p.width, p.width, values.data());
       for (int i = 0; i < p.width; ++i) sums[i] += weight * values[i];
     };
     for (int64_t token = begin; token < end; ++token) {
       std::fill(sums.begin(), sums.end(), 0.f);
-      for (int64_t pair = token * p.choices; pair < (token + 1) * p.choices; ++pair) {
-        const int64_t row = p.token_rows ? p.token_rows[pair] : pair;
+      float kept_weight = 0.f;
+      for (int k = 0; k < p.map.choices; ++k) {
+        const int row = p.map.row(token, k);
+        if (row == kBadRow) std::fill(sums.begin(), sums.end(), NAN);
+        if (row < 0) continue;
         float weight = 1.f;
-        if (p.weights.data) cpu::read(p.weights, pair, 1, &weight);
-        if (row >= 0) add(weight, p.rows, row);
+        if (p.weights.data) cpu::read(p.weights, token * p.map.choices + k, 1, &weight);
+        add(weight, p.rows.data, row);
+        kept_weight += weight;
+      }
+      if (p.normalize && kept_weight > 0.f) {
+        for (float& sum : sums) sum /= kept_weight;
       }
       if (p.extra) add(p.extra_logits ? Sigmoid{}(p.extra_logits[token]) : 1.f, p.extra, token);
       cpu::write(sums.data(), p.width, p.out, token * p.width);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <type_traits>
 
 namespace paddle_moe::cpu {
 namespace {
@@ -14,28 +15,55 @@ To bit_cast(From from) {
   return to;
 }
 
-float from_bfloat16(uint16_t bits) { return bit_cast<float>(uint32_t{bits} << 16); }
+struct Bfloat16 {
+  using Bits = uint16_t;
 
-uint16_t to_bfloat16(float value) {
-  const auto bits = bit_cast<uint32_t>(value);
-  return std::isnan(value) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
+  static float widen(Bits bits) { return bit_cast<float>(uint32_t{bits} << 16); }
 
-// Written out because g++ has _Float16 only from version 12.
-float from_float16(uint16_t bits) {
-  const uint32_t exponent = bits >> 10 & 31, fraction = bits & 1023;
-  const uint32_t normal = (exponent == 31 ? 255 : exponent + 112) << 23 | fraction << 13;
-  const float magnitude = exponent == 0 ? fraction * 0x1p-24f : bit_cast<float>(normal);
-  return bits >> 15 ? -magnitude : magnitude;
-}
+  static Bits narrow(float value) {
+    const auto bits = bit_cast<uint32_t>(value);
+    return std::isnan(value) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  }
+};
 
-uint16_t to_float16(float value) {
-  const float magnitude = std::fabs(value);
-  const uint32_t sign = std::signbit(value) << 15, bits = bit_cast<uint32_t>(magnitude);
-  if (std::isnan(value)) return 0x7fff;
-  if (magnitude >= 65520.f) return sign | 0x7c00;
-  if (magnitude < 0x1p-14f) return sign | std::lrint(magnitude * 0x1p24f);
-  return sign | (bits - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+// A format with kExponent and kFraction bits. kLargest is its largest finite code; those above are
+// NaN, except that the next is infinity if kInfinite.
+template <int kExponent, int kFraction, uint32_t kLargest, bool kInfinite>
+struct SmallFloat {
+  using Bits = std::conditional_t<kExponent + kFraction == 7, uint8_t, uint16_t>;
+  static constexpr uint32_t kSign = 1 << (kExponent + kFraction);
+  static constexpr int kBias = (1 << (kExponent - 1)) - 1, kDropped = 23 - kFraction;
+  static constexpr uint32_t kRebias = (127 - kBias) << 23;
+  static constexpr float kTiny = 1.f / (1 << (kBias - 1 + kFraction));  // the least above zero
+
+  static float widen(Bits bits) {
+    const uint32_t code = bits & (kSign - 1);
+    float magnitude =
+        code >> kFraction ? bit_cast<float>((code << kDropped) + kRebias) : code * kTiny;
+    if (code > kLargest) magnitude = kInfinite && code == kLargest + 1 ? INFINITY : NAN;
+    return bits & kSign ? -magnitude : magnitude;
+  }
+
+  static Bits narrow(float value) {
+    if (std::isnan(value)) return kSign - 1;
+    const float magnitude = std::fabs(value);
+    const auto bits = bit_cast<uint32_t>(magnitude);
+    const uint32_t to_even = (1 << (kDropped - 1)) - 1 + (bits >> kDropped & 1);
+    const uint32_t code = magnitude < kTiny * (1 << kFraction)
+                              ? std::lrint(magnitude / kTiny)
+                              : (bits - kRebias + to_even) >> kDropped;
+    const uint32_t overflow = sizeof(Bits) == 1 ? kLargest : kLargest + 1;
+    return (std::signbit(value) ? kSign : 0) | std::min(code, overflow);
+  }
+};
+
+// float16 is written out too, because g++ has _Float16 only from version 12.
+template <class F>
+void with_format(DType dtype, F&& f) {
+  if (dtype == DType::kBfloat16) return f(Bfloat16{});
+  if (dtype == DType::kFloat16) return f(SmallFloat<5, 10, 0x7bff, true>{});
+  if (dtype == DType::kFloat8E5m2) return f(SmallFloat<5, 2, 0x7b, true>{});
+  f(SmallFloat<4, 3, 0x7e, false>{});
 }
 
 }  // namespace
@@ -45,12 +73,10 @@ void read(Floats source, int64_t offset, int64_t size, float* target) {
     std::copy_n(static_cast<const float*>(source.data) + offset, size, target);
     return;
   }
-  const uint16_t* bits = static_cast<const uint16_t*>(source.data) + offset;
-  if (source.dtype == DType::kBfloat16) {
-    for (int64_t i = 0; i < size; ++i) target[i] = from_bfloat16(bits[i]);
-  } else {
-    for (int64_t i = 0; i < size; ++i) target[i] = from_float16(bits[i]);
-  }
+  with_format(source.dtype, [&](auto format) {
+    const auto* bits = static_cast<const typename decltype(format)::Bits*>(source.data) + offset;
+    for (int64_t i = 0; i < size; ++i) target[i] = format.widen(bits[i]);
+  });
 }
 
 void write(const float* source, int64_t size, MutableFloats target, int64_t offset) {
@@ -58,12 +84,10 @@ void write(const float* source, int64_t size, MutableFloats target, int64_t offs
     std::copy_n(source, size, static_cast<float*>(target.data) + offset);
     return;
   }
-  uint16_t* bits = static_cast<uint16_t*>(target.data) + offset;
-  if (target.dtype == DType::kBfloat16) {
-    for (int64_t i = 0; i < size; ++i) bits[i] = to_bfloat16(source[i]);
-  } else {
-    for (int64_t i = 0; i < size; ++i) bits[i] = to_float16(source[i]);
-  }
+  with_format(target.dtype, [&](auto format) {
+    auto* bits = static_cast<typename decltype(format)::Bits*>(target.data) + offset;
+    for (int64_t i = 0; i < size; ++i) bits[i] = format.narrow(source[i]);
+  });
 }
 
 }  // namespace paddle_moe::cpu

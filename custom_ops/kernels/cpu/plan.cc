@@ -1,21 +1,21 @@
 #include "kernels/routing/plan.h"
 
-#include <numeric>
-
 namespace paddle_moe {
 
 Status run(const PlanParams& p, const Cpu&) {
-  std::fill_n(p.counts, p.experts, 0);
+  int32_t* counters = p.scratch;  // first each expert's count, then its next position
+  std::fill_n(counters, p.experts, 0);
   for (int pair = 0; pair < p.pairs; ++pair) {
-    if (const int expert = p.expert_of(pair); expert >= 0) ++p.counts[expert];
+    if (const int expert = p.expert_of(pair); expert >= 0) ++counters[expert];
   }
-  std::exclusive_scan(p.counts, p.counts + p.experts, p.starts, 0);
-  int32_t* next_row = p.scratch;
-  std::copy_n(p.starts, p.experts, next_row);
+  for (int e = 0, start = 0; e < p.experts; ++e) {
+    const int count = counters[e];
+    counters[e] = p.record_expert(e, start, count, true);
+    start += count;
+  }
   for (int pair = 0; pair < p.pairs; ++pair) {
     const int expert = p.expert_of(pair);
-    p.token_rows[pair] = expert < 0 ? -1 : next_row[expert]++;
-    if (expert >= 0) p.row_tokens[p.token_rows[pair]] = pair / p.top_k;
+    p.record_pair(pair, expert < 0 ? -1 : counters[expert]++);
   }
   return {};
 }

@@ -1,23 +1,14 @@
 #include "kernels/routing/route.h"
 
 #include <algorithm>
-#include <numeric>
 #include <vector>
 
 #include "kernels/cpu/floats.h"
 #include "kernels/cpu/parallel.h"
+#include "kernels/cpu/ranking.h"
 
 namespace paddle_moe {
 namespace {
-
-// Every index, those of the `count` greatest keys first and in order; the lower index wins a tie.
-std::vector<int> best_first(const std::vector<uint32_t>& keys, int count) {
-  std::vector<int> order(keys.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::partial_sort(order.begin(), order.begin() + count, order.end(),
-                    [&](int a, int b) { return keys[a] != keys[b] ? keys[a] > keys[b] : a < b; });
-  return order;
-}
 
 void route_token(const RouteParams& p, const std::vector<float>& bias, int64_t token) {
   const RouteOptions& options = p.options;
@@ -31,13 +22,7 @@ void route_token(const RouteParams& p, const std::vector<float>& bias, int64_t t
 
   std::vector<float> logits(p.experts);
   cpu::read(p.logits, token * p.experts, p.experts, logits.data());
-  Scorer score{options.sigmoid, -INFINITY, 0.f};
-  if (!options.sigmoid) {
-    for (float logit : logits) score.max_logit = std::fmax(score.max_logit, logit);
-    double sum = 0;
-    for (float logit : logits) sum += std::exp(logit - score.max_logit);
-    score.exp_sum = sum;
-  }
+  const Scorer score = options.sigmoid ? Scorer{true} : cpu::softmax(logits);
   const auto biased_score = [&](int e) { return score(logits[e]) + bias[e]; };
   std::vector<uint32_t> keys(p.experts);
   for (int e = 0; e < p.experts; ++e) {
@@ -51,13 +36,13 @@ void route_token(const RouteParams& p, const std::vector<float>& bias, int64_t t
       group_keys[g] = group_key(size, options.rate_by_two_best,
                                 [&](int i) { return biased_score(g * size + i); });
     }
-    const std::vector<int> groups = best_first(group_keys, options.top_groups);
+    const std::vector<int> groups = cpu::best_first(group_keys, options.top_groups);
     for (int i = options.top_groups; i < options.num_groups; ++i) {
       std::fill_n(keys.begin() + groups[i] * size, size, kUnavailable);
     }
   }
 
-  std::copy_n(best_first(keys, options.top_k).begin(), options.top_k, ids);
+  std::copy_n(cpu::best_first(keys, options.top_k).begin(), options.top_k, ids);
   float chosen_sum = 0.f;
   for (int k = 0; k < options.top_k; ++k) chosen_sum += weights[k] = score(logits[ids[k]]);
   for (int k = 0; k < options.top_k; ++k)

@@ -19,6 +19,8 @@ struct Segments {
   MOE_HOST_DEVICE int count(int expert) const { return counts ? counts[expert] : rows; }
 };
 
+constexpr int kSplitStep = 64;
+
 // N is `features`, or twice that if the activation is gated, with the gate half first.
 struct GemmParams {
   Floats x;                             // [any,depth]
@@ -33,8 +35,19 @@ struct GemmParams {
   int depth = 0;
   int features = 0;
 
+  // On a GPU, a dense product may be split along its depth, at multiples of kSplitStep. "Expert" s
+  // then multiplies every row by slice s of the one matrix, into float32 out[s]; 0 adds the bias.
+  int split_depth = 0;
+  int tile_rows = 0;  // asks Hopper for narrower tiles than its widest; a multiple of 16
+
   MOE_HOST_DEVICE int halves() const { return is_gated(activation) ? 2 : 1; }
   MOE_HOST_DEVICE int64_t columns() const { return int64_t{features} * halves(); }  // N
+  MOE_HOST_DEVICE int matrix(int expert) const { return split_depth ? 0 : expert; }
+  MOE_HOST_DEVICE bool adds_bias(int expert) const { return bias.data && matrix(expert) == expert; }
+  MOE_HOST_DEVICE int64_t out_row(int expert, int row) const {
+    return split_depth ? int64_t{expert} * segments.rows + row : row;
+  }
+  MOE_HOST_DEVICE int64_t out_rows() const { return out_row(segments.experts - 1, segments.rows); }
 };
 
 Status run(const GemmParams& params, const Cpu& cpu);

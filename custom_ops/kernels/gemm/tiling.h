@@ -39,8 +39,8 @@ struct Tiling {
   }
 
   // No routing of `rows` rows over `experts` experts makes more tiles.
-  MOE_HOST_DEVICE long long most_tiles(int rows, int experts) const {
-    return (0ll + rows / max_rows + lesser(rows, experts)) * feature_tiles;
+  MOE_HOST_DEVICE long long most_tiles(long long rows, int experts) const {
+    return (rows / max_rows + lesser<long long>(rows, experts)) * feature_tiles;
   }
 };
 

@@ -11,26 +11,49 @@ namespace paddle_moe {
 // Each GEMM that follows a plan claims its tiles from a counter of its own, which the plan zeroes.
 constexpr int kTileCounters = 2;
 
+// Only `positions` and `scratch` are needed; the other outputs are written if given.
 struct PlanParams {
-  Integers expert_ids;     // [T,K]; an id outside [0,E) gets no row
-  int32_t* starts;         // [E] each expert's first row
-  int32_t* counts;         // [E]
-  int32_t* row_tokens;     // [T·K] each row's token; unwritten past the last row
-  int32_t* token_rows;     // [T,K] each pair's row, or −1
-  int32_t* tile_counters;  // [kTileCounters]
-  int32_t* scratch;        // [plan_blocks(T·K), E]
-  int pairs;               // T·K
-  int top_k;
-  int experts;
+  Integers expert_ids;  // [T,K]; an id outside [0,E) gets no row
+  int pairs = 0;        // T·K
+  int top_k = 0;
+  int experts = 0;
+
+  int32_t* positions = nullptr;  // [T,K] each pair's row, or −1
+  bool choice_major = false;     // `positions` is [K,T]
+  bool within_expert = false;    // positions count from their expert's start
+  int limit = INT32_MAX;         // positions from this on become −1
+
+  int32_t* starts = nullptr;         // [E] each expert's first row
+  int32_t* counts = nullptr;         // [E], up to `limit`
+  int32_t* row_tokens = nullptr;     // each row's token; unwritten past the last row
+  int32_t* row_pairs = nullptr;      // each row's t·K + k, likewise
+  int32_t* tile_counters = nullptr;  // [kTileCounters]
+  int32_t* scratch = nullptr;        // [scratch_size()]
+
+  // Every block reads every other's histogram, so their number is capped.
+  int blocks() const { return std::clamp(ceil_div(pairs, 1024), 1, pairs <= 1 << 17 ? 64 : 128); }
+  int64_t scratch_size() const { return int64_t{blocks()} * (experts + 1); }
 
   MOE_HOST_DEVICE int expert_of(int64_t pair) const {
     const int64_t id = expert_ids[pair];
     return id >= 0 && id < experts ? id : -1;
   }
-};
 
-// Every block reads every other's histogram, so their number is capped.
-inline int plan_blocks(int pairs) { return std::min(ceil_div(pairs, 2048), 128); }
+  // Returns the position of the expert's first pair.
+  MOE_HOST_DEVICE int record_expert(int expert, int start, int count, bool write) const {
+    if (write && starts) starts[expert] = start;
+    if (write && counts) counts[expert] = lesser(count, limit);
+    return within_expert ? 0 : start;
+  }
+
+  MOE_HOST_DEVICE void record_pair(int pair, int position) const {
+    const int token = pair / top_k;
+    if (position >= limit) position = -1;
+    positions[choice_major ? pair % top_k * (pairs / top_k) + token : pair] = position;
+    if (position >= 0 && row_tokens) row_tokens[position] = token;
+    if (position >= 0 && row_pairs) row_pairs[position] = pair;
+  }
+};
 
 Status run(const PlanParams& params, const Cpu& cpu);
 Status run(const PlanParams& params, const Gpu& gpu);

@@ -2,31 +2,10 @@
 #include <algorithm>
 
 #include "kernels/common/dtype.cuh"
-#include "kernels/common/launch.cuh"
-#include "kernels/routing/route.h"
+#include "kernels/routing/softmax.cuh"
 
 namespace paddle_moe {
 namespace {
-
-template <class T, class Op>
-__device__ T warp_reduce(T value, Op op) {
-  for (int step = 16; step > 0; step /= 2) {
-    value = op(value, __shfl_xor_sync(kWholeWarp, value, step));
-  }
-  return value;
-}
-
-__device__ float warp_sum(float value) {
-  return warp_reduce(value, [](float a, float b) { return a + b; });
-}
-
-__device__ uint32_t warp_max(uint32_t value) {
-#if __CUDA_ARCH__ >= 800
-  return __reduce_max_sync(kWholeWarp, value);
-#else
-  return warp_reduce(value, [](uint32_t a, uint32_t b) { return max(a, b); });
-#endif
-}
 
 // Returns the index of the greatest key, the lowest on ties, and marks it unavailable.
 __device__ int take_best(uint32_t* keys, int count, int lane) {
@@ -57,14 +36,7 @@ __global__ void route_kernel(const RouteParams p) {
   }
 
   const auto logit = [&](int e) { return load(p.logits, token * p.experts + e); };
-  Scorer score{options.sigmoid};
-  if (!options.sigmoid) {
-    float most = -INFINITY, sum = 0.f;
-    for (int e = lane; e < p.experts; e += 32) most = fmaxf(most, logit(e));
-    score.max_logit = warp_reduce(most, [](float a, float b) { return fmaxf(a, b); });
-    for (int e = lane; e < p.experts; e += 32) sum += expf(logit(e) - score.max_logit);
-    score.exp_sum = warp_sum(sum);
-  }
+  const Scorer score = options.sigmoid ? Scorer{true} : warp_softmax(p.experts, logit);
   const auto biased_score = [&](int e) {
     return score(logit(e)) + (p.selection_bias.data ? load(p.selection_bias, e) : 0.f);
   };

@@ -1,6 +1,4 @@
-// A thread sums one pack of columns of one token, with several rows' loads in flight.
-#include <algorithm>
-
+// A thread sums packs of columns of one token, with several loads in flight.
 #include "kernels/common/activation.h"
 #include "kernels/common/dtype.cuh"
 #include "kernels/common/launch.cuh"
@@ -10,75 +8,116 @@ namespace paddle_moe {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kRowsInFlight = 4;
 
-// Rows are read once. Saying so keeps in L2 the rows that the GEMM wrote last, until their turn.
-template <class Vector>
-__device__ Vector load_once(const Vector* source) {
-  if constexpr (sizeof(Vector) == sizeof(uint4)) {
-    const uint4 bits = __ldcs(reinterpret_cast<const uint4*>(source));
-    return reinterpret_cast<const Vector&>(bits);
-  } else {
-    return *source;
-  }
-}
-
-template <class T, int kPack>
-__global__ __launch_bounds__(kThreads) void combine_kernel(const CombineParams p) {
-  using Vector = Pack<T, kPack>;
-  const int64_t packs = p.width / kPack;
-  const int slabs = ceil_div(p.width / kPack, kThreads);
+// kRows rows are read at a time, kPacks packs of each.
+template <class In, class Out, int kPack, int kRows, int kPacks>
+__global__ __launch_bounds__(kThreads) void combine_kernel(const CombineParams p, const int slabs) {
+  using Vector = Pack<In, kPack>;
+  const int packs = p.width / kPack, lane = threadIdx.x % 32;
   const int64_t token = blockIdx.x / slabs;
-  const int pack = blockIdx.x % slabs * kThreads + threadIdx.x;
+  const int first_pack = blockIdx.x % slabs * kPacks * blockDim.x + threadIdx.x;
   await_earlier_kernels();
-  if (pack >= packs) return;
 
-  float sums[kPack] = {};
-  const auto add = [&](float weight, const Vector& row) {
-    for (int i = 0; i < kPack; ++i) sums[i] = fmaf(weight, row.values[i], sums[i]);
+  float sums[kPacks][kPack] = {};
+  const auto read = [&](const void* rows, int64_t row, Vector(&values)[kPacks]) {
+    for (int j = 0, pack = first_pack; j < kPacks; ++j, pack += blockDim.x) {
+      if (pack < packs)
+        values[j] = load_once(static_cast<const Vector*>(rows) + row * packs + pack);
+    }
   };
-  for (int first = 0; first < p.choices; first += kRowsInFlight) {
-    const int64_t pair = token * p.choices + first;
-    int rows[kRowsInFlight];
-    Vector values[kRowsInFlight];
-    for (int k = 0; k < kRowsInFlight; ++k) {
-      rows[k] = first + k >= p.choices ? -1 : (p.token_rows ? p.token_rows[pair + k] : pair + k);
+  const auto add = [&](float weight, const Vector(&values)[kPacks]) {
+    for (int j = 0; j < kPacks; ++j) {
+      for (int i = 0; i < kPack; ++i)
+        sums[j][i] = fmaf(weight, float(values[j].values[i]), sums[j][i]);
     }
-    for (int k = 0; k < kRowsInFlight; ++k) {
-      if (rows[k] < 0) continue;
-      values[k] = load_once(static_cast<const Vector*>(p.rows) + rows[k] * packs + pack);
+  };
+
+  float kept_weight = 0.f;
+  bool faulty = false;
+  // Each lane looks up one pair, and the warp then visits those that have a row.
+  for (int first = 0; first < p.map.choices; first += 32) {
+    const int choice = first + lane;
+    const bool exists = choice < p.map.choices;
+    const float my_weight =
+        exists && p.weights.data ? load(p.weights, token * p.map.choices + choice) : 1.f;
+    const int my_row = exists ? p.map.row(token, choice) : kNoRow;
+    faulty |= __any_sync(kWholeWarp, my_row == kBadRow);
+    for (unsigned left = __ballot_sync(kWholeWarp, my_row >= 0); left != 0;) {
+      Vector values[kRows][kPacks];
+      float weights[kRows];
+      const int count = __popc(left);
+#pragma unroll
+      for (int k = 0; k < kRows; ++k, left &= left - 1) {
+        const int row = __shfl_sync(kWholeWarp, my_row, __ffs(left) - 1);
+        weights[k] = __shfl_sync(kWholeWarp, my_weight, __ffs(left) - 1);
+        if (k < count) read(p.rows.data, row, values[k]);
+      }
+#pragma unroll
+      for (int k = 0; k < kRows; ++k) {
+        if (k < count) add(weights[k], values[k]), kept_weight += weights[k];
+      }
     }
-    for (int k = 0; k < kRowsInFlight; ++k) {
-      if (rows[k] >= 0) add(p.weights.data ? load(p.weights, pair + k) : 1.f, values[k]);
+  }
+  if (faulty || (p.normalize && kept_weight > 0.f)) {
+    const float factor = faulty ? NAN : 1.f / kept_weight;
+    for (auto& pack : sums) {
+      for (float& sum : pack) sum *= factor;
     }
   }
   if (p.extra) {
-    add(p.extra_logits ? Sigmoid{}(p.extra_logits[token]) : 1.f,
-        load_once(static_cast<const Vector*>(p.extra) + token * packs + pack));
+    Vector values[kPacks];
+    read(p.extra, token, values);
+    add(p.extra_logits ? Sigmoid{}(p.extra_logits[token]) : 1.f, values);
   }
-  Vector result;
-  for (int i = 0; i < kPack; ++i) result.values[i] = sums[i];
-  static_cast<Vector*>(p.out.data)[token * packs + pack] = result;
+  for (int j = 0, pack = first_pack; j < kPacks; ++j, pack += blockDim.x) {
+    Pack<Out, kPack> result;
+    for (int i = 0; i < kPack; ++i) result.values[i] = Out(sums[j][i]);
+    if (pack < packs) static_cast<Pack<Out, kPack>*>(p.out.data)[token * packs + pack] = result;
+  }
 }
 
-template <class T, int kPack>
+template <class In, class Out, int kPack, int kRows, int kPacks>
 Status launch_combine(const CombineParams& params, const Gpu& gpu) {
-  const int64_t blocks = int64_t{params.tokens} * ceil_div(params.width / kPack, kThreads);
+  const int threads_needed = ceil_div(params.width / kPack, kPacks);
+  const int slabs = ceil_div(threads_needed, kThreads);
+  const int64_t blocks = int64_t{params.map.tokens} * slabs;
   if (blocks > INT32_MAX) return {"combine: the output is too large for one launch"};
-  return launch("combine", combine_kernel<T, kPack>, {dim3(blocks), kThreads}, gpu, params);
+  const Grid grid{dim3(blocks), 32 * ceil_div(threads_needed, 32 * slabs)};
+  return launch("combine", combine_kernel<In, Out, kPack, kRows, kPacks>, grid, gpu, params, slabs);
+}
+
+template <class In, class Out>
+Status choose_loads(const CombineParams& p, const Gpu& gpu) {
+  constexpr int kPack = 16 / sizeof(In);
+  const int64_t row_bytes = p.width * sizeof(In);
+  if (!rows_aligned(p.rows.data, row_bytes) || !rows_aligned(p.extra, 0) ||
+      !rows_aligned(p.out.data, 0)) {
+    return launch_combine<In, Out, 1, 4, 2>(p, gpu);
+  }
+  const char* knob = getenv("X_COMBINE");
+  switch (knob ? atoi(knob) : p.map.choices <= 2 ? 0 : 1) {
+    case 0:
+      return launch_combine<In, Out, kPack, 2, 2>(p, gpu);
+    case 1:
+      return launch_combine<In, Out, kPack, 8, 1>(p, gpu);
+    case 2:
+      return launch_combine<In, Out, kPack, 4, 1>(p, gpu);
+    case 3:
+      return launch_combine<In, Out, kPack, 2, 4>(p, gpu);
+    default:
+      return launch_combine<In, Out, kPack, 4, 2>(p, gpu);
+  }
 }
 
 }  // namespace
 
 Status run(const CombineParams& params, const Gpu& gpu) {
-  return with_type(params.out.dtype, [&](auto type) {
-    using T = decltype(type);
-    const int64_t row_bytes = params.width * sizeof(T);
-    const bool aligned = rows_aligned(params.rows, row_bytes) &&
-                         rows_aligned(params.extra, row_bytes) &&
-                         rows_aligned(params.out.data, row_bytes);
-    return aligned ? launch_combine<T, 16 / sizeof(T)>(params, gpu)
-                   : launch_combine<T, 1>(params, gpu);
+  return with_row_type(params.out.dtype, [&](auto type) {
+    using Out = decltype(type);
+    if constexpr (sizeof(Out) == 2) {
+      if (params.rows.dtype == DType::kFloat32) return choose_loads<float, Out>(params, gpu);
+    }
+    return choose_loads<Out, Out>(params, gpu);
   });
 }
 

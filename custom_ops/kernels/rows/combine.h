@@ -1,22 +1,21 @@
-// Combine: out[t] = Σ weights[t,k] · rows[token_rows[t,k]] + σ(extra_logits[t]) · extra[t],
-// summed in float32 in the order of k.
+// The weighted sum: out[t] = Σ weights[t,k] · rows[row of (t,k)] + σ(extra_logits[t]) · extra[t],
+// in float32 and in the order of k. A token with an index past the rows becomes NaN.
 #pragma once
 
-#include "kernels/common/dtype.h"
 #include "kernels/common/target.h"
+#include "kernels/rows/row_map.h"
 
 namespace paddle_moe {
 
 struct CombineParams {
-  const void* rows;           // [any,width], of out's dtype
-  const int32_t* token_rows;  // [T,K], negative for no row; if absent, pair i has row i
-  Floats weights;             // [T,K]; if absent, 1
-  const void* extra;          // [T,width], optional: a shared expert's output
-  const float* extra_logits;  // [T]; if absent, `extra` is added as it is
-  MutableFloats out;          // [T,width]
-  int tokens;
-  int choices;  // K, which may be 0
-  int width;
+  Floats rows;  // [any,width]; of out's dtype, or float32
+  RowMap map;
+  Floats weights;                       // [T,K]; if absent, 1
+  bool normalize = false;               // divide by the kept pairs' weights, if they sum above 0
+  const void* extra = nullptr;          // [T,width] like rows: a shared expert's output, or x
+  const float* extra_logits = nullptr;  // [T]; if absent, `extra` is added as it is
+  MutableFloats out;                    // [T,width]
+  int width = 0;
 };
 
 Status run(const CombineParams& params, const Cpu& cpu);

@@ -102,6 +102,8 @@ inline int64_t axis(const Shape& shape, size_t index) {
   return index < shape.size() ? shape[index] : -1;
 }
 
+inline int64_t product(int64_t a, int64_t b) { return a < 0 || b < 0 ? -1 : a * b; }
+
 inline Shape with_last(Shape shape, int64_t size) {
   if (!shape.empty()) shape.back() = size;
   return shape;

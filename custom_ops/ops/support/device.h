@@ -15,10 +15,18 @@ inline DType kernel_dtype(DataType dtype) {
   return dtype == DataType::BFLOAT16 ? DType::kBfloat16 : DType::kFloat32;
 }
 
-inline Floats floats(const Tensor& t) { return {t.data(), kernel_dtype(t.dtype())}; }
+// Paddle may refuse to give the address of an empty tensor.
+inline void* address(const Tensor& t) { return t.numel() ? const_cast<void*>(t.data()) : nullptr; }
+inline int32_t* int32s(const Tensor& t) { return static_cast<int32_t*>(address(t)); }
+inline Floats floats(const Tensor& t) { return {address(t), kernel_dtype(t.dtype())}; }
 inline Floats floats(const OptionalTensor& t) { return t ? floats(*t) : Floats{}; }
-inline MutableFloats writable(Tensor& t) { return {t.data(), kernel_dtype(t.dtype())}; }
-inline Integers integers(const Tensor& t) { return {t.data(), t.dtype() == DataType::INT64}; }
+inline MutableFloats writable(Tensor& t) { return {address(t), kernel_dtype(t.dtype())}; }
+inline Integers integers(const Tensor& t) { return {address(t), t.dtype() == DataType::INT64}; }
+
+// Waits for the GPU if the tensor is there.
+inline Tensor on_host(const Tensor& t) {
+  return t.is_cpu() || t.numel() == 0 ? t : t.copy_to(phi::CPUPlace(), true);
+}
 
 inline void check(const Status& status) {
   if (!status.ok()) refuse(status.error);
@@ -82,6 +90,19 @@ class Device {
     Tensor tensor = paddle::empty({1}, dtype, place_);
     static_cast<phi::DenseTensor&>(*tensor.impl()).Resize(phi::make_ddim(shape));
     return tensor;
+  }
+
+  // Memory for the `scratch` of params, where its kernel wants any.
+  template <class Params>
+  Tensor provide_scratch(Params* params) const {
+    int64_t bytes = scratch_bytes(*params, Cpu{});
+#ifdef PADDLE_MOE_WITH_CUDA
+    if (is_gpu()) bytes = scratch_bytes(*params, gpu_);
+#endif
+    if (bytes == 0) return {};
+    Tensor scratch = empty({bytes}, DataType::UINT8);
+    params->scratch = scratch.data();
+    return scratch;
   }
 
   template <class Params>

@@ -1,8 +1,8 @@
 // The steps "plan", "expert GEMMs" and "combine", for routed and for shared experts.
 #pragma once
 
-#include "kernels/routing/plan.h"
 #include "kernels/rows/combine.h"
+#include "ops/support/plan.h"
 #include "ops/support/routing.h"
 
 namespace paddle_moe {
@@ -35,6 +35,14 @@ struct FeedForward {
   const OptionalTensor& b_in;
   const OptionalTensor& b_out;
   Activation activation;
+
+  // Checks stacked experts, and returns their number.
+  int check_stacked(const Device& device, const Tensor& x) const {
+    check_weight_rank("w_in", w_in, 3, "[E, H, 2I] or [E, H, I]");
+    check_range("the number of experts", w_in.shape()[0], 1, kMaxExperts);
+    check(device, x, {w_in.shape()[0]});
+    return w_in.shape()[0];
+  }
 
   int inner() const { return w_out.shape().rbegin()[1]; }
 
@@ -74,8 +82,8 @@ struct FeedForward {
   }
 };
 
-// What a shared expert adds to each token. Either tensor may be undefined.
-struct SharedOutput {
+// What is added to each token: a shared expert's output, or x. Either tensor may be undefined.
+struct Addend {
   Tensor rows, gate_logits;
 };
 
@@ -92,7 +100,7 @@ struct SharedExpert {
     check_shape("the shared expert's gate", *gate, {1, x.shape().back()}, "[1, H]");
   }
 
-  SharedOutput run(const Device& device, const Tensor& x) const {
+  Addend run(const Device& device, const Tensor& x) const {
     if (x.numel() == 0) return {};
     Segments all_tokens;
     all_tokens.rows = x.numel() / x.shape().back();
@@ -103,49 +111,38 @@ struct SharedExpert {
 
 // Completes `params`, which describes the routed rows, and runs it. Returns a tensor like x.
 inline Tensor combine(const Device& device, const Tensor& x, CombineParams params,
-                      const SharedOutput& shared) {
+                      const Addend& addend) {
   Tensor y = device.empty(x.shape(), x.dtype());
   if (x.numel() == 0) return y;
-  params.extra = shared.rows.defined() ? shared.rows.data() : nullptr;
-  params.extra_logits = shared.gate_logits.defined() ? shared.gate_logits.data<float>() : nullptr;
+  params.extra = addend.rows.defined() ? addend.rows.data() : nullptr;
+  params.extra_logits = addend.gate_logits.defined() ? addend.gate_logits.data<float>() : nullptr;
   params.out = writable(y);
   params.width = x.shape().back();
-  params.tokens = x.numel() / params.width;
+  params.rows.dtype = params.out.dtype;
+  params.map.tokens = x.numel() / params.width;
   device.launch(params);
   return y;
 }
 
-// The plan's arrays lie in one allocation, which `storage` keeps.
-inline PlanParams plan_rows(const Device& device, const Tensor& expert_ids, int experts,
-                            Tensor* storage) {
-  PlanParams plan{integers(expert_ids)};
-  plan.pairs = expert_ids.numel();
-  plan.top_k = expert_ids.shape().back();
-  plan.experts = experts;
-  const int64_t per_expert = 2 + plan_blocks(plan.pairs);
-  *storage = device.empty({2 * int64_t{plan.pairs} + per_expert * experts + kTileCounters},
-                          DataType::INT32);
-  plan.row_tokens = storage->data<int32_t>();
-  plan.token_rows = plan.row_tokens + plan.pairs;
-  plan.starts = plan.token_rows + plan.pairs;
-  plan.counts = plan.starts + experts;
-  plan.tile_counters = plan.counts + experts;
-  plan.scratch = plan.tile_counters + kTileCounters;
-  device.launch(plan);
-  return plan;
-}
-
+// `most_rows` bounds the pairs that have an expert.
 inline Tensor run_experts(const Device& device, const Tensor& x, const Choices& choices,
-                          const FeedForward& experts, const SharedOutput& shared = {}) {
+                          const FeedForward& experts, const Addend& addend = {},
+                          int most_rows = INT32_MAX) {
   if (x.numel() == 0) return device.empty(x.shape(), x.dtype());
-  Tensor plan_storage;
-  const PlanParams plan =
-      plan_rows(device, choices.expert_ids, experts.w_in.shape()[0], &plan_storage);
-  const Segments segments{plan.starts, plan.counts, plan.experts, plan.pairs};
-  const Tensor rows = experts.run(device, x, segments, plan.row_tokens, plan.tile_counters);
-  CombineParams routed{rows.data(), plan.token_rows, floats(choices.weights)};
-  routed.choices = plan.top_k;
-  return combine(device, x, routed, shared);
+  PlanParams plan = plan_of(choices.expert_ids, experts.w_in.shape()[0]);
+  const int rows = lesser(plan.pairs, most_rows);
+  const Tensor storage = allocate(device, {{&plan.positions, plan.pairs},
+                                           {&plan.row_tokens, rows},
+                                           {&plan.starts, plan.experts},
+                                           {&plan.counts, plan.experts},
+                                           {&plan.tile_counters, kTileCounters},
+                                           {&plan.scratch, plan.scratch_size()}});
+  device.launch(plan);
+  const Segments segments{plan.starts, plan.counts, plan.experts, rows};
+  const Tensor outputs = experts.run(device, x, segments, plan.row_tokens, plan.tile_counters);
+  CombineParams routed{floats(outputs), RowMap{{plan.positions}}, floats(choices.weights)};
+  routed.map.choices = plan.top_k;
+  return combine(device, x, routed, addend);
 }
 
 }  // namespace paddle_moe

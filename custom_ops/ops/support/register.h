@@ -18,3 +18,9 @@ using FloatOptions = std::vector<float>;
       .SetKernelFn(PD_KERNEL(paddle_moe::name::forward))                             \
       .SetInferShapeFn(PD_INFER_SHAPE(paddle_moe::name::infer_shapes))               \
       .SetInferDtypeFn(PD_INFER_DTYPE(paddle_moe::name::infer_dtypes))
+
+// Paddle infers a gradient's shape and dtype only if its tensor is an input of this op too.
+#define PADDLE_MOE_GRAD_OP(name)                                                     \
+  PD_BUILD_GRAD_OP(static_op_paddle_moe_##name)                                      \
+      .Attrs({"int_options: std::vector<int>", "float_options: std::vector<float>"}) \
+      .SetKernelFn(PD_KERNEL(paddle_moe::name::backward))

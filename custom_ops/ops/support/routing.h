@@ -3,16 +3,24 @@
 
 #include <cmath>
 
-#include "kernels/gemm/gemm.h"
 #include "kernels/routing/route.h"
-#include "ops/support/device.h"
+#include "kernels/routing/score.h"
+#include "ops/support/plan.h"
 
 namespace paddle_moe {
 
-inline void check_pairs(int64_t tokens, int64_t top_k) {
-  if (tokens * top_k > INT32_MAX) {
-    refuse("tokens × top_k must be below 2^31, got ", tokens, " × ", top_k, ": split the batch");
+inline void check_mask(const Device& device, const OptionalTensor& mask, int tokens) {
+  if (!mask) return;
+  device.check_here("mask", *mask);
+  check_dtype("mask", *mask, {DataType::BOOL});
+  if (mask->numel() != tokens) {
+    refuse("mask must have an entry for each of the ", tokens, " tokens, got shape ",
+           text(mask->shape()));
   }
+}
+
+inline const bool* mask_data(const OptionalTensor& mask) {
+  return mask ? static_cast<const bool*>(address(*mask)) : nullptr;
 }
 
 // x [..., H] · weight [E,H]ᵀ + bias [E].
@@ -35,16 +43,11 @@ struct Scoring {
     const Shape shape = weight.shape();
     Tensor logits = device.empty(with_last(x.shape(), shape[0]), dtype);
     if (x.numel() == 0) return logits;
-    GemmParams gemm;
-    gemm.x = floats(x);
-    gemm.w = floats(weight);
-    gemm.trans_b = true;
-    gemm.bias = floats(bias);
-    gemm.out = writable(logits);
-    gemm.segments.rows = x.numel() / shape[1];
-    gemm.depth = shape[1];
-    gemm.features = shape[0];
-    device.launch(gemm);
+    const auto [tokens, hidden] = check_matrix("x", x);
+    ScoreParams score{floats(x), floats(weight), floats(bias), writable(logits),
+                      nullptr,   tokens,         hidden,       static_cast<int>(shape[0])};
+    const Tensor scratch = device.provide_scratch(&score);
+    device.launch(score);
     return logits;
   }
 };
@@ -84,14 +87,14 @@ struct Selection {
       check_floats("selection_bias", *selection_bias);
       check_shape("selection_bias", *selection_bias, {experts}, "[E]");
     }
-    if (mask) {
-      device.check_here("mask", *mask);
-      check_dtype("mask", *mask, {DataType::BOOL});
-      if (mask->numel() != tokens) {
-        refuse("mask must have an entry for each of the ", tokens, " tokens, got shape ",
-               text(mask->shape()));
-      }
-    }
+    check_mask(device, mask, tokens);
+  }
+
+  Choices check_and_run(const Device& device, const Tensor& logits) const {
+    check_floats("logits", logits);
+    const auto [tokens, experts] = check_matrix("logits", logits);
+    check(device, tokens, experts);
+    return run(device, logits);
   }
 
   Choices run(const Device& device, const Tensor& logits) const {
@@ -99,9 +102,9 @@ struct Selection {
     Choices choices{device.empty(shape, DataType::FLOAT32), device.empty(shape, DataType::INT32)};
     if (logits.numel() == 0) return choices;
     const auto [tokens, experts] = check_matrix("logits", logits);
-    device.launch(RouteParams{floats(logits), floats(selection_bias),
-                              mask ? mask->data<bool>() : nullptr, choices.weights.data<float>(),
-                              choices.expert_ids.data<int32_t>(), tokens, experts, options});
+    device.launch(RouteParams{floats(logits), floats(selection_bias), mask_data(mask),
+                              choices.weights.data<float>(), choices.expert_ids.data<int32_t>(),
+                              tokens, experts, options});
     return choices;
   }
 };

@@ -59,7 +59,7 @@ __device__ void multiply(const GemmParams& p, const Tile& tile,
                          Operands<Operand<W>, kTransB>& operands, Sums& sums) {
   using Shared = Operands<Operand<W>, kTransB>;
   const int tile_features = kTileColumns / p.halves();
-  const W* w = static_cast<const W*>(p.w.data) + tile.expert * p.columns() * p.depth;
+  const W* w = static_cast<const W*>(p.w.data) + p.matrix(tile.expert) * p.columns() * p.depth;
   Prefetch<X, kTileRows, kDepthStep> next_x;
   Prefetch<W, Shared::kWeightRows, Shared::kWeightColumns> next_w;
 
@@ -83,12 +83,14 @@ __device__ void multiply(const GemmParams& p, const Tile& tile,
   };
 
   Product<Operand<W>, kTransB> product;
-  read(0);
-  for (int k = 0; k < p.depth; k += kDepthStep) {
+  const int first_k = tile.expert * p.split_depth;
+  const int end_k = p.split_depth ? min(first_k + p.split_depth, p.depth) : p.depth;
+  read(first_k);
+  for (int k = first_k; k < end_k; k += kDepthStep) {
     next_x.write(operands.x);
     next_w.write(operands.w);
     __syncthreads();
-    if (k + kDepthStep < p.depth) read(k + kDepthStep);
+    if (k + kDepthStep < end_k) read(k + kDepthStep);
     product.add(operands, tile.rows);
     __syncthreads();
   }
@@ -102,13 +104,14 @@ __device__ void finish(const GemmParams& p, const Tile& tile, const Sums& sums) 
     const int column = threadIdx.x % kFeatures, feature = tile.feature_tile * kFeatures + column;
     if (feature >= p.features) return;
     const auto bias = [&](int half) {
-      return p.bias.data ? load(p.bias, tile.expert * p.columns() + half * p.features + feature)
-                         : 0;
+      return p.adds_bias(tile.expert)
+                 ? load(p.bias, tile.expert * p.columns() + half * p.features + feature)
+                 : 0;
     };
     const float gate_bias = bias(0), up_bias = is_gated(kActivation) ? bias(1) : 0.f;
     for (int row = threadIdx.x / kFeatures; row < tile.rows; row += kThreads / kFeatures) {
       const float up = is_gated(kActivation) ? sums[row][column + kFeatures] + up_bias : 0.f;
-      store(p.out, int64_t{tile.first_row + row} * p.features + feature,
+      store(p.out, p.out_row(tile.expert, tile.first_row + row) * p.features + feature,
             activate<kActivation>(sums[row][column] + gate_bias, up));
     }
   });
@@ -135,7 +138,7 @@ __global__ __launch_bounds__(kThreads) void gemm_kernel(const GemmParams p, cons
 
 Status run(const GemmParams& params, const Gpu& gpu) {
   const Tiling tiling{kTileRows, 16, ceil_div(params.features, kTileColumns / params.halves())};
-  const long long tiles = tiling.most_tiles(params.segments.rows, params.segments.experts);
+  const long long tiles = tiling.most_tiles(params.out_rows(), params.segments.experts);
   const Grid grid{dim3(std::min(tiles, 64ll * gpu.sm_count)), kThreads};
   return with_type(params.x.dtype, [&](auto type) -> Status {
     using X = decltype(type);

@@ -27,18 +27,22 @@ __device__ __forceinline__ uint32_t pack(float low, float high) {
   }
 }
 
+// The first of this thread's two features in a product.
+__device__ __forceinline__ int feature_in_box() {
+  return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
+}
+
 template <class T>
 __device__ __forceinline__ void add_bias(const GemmParams& p, const Tile& tile, int group,
                                          Sums& sums) {
   const T* bias = static_cast<const T*>(p.bias.data) + tile.expert * p.columns();
-  const int in_box = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
 #pragma unroll
   for (int product = 0; product < kProducts; ++product) {
     const WeightBox box =
         weight_box(is_gated(p.activation), tile.feature_tile, group * kProducts + product);
     float values[2];
     for (int i = 0; i < 2; ++i) {
-      const int feature = box.first_feature + in_box + 8 * i;
+      const int feature = box.first_feature + feature_in_box() + 8 * i;
       values[i] = feature < p.features ? float(bias[box.half * p.features + feature]) : 0.f;
     }
 #pragma unroll
@@ -69,13 +73,38 @@ __device__ __forceinline__ void stage(const Sums& sums, int rows, Slot& slot) {
   }
 }
 
+// Float32 results do not fit a slot. They go straight to memory, 32 bytes of a row at a time.
+__device__ __forceinline__ void store_floats(const GemmParams& p, const Tile& tile, int group,
+                                             const Sums& sums) {
+  const int first_row = threadIdx.x % 4 * 2;
+  const int first_feature =
+      weight_box(false, tile.feature_tile, group * kProducts).first_feature + feature_in_box();
+  float* out = static_cast<float*>(p.out.data) +
+               p.out_row(tile.expert, tile.first_row + first_row) * p.features + first_feature;
+  const int rows = tile.rows - first_row, features = p.features - first_feature;
+#pragma unroll
+  for (int j = 0; j < kMaxRows / 8; ++j, out += int64_t{8} * p.features) {
+    if (8 * j >= rows) break;
+#pragma unroll
+    for (int i = 0; i < 4 * kProducts; ++i) {
+      const int row = i % 2, feature = i / 4 * kLine + i / 2 % 2 * 8;
+      if (8 * j + row < rows && feature < features)
+        out[row * p.features + feature] = sums[i / 4][4 * j + i % 4];
+    }
+  }
+}
+
 template <class T>
 __device__ __forceinline__ void finish(const GemmParams& p, Shared& shared, const Tile& tile,
                                        int group, int slot, Sums& sums) {
-  if (p.bias.data) add_bias<T>(p, tile, group, sums);
-  with_activation(p.activation, [&](auto activation) {
-    stage<T, decltype(activation)::value>(sums, tile.rows, shared.slots[slot]);
-  });
+  if (p.adds_bias(tile.expert)) add_bias<T>(p, tile, group, sums);
+  if (p.out.dtype == DType::kFloat32) {
+    store_floats(p, tile, group, sums);
+  } else {
+    with_activation(p.activation, [&](auto activation) {
+      stage<T, decltype(activation)::value>(sums, tile.rows, shared.slots[slot]);
+    });
+  }
   cutlass::arch::fence_view_async_shared();
   shared.staged[slot].arrive();
 }

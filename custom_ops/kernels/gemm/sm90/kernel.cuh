@@ -32,7 +32,7 @@ __global__ __launch_bounds__(kThreads, 1) void gemm_kernel(const __grid_constant
 
   if (threadIdx.x == 0) {
     cute::prefetch_tma_descriptor(&p.weights);
-    cute::prefetch_tma_descriptor(&p.out);
+    if (p.gemm.out.dtype != DType::kFloat32) cute::prefetch_tma_descriptor(&p.out);
     if (!gathered) cute::prefetch_tma_descriptor(&p.x);
     shared.init(gathered);
   }

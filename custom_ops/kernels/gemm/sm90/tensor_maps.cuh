@@ -55,7 +55,7 @@ bool encode(CUtensorMap* map, uintptr_t base, const Dimension (&innermost_first)
 inline bool weight_map(CUtensorMap* map, const GemmParams& p) {
   const auto base = reinterpret_cast<uintptr_t>(p.w.data);
   const uint64_t depth = p.depth, features = p.features, halves = p.halves();
-  const Dimension experts{static_cast<uint64_t>(p.segments.experts), depth * p.columns(), 1};
+  const Dimension experts{p.matrix(p.segments.experts - 1) + uint64_t{1}, depth * p.columns(), 1};
   if (p.trans_b) {
     return encode(
         map, base,

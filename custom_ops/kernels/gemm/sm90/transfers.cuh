@@ -34,7 +34,7 @@ __device__ __forceinline__ void load_step(const KernelParams& p, const Tile& til
     const auto [feature, half] = weight_box(is_gated(p.gemm.activation), tile.feature_tile, box);
     cute::SM90_TMA_LOAD_4D::copy(&p.weights, barrier, kHint, slot.weights[box],
                                  kTransB ? k : feature, kTransB ? feature : half,
-                                 kTransB ? half : k, tile.expert);
+                                 kTransB ? half : k, p.gemm.matrix(tile.expert));
   }
   if (gathered) return;
   for_each_row_box(tile, [&](int row, int c1, int c2) {
@@ -57,8 +57,8 @@ __device__ __forceinline__ void run_loader(const KernelParams& p, Shared& shared
       for (int step = 0; tile.expert >= 0 && step < p.depth_steps; ++step) {
         const SlotCursor at{cursor.count + step};
         wait(shared.freed[at.index()], at.parity() ^ 1);
-        load_step<kTransB>(p, tile, step * kLine, shared.slots[at.index()],
-                           shared.loaded[at.index()]);
+        load_step<kTransB>(p, tile, tile.expert * p.gemm.split_depth + step * kLine,
+                           shared.slots[at.index()], shared.loaded[at.index()]);
       }
     }
     __syncwarp();
@@ -122,6 +122,7 @@ __device__ __forceinline__ void run_gatherer(const KernelParams& p, Shared& shar
 // One warp. It stores each math group's staged output, then frees the slot in that group's name.
 __device__ __forceinline__ void run_storer(const KernelParams& p, Shared& shared) {
   const bool gated = is_gated(p.gemm.activation);
+  const int products = p.gemm.out.dtype == DType::kFloat32 ? 0 : (gated ? 1 : kProducts);
   SlotCursor cursor;
   uint32_t parities = 0;  // a bit a slot, since slots are not staged in turn
   for_each_tile(shared, [&](const Tile& tile) {
@@ -131,7 +132,7 @@ __device__ __forceinline__ void run_storer(const KernelParams& p, Shared& shared
       wait(shared.staged[slot], parities >> slot & 1);
       parities ^= 1 << slot;
       if (cute::elect_one_sync()) {
-        for (int product = 0; product < (gated ? 1 : kProducts); ++product) {
+        for (int product = 0; product < products; ++product) {
           const int feature =
               weight_box(gated, tile.feature_tile, group * kProducts + product).first_feature;
           if (feature >= p.gemm.features) break;

@@ -1,0 +1,28 @@
+// Reductions over a whole warp. Every lane gets the result.
+#pragma once
+
+#include "kernels/common/launch.cuh"
+
+namespace paddle_moe {
+
+template <class T, class Op>
+__device__ __forceinline__ T warp_reduce(T value, Op op) {
+  for (int step = 16; step > 0; step /= 2) {
+    value = op(value, __shfl_xor_sync(kWholeWarp, value, step));
+  }
+  return value;
+}
+
+__device__ __forceinline__ float warp_sum(float value) {
+  return warp_reduce(value, [](float a, float b) { return a + b; });
+}
+
+__device__ __forceinline__ uint32_t warp_max(uint32_t value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(kWholeWarp, value);
+#else
+  return warp_reduce(value, [](uint32_t a, uint32_t b) { return max(a, b); });
+#endif
+}
+
+}  // namespace paddle_moe

@@ -1,0 +1,47 @@
+// The row copy: rows[row of (t,k)] = weights[t,k] · x[t]. It is the transpose of combine.h's sum,
+// so each is the other's gradient. No two pairs may share a row.
+#pragma once
+
+#include "kernels/common/target.h"
+#include "kernels/rows/row_map.h"
+
+namespace paddle_moe {
+
+struct SpreadParams {
+  Floats x;  // [T,width]. The launch before must be ours, and must not write it: it is read early.
+  RowMap map;
+  void* rows = nullptr;  // [any,width], like x
+  int width = 0;
+
+  Floats weights;                  // [T,K]; if absent, bytes are copied as they are
+  const void* dot_rows = nullptr;  // like `rows`; with `weights`, optional:
+  MutableFloats dots;              // [T,K], ⟨x[t], dot_rows[row]⟩, or 0 for a dropped pair
+
+  // If given, rows of no pair become zero. An entry counts only if the map points back to it, so
+  // those of such rows may hold anything.
+  const int32_t* row_pairs = nullptr;  // [map.rows], t·K + k
+
+  MOE_HOST_DEVICE bool is_spare(int row) const {
+    const int pair = row_pairs[row];
+    return pair < 0 || pair >= map.tokens * map.choices ||
+           map.row(pair / map.choices, pair % map.choices) != row;
+  }
+};
+
+// Writes SpreadParams::row_pairs for a map that no plan came with.
+struct InvertParams {
+  RowMap map;
+  int32_t* row_pairs;
+
+  MOE_HOST_DEVICE void record(int pair) const {
+    const int row = map.row(pair / map.choices, pair % map.choices);
+    if (row >= 0) row_pairs[row] = pair;
+  }
+};
+
+Status run(const SpreadParams& params, const Cpu& cpu);
+Status run(const SpreadParams& params, const Gpu& gpu);
+Status run(const InvertParams& params, const Cpu& cpu);
+Status run(const InvertParams& params, const Gpu& gpu);
+
+}  // namespace paddle_moe

@@ -1,0 +1,31 @@
+// moe_output [R,H], scores and mapped_slots [T,K] → y [T,H].
+// int options: normalize_scores
+#include "ops/support/register.h"
+#include "ops/support/rows.h"
+
+namespace paddle_moe::moe_gather {
+
+std::vector<Tensor> forward(const Tensor& x, const Tensor& scores, const Tensor& slots,
+                            const IntOptions& ints, const FloatOptions&) {
+  const Device device("moe_output", x);
+  const Floats rows{address(x), row_dtype("moe_output", x)};
+  const int row_count = check_rank_2("moe_output", x, "[R, H]").rows;
+  check_rank_2("mapped_slots", slots, "[T, K]");
+  const auto [tokens, top_k] = check_pair_integers(device, "mapped_slots", slots, kAnyTokens);
+  check_pair_weights(device, "scores", scores, slots.shape());
+  const RowMap map{integers(slots), tokens, top_k, row_count};
+  check_positions("mapped_slots", map, slots);
+  return {sum_rows(device, x, {rows, map, floats(scores), option(ints, 0, 0) != 0})};
+}
+
+std::vector<Shape> infer_shapes(const Shape& x, const Shape&, const Shape& slots) {
+  return {{axis(slots, 0), axis(x, 1)}};
+}
+
+std::vector<DataType> infer_dtypes(const DataType& x, const DataType&, const DataType&) {
+  return {x};
+}
+
+}  // namespace paddle_moe::moe_gather
+
+PADDLE_MOE_OP(moe_gather).Inputs({"moe_output", "scores", "mapped_slots"}).Outputs({"y"});

@@ -1,0 +1,83 @@
+"""Expert-choice routing: in each sequence, each expert picks its tokens."""
+
+from __future__ import annotations
+
+from paddle import Tensor
+
+from ._call import call_op, untraced
+from ._options import activation_code, check_act_type, int_in_range, positive_float
+
+
+@untraced
+def expert_choice_route(
+    gate: Tensor, capacity: int, mask: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Each expert takes the `capacity` tokens of greatest p, the softmax of gate [B, S, E] over E.
+
+    Returns p (float32) and the tokens' places in their sequence (int32), both [B, E, capacity],
+    best first, the earlier token on ties. Where too few tokens remain they are 0 and −1.
+    `mask` [B, S] is false for padding.
+    """
+    options = [int_in_range("capacity", capacity, 0)]
+    weights, token_ids = call_op("expert_choice_route", [gate, mask], options)
+    return weights, token_ids
+
+
+@untraced
+def expert_choice(
+    x: Tensor,
+    gate: Tensor,
+    w_in: Tensor,
+    w_out: Tensor,
+    b_in: Tensor | None = None,
+    b_out: Tensor | None = None,
+    *,
+    activation: str | None = "swiglu",
+    capacity: int | None = None,
+    capacity_factor: float | None = None,
+    mask: Tensor | None = None,
+    residual: bool = False,
+) -> Tensor:
+    """y[b,s] = Σ p · expert(x[b,s]) over the experts that took the token, plus x if `residual`.
+
+    x is [B, S, H] and gate [B, S, E]; see `expert_choice_route`. The weights, biases and activation
+    are those of `fused_experts`. An expert takes `capacity` tokens of each sequence, or
+    ⌈capacity_factor · S / E⌉, or with neither S // 16. S counts padding too.
+    """
+    if capacity is not None and capacity_factor is not None:
+        raise ValueError("give capacity or capacity_factor, not both")
+    given = -1 if capacity is None else int_in_range("capacity", capacity, 0)
+    factor = 0.0 if capacity_factor is None else positive_float("capacity_factor", capacity_factor)
+    options = [activation_code(activation), int(bool(residual)), given]
+    return call_op("expert_choice", [x, gate, w_in, w_out, b_in, b_out, mask], options, [factor])[0]
+
+
+@untraced
+def moe(
+    x: Tensor,
+    gate: Tensor,
+    bmm0_weight: Tensor,
+    bmm0_bias: Tensor | None,
+    bmm1_weight: Tensor,
+    bmm1_bias: Tensor | None,
+    act_type: str,
+    capacity: int | None = None,
+    *,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """Paddle 2.6's `fused_ec_moe`: `expert_choice` with the residual and "gelu" or "relu".
+
+    Errors call the weights and biases w_in, b_in, w_out and b_out.
+    """
+    return expert_choice(
+        x,
+        gate,
+        bmm0_weight,
+        bmm1_weight,
+        bmm0_bias,
+        bmm1_bias,
+        activation=check_act_type(act_type),
+        capacity=capacity,
+        mask=mask,
+        residual=True,
+    )

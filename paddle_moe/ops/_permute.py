@@ -1,0 +1,55 @@
+"""Top-k permute, with the conventions of NVIDIA's grouped_gemm."""
+
+from __future__ import annotations
+
+from paddle import Tensor
+
+from ._call import call_op, untraced
+from ._options import MAX_CHOICES, fp8_format_code, int_in_range, positive_int
+
+
+@untraced
+def permute(
+    input_act: Tensor,
+    indices: Tensor,
+    num_out_tokens: int | None = None,
+    max_token_num: int = 0,
+) -> tuple[Tensor, Tensor]:
+    """Copies each token of input_act [T, H] once for each choice, sorted by expert, then by token.
+
+    Args:
+        indices: expert ids, [T, K] or [T]. An id outside [0, 4096) is dropped.
+        num_out_tokens: R if positive; otherwise R = T·K. Pairs past R are dropped.
+        max_token_num: unused; accepted for callers of the original.
+
+    Returns:
+        The rows [R, H], spare ones zero, and row_id_map, int32 [K·T]: entry k·T + t is the row of
+        token t's k-th choice, or −1.
+    """
+    rows = 0 if num_out_tokens is None else int_in_range("num_out_tokens", num_out_tokens, -(2**31))
+    y, row_id_map = call_op("permute", [input_act, indices], [rows])
+    row_id_map.stop_gradient = True
+    return y, row_id_map
+
+
+@untraced
+def unpermute(
+    input_act: Tensor,
+    row_id_map: Tensor,
+    probs: Tensor | None = None,
+    top_k: int = 1,
+    *,
+    fp8_format: str | None = None,
+) -> Tensor:
+    """Sums each token's rows of input_act [R, H], weighted by probs [T, K], into [T, H].
+
+    Args:
+        row_id_map: from `permute`. For the gradient, no row may appear in it twice.
+        top_k: K, when there are no probs.
+        fp8_format: "e4m3" or "e5m2", to read and write uint8 as FP8.
+    """
+    options = [fp8_format_code(fp8_format)]
+    if probs is not None:
+        return call_op("unpermute", [input_act, row_id_map, probs], options)[0]
+    options.append(positive_int("top_k", top_k, MAX_CHOICES))
+    return call_op("unpermute_sum", [input_act, row_id_map], options)[0]
