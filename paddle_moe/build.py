@@ -20,7 +20,6 @@ from ._toolchain import BuildError, Toolchain, architectures, find_cutlass, find
 __all__ = ["BuildError", "build_library"]
 
 _COMMON_FLAGS = ["-std=c++17", "-O3", "-DNDEBUG", "-I."]
-_HOPPER_ONLY = "kernels/gemm/sm90/"
 
 
 def build_library(*, archs: str | None = None) -> Path:
@@ -96,7 +95,7 @@ class _Build:
         cxx, cuda, archs = self.toolchain.cxx, self.toolchain.cuda, self.toolchain.architectures
         if source.endswith(".cc"):
             return [*cxx.command, *_COMMON_FLAGS, "-fPIC", "-fopenmp", "-fvisibility=hidden"]
-        hopper_only = source.startswith(_HOPPER_ONLY)
+        hopper_only = "/sm90/" in source
         if not source.endswith(".cu") or cuda is None or (hopper_only and "90a" not in archs):
             return None
         return [

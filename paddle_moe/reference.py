@@ -201,8 +201,8 @@ def unpermute(
     return _weighted_sum(input_act, row_id_map.reshape(probs.T.shape).T, probs)
 
 
-def unpermute_grad(
-    input_act: ndarray, row_id_map: ndarray, probs: ndarray, dy: ndarray
+def unpermute_backward(
+    dy: ndarray, input_act: ndarray, row_id_map: ndarray, probs: ndarray
 ) -> tuple[ndarray, ndarray]:
     """The gradients of input_act and of probs."""
     slots = row_id_map.reshape(probs.T.shape).T

@@ -154,6 +154,7 @@ EXPERTS = zeros(4, 8, 6), None, zeros(4, 6, 8), None
         ("unpermute", (ROWS, IDS, WEIGHTS), r"row_id_map must have shape \[K·T\] = \[10\]"),
         ("unpermute", (ROWS, IDS.ravel(), None, 3), r"row_id_map must have shape .* got \[10\]"),
         ("unpermute", (ROWS, IDS.ravel(), IDS), "probs must be float32"),
+        ("unpermute_backward", (ROWS, ROWS, IDS.ravel(), WEIGHTS), r"dy must have shape \[T, H\]"),
         ("top_k_gating", (zeros(5, 4), 5), "top_k must be from 1 to 4, got 5"),
         ("moe_scatter", (zeros(5, 8), IDS, IDS, IDS), r"expert_counts must have shape \[E\]"),
         ("moe_scatter", (zeros(5, 8), IDS[0], IDS, IDS[:, :1]), "offsets must have shape"),

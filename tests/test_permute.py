@@ -37,6 +37,9 @@ def test_example(device):
     d_rows, d_probs = unpermute_gradients(rows, X_MAP, X_WEIGHTS, np.ones_like(X))
     np.testing.assert_allclose(d_rows.ravel(), [0.25, 0.5, 0.5, 0.2, 0.75, 0.6], 1e-6)
     assert d_probs.tolist() == [[10, 10], [20, 20], [30, 30]]
+    alone = call(ops.unpermute_backward, np.ones_like(X), rows, X_MAP, X_WEIGHTS)
+    assert_same_bits(alone[0], d_rows)
+    assert_same_bits(alone[1], d_probs)
 
 
 def test_example_with_tokens_dropped(device):
@@ -129,7 +132,7 @@ def test_theirs_needs_rows_that_fill_16_bytes(device, random, dtype, width):
     rows, row_id_map = call(ops.permute, x, X_IDS)
     assert_same_bits(rows, reference.permute(x, X_IDS)[0])
     assert_matches_reference("unpermute", rows, row_id_map, X_WEIGHTS)
-    expected = reference.unpermute_grad(rows, row_id_map, X_WEIGHTS, dy)
+    expected = reference.unpermute_backward(dy, rows, row_id_map, X_WEIGHTS)
     for actual, exact in zip(
         unpermute_gradients(rows, row_id_map, X_WEIGHTS, dy), expected, strict=True
     ):

@@ -85,14 +85,14 @@ def test_unpermute_and_its_gradients(device, case, limit):
     assert_matches_reference("unpermute", rows, row_id_map, case.weights)
     actual = gradients(lambda y, p: ops.unpermute(y, on_device, p), [rows, case.weights], dy)
     for each, expected in zip(
-        actual, reference.unpermute_grad(rows, row_id_map, case.weights, dy), strict=True
+        actual, reference.unpermute_backward(dy, rows, row_id_map, case.weights), strict=True
     ):
         assert_rows_close(each, expected)
 
     assert_matches_reference("unpermute", rows, row_id_map, top_k=case.top_k)
     (d_rows,) = gradients(lambda y: ops.unpermute(y, on_device, top_k=case.top_k), [rows], dy)
     assert_rows_close(
-        d_rows, reference.unpermute_grad(rows, row_id_map, np.ones_like(case.weights), dy)[0]
+        d_rows, reference.unpermute_backward(dy, rows, row_id_map, np.ones_like(case.weights))[0]
     )
 
 

@@ -26,6 +26,7 @@ def test_example(device):
         (1, 64, 8),
         (9, 2888, 1),
         (17, 1160, 33),
+        (3, 16392, 40),
         (111, 989, 19),
         (300, 136, 160),
         (700, 1160, 263),
@@ -45,7 +46,7 @@ def test_any_size_and_dtype(device, random, dtype, float32_weights, sizes):
 
 
 @pytest.mark.parametrize("experts", [256, 384])
-@pytest.mark.parametrize("tokens", [1, 8, 16, 33, 200, 1100])
+@pytest.mark.parametrize("tokens", [1, 8, 16, 33, 100, 200, 500, 1100, 2100, 4000, 8200])
 def test_deepseek_sizes_give_the_same_bits_twice(device, random, tokens, experts):
     x = normal(random, "bfloat16", tokens, 7168)
     weights = normal(random, "bfloat16", experts, 7168, scale=7168**-0.5)

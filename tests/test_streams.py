@@ -1,6 +1,7 @@
-"""CUDA graphs and streams."""
+"""CUDA graphs, streams and memory."""
 
 import numpy as np
+import paddle
 import pytest
 from support import (
     Graph,
@@ -62,3 +63,16 @@ def test_fault_work_lands_on_the_current_stream(device):
         x.copy_(ones, False)
         y = ops.fused_experts(x, *rest, activation=None)
     assert (to_numpy(y) == 1.5).all()
+
+
+def test_tensors_with_no_mapped_memory_before_them(device, random):
+    """TMA touches a tensor's base for a box that is wholly outside it, which no sanitizer sees."""
+    x, counts = normal(random, "bfloat16", 524280, 64), np.array([19])
+    w = normal(random, "bfloat16", 1, 64, 8, scale=1 / 8)
+    isolated = [to_tensor(x) for _ in range(7)][1::2]
+    paddle.device.cuda.empty_cache()
+    for tensor in isolated:
+        assert_rows_close(
+            call(ops.grouped_gemm, tensor, w, counts)[:19],
+            reference.grouped_gemm(x[:19], w, counts),
+        )

@@ -1,5 +1,6 @@
 // input_act [R,H], row_id_map [K·T], probs [T,K] → y [T,H].
 // unpermute_sum is the same without probs, since a gradient op cannot have an optional output.
+// unpermute_backward is unpermute's gradient as an op of its own.
 // int options: Fp8Format, K (unpermute_sum only)
 #include "ops/support/register.h"
 #include "ops/support/rows.h"
@@ -33,6 +34,9 @@ struct Call {
 
   // Completes `copy`, and returns the gradient of input_act.
   Tensor spread(const Tensor& x, const Tensor& dy, SpreadParams copy) const {
+    device.check_here("dy", dy);
+    check_dtype("dy", dy, {x.dtype()}, " like input_act");
+    check_shape("dy", dy, {map.tokens, x.shape()[1]}, "[T, H]");
     InvertParams inverse{map};
     const Tensor storage = allocate(device, {{&inverse.row_pairs, map.rows}});
     device.launch(inverse);
@@ -70,6 +74,25 @@ std::vector<DataType> infer_dtypes(const DataType& x, const DataType&, const Dat
 
 }  // namespace paddle_moe::unpermute
 
+namespace paddle_moe::unpermute_backward {
+
+std::vector<Tensor> forward(const Tensor& dy, const Tensor& x, const Tensor& row_id_map,
+                            const Tensor& probs, const IntOptions& ints,
+                            const FloatOptions& reals) {
+  return unpermute::backward(x, row_id_map, probs, dy, ints, reals);
+}
+
+std::vector<Shape> infer_shapes(const Shape&, const Shape& x, const Shape&, const Shape& probs) {
+  return {x, probs};
+}
+
+std::vector<DataType> infer_dtypes(const DataType&, const DataType& x, const DataType&,
+                                   const DataType& probs) {
+  return {x, probs};
+}
+
+}  // namespace paddle_moe::unpermute_backward
+
 namespace paddle_moe::unpermute_sum {
 
 std::vector<Tensor> forward(const Tensor& x, const Tensor& row_id_map, const IntOptions& ints,
@@ -97,6 +120,9 @@ PADDLE_MOE_OP(unpermute).Inputs({"input_act", "row_id_map", "probs"}).Outputs({"
 PADDLE_MOE_GRAD_OP(unpermute)
     .Inputs({"input_act", "row_id_map", "probs", paddle::Grad("y")})
     .Outputs({paddle::Grad("input_act"), paddle::Grad("probs")});
+PADDLE_MOE_OP(unpermute_backward)
+    .Inputs({"dy", "input_act", "row_id_map", "probs"})
+    .Outputs({"d_input_act", "d_probs"});
 PADDLE_MOE_OP(unpermute_sum).Inputs({"input_act", "row_id_map"}).Outputs({"y"});
 PADDLE_MOE_GRAD_OP(unpermute_sum)
     .Inputs({"input_act", "row_id_map", paddle::Grad("y")})

@@ -39,17 +39,10 @@ class _Batch:
     def unpermute(self) -> tuple[Call, np.ndarray, np.ndarray]:
         return partial(ops.unpermute, *ops.permute(self.x, self.ids), self.weights), *self.summed
 
-    def unpermute_grad(self) -> tuple[Call, np.ndarray, np.ndarray]:
-        rows, row_id_map = ops.permute(self.x, self.ids)
-        leaves = [rows, self.weights]
-        rows.stop_gradient = self.weights.stop_gradient = False
-        y = ops.unpermute(rows, row_id_map, self.weights)
+    def unpermute_backward(self) -> tuple[Call, np.ndarray, np.ndarray]:
+        arguments = self.x, *ops.permute(self.x, self.ids), self.weights
         expected = self.exact_weights[:, -1:] * self.exact_x
-        return (
-            lambda: paddle.grad([y], leaves, [self.x], retain_graph=True)[0],
-            self.slots,
-            expected,
-        )
+        return lambda: ops.unpermute_backward(*arguments)[0], self.slots, expected
 
     def _scatter(self) -> tuple[paddle.Tensor, paddle.Tensor, paddle.Tensor]:
         return ops.moe_scatter(self.x, self.counts, self.ids, self.offsets)
@@ -77,7 +70,7 @@ class _Batch:
 OPS = {
     "permute": _Batch.permute,
     "unpermute": _Batch.unpermute,
-    "unpermute-grad": _Batch.unpermute_grad,
+    "unpermute-backward": _Batch.unpermute_backward,
     "scatter": _Batch.scatter,
     "gather": _Batch.gather,
     "deepgemm-permute": _Batch.deepgemm_permute,
@@ -98,7 +91,7 @@ class RowWorkload:
         ]
         prepared = [OPS[self.op](batch) for batch in batches]
         call, rows, expected = prepared[0]
-        passes = 2 if self.op == "unpermute-grad" else 1  # it reads the rows, and writes theirs
+        passes = 2 if self.op == "unpermute-backward" else 1  # it reads the rows, and writes theirs
         moved = (1 + passes * top_k) * tokens * hidden * self.source.itemsize
         return Trial(
             [each[0] for each in prepared],

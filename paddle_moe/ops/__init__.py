@@ -3,7 +3,7 @@
 from ._expert_choice import expert_choice, expert_choice_route, moe
 from ._experts import fused_experts, grouped_gemm, shared_expert
 from ._masked import masked_grouped_gemm, moe_deepgemm_depermute, moe_deepgemm_permute
-from ._permute import permute, unpermute
+from ._permute import permute, unpermute, unpermute_backward
 from ._routing import route, router_gemm
 from ._scatter import moe_gather, moe_scatter, top_k_gating
 
@@ -32,4 +32,5 @@ __all__ = [
     "shared_expert",
     "top_k_gating",
     "unpermute",
+    "unpermute_backward",
 ]

@@ -53,3 +53,18 @@ def unpermute(
         return call_op("unpermute", [input_act, row_id_map, probs], options)[0]
     options.append(positive_int("top_k", top_k, MAX_CHOICES))
     return call_op("unpermute_sum", [input_act, row_id_map], options)[0]
+
+
+@untraced
+def unpermute_backward(
+    dy: Tensor,
+    input_act: Tensor,
+    row_id_map: Tensor,
+    probs: Tensor,
+    *,
+    fp8_format: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The gradients of `unpermute`'s input_act and probs, without autograd."""
+    inputs = [dy, input_act, row_id_map, probs]
+    d_input_act, d_probs = call_op("unpermute_backward", inputs, [fp8_format_code(fp8_format)])
+    return d_input_act, d_probs

@@ -25,31 +25,31 @@ MOE_HOST_DEVICE constexpr bool is_gated(Activation a) {
   return a == Activation::kSwiglu || a == Activation::kGeglu || a == Activation::kClampedSwiglu;
 }
 
-struct Sigmoid {
-  MOE_HOST_DEVICE float operator()(float x) const { return 1.f / (1.f + expf(-x)); }
+struct ExactMath {
+  MOE_HOST_DEVICE static float sigmoid(float x) { return 1.f / (1.f + expf(-x)); }
+  MOE_HOST_DEVICE static float normal_cdf(float x) { return 0.5f * (1.f + erff(x * 0.70710678f)); }
 };
 
 // `up` counts only in gated activations. Comparisons stand in for fminf and fmaxf, which hide NaN.
-template <Activation kActivation, class Logistic = Sigmoid>
+template <Activation kActivation, class Math = ExactMath>
 MOE_HOST_DEVICE float activate(float x, float up) {
-  constexpr Logistic sigmoid{};
   if constexpr (kActivation == Activation::kSwiglu) {
-    return x * sigmoid(x) * up;
+    return x * Math::sigmoid(x) * up;
   } else if constexpr (kActivation == Activation::kGeglu) {
-    return activate<Activation::kGelu>(x, 0.f) * up;
+    return x * Math::normal_cdf(x) * up;
   } else if constexpr (kActivation == Activation::kClampedSwiglu) {
     constexpr float kLimit = 7.f;
     x = x > kLimit ? kLimit : x;
     up = up > kLimit ? kLimit : (up < -kLimit ? -kLimit : up);
-    return x * sigmoid(1.702f * x) * (up + 1.f);
+    return x * Math::sigmoid(1.702f * x) * (up + 1.f);
   } else if constexpr (kActivation == Activation::kGelu) {
-    return 0.5f * x * (1.f + erff(x * 0.70710678f));
+    return x * Math::normal_cdf(x);
   } else if constexpr (kActivation == Activation::kGeluTanh) {
-    return x * sigmoid(1.59576912f * x * (1.f + 0.044715f * x * x));  // 1 + tanh z = 2σ(2z)
+    return x * Math::sigmoid(1.59576912f * x * (1.f + 0.044715f * x * x));  // 1 + tanh z = 2σ(2z)
   } else if constexpr (kActivation == Activation::kRelu) {
     return x < 0.f ? 0.f : x;
   } else if constexpr (kActivation == Activation::kSilu) {
-    return x * sigmoid(x);
+    return x * Math::sigmoid(x);
   } else {
     return x;
   }

@@ -1,6 +1,7 @@
 // Kernel launches. On Hopper each may start while the one before it drains (programmatic dependent
-// launch), so every kernel calls await_earlier_kernels() before it touches global memory. For the
-// same reason no kernel uses __restrict__ or __ldg: nvcc moves such loads above the wait.
+// launch), so every kernel calls await_earlier_kernels() before it writes global memory, or reads
+// what may still be written. For the same reason no kernel uses __restrict__ or __ldg: nvcc moves
+// such loads above the wait.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -10,6 +11,7 @@
 namespace paddle_moe {
 
 constexpr unsigned kWholeWarp = 0xffffffffu;
+constexpr int kHopperSharedBytes = 227 * 1024;  // no other back end asks for more than 48 KB
 
 inline Status to_status(cudaError_t error, const char* action) {
   if (error == cudaSuccess) return {};
@@ -31,9 +33,10 @@ struct Grid {
 template <class... Params>
 Status launch(const char* name, void (*kernel)(Params...), Grid grid, const Gpu& gpu,
               const Params&... params) {
+  // Always the most, so that one launch never lowers the limit under another.
   if (grid.shared_bytes > 48 * 1024) {
     const auto attribute = cudaFuncAttributeMaxDynamicSharedMemorySize;
-    const cudaError_t error = cudaFuncSetAttribute(kernel, attribute, grid.shared_bytes);
+    const cudaError_t error = cudaFuncSetAttribute(kernel, attribute, kHopperSharedBytes);
     if (error) return to_status(error, name);
   }
   cudaLaunchAttribute attributes[2] = {};
@@ -53,11 +56,17 @@ Status launch(const char* name, void (*kernel)(Params...), Grid grid, const Gpu&
   return to_status(cudaLaunchKernelEx(&config, kernel, params...), name);
 }
 
+__device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 __device__ __forceinline__ void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
 #endif
+  let_next_kernel_start();
 }
 
 }  // namespace paddle_moe

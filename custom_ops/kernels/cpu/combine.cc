@@ -31,7 +31,8 @@ Status run(const CombineParams& p, const Cpu&) {
       if (p.normalize && kept_weight > 0.f) {
         for (float& sum : sums) sum /= kept_weight;
       }
-      if (p.extra) add(p.extra_logits ? Sigmoid{}(p.extra_logits[token]) : 1.f, p.extra, token);
+      if (p.extra)
+        add(p.extra_logits ? ExactMath::sigmoid(p.extra_logits[token]) : 1.f, p.extra, token);
       cpu::write(sums.data(), p.width, p.out, token * p.width);
     }
   });

@@ -16,22 +16,16 @@ std::string_view setting() {
 
 }  // namespace
 
-Status check_backend_setting() {
-  if (setting() == "auto" || setting() == "portable") return {};
-  return {"PADDLE_MOE_BACKEND must be auto or portable, got " + std::string(setting())};
-}
-
-bool allows_hopper(const Gpu& gpu) { return gpu.capability == 90 && setting() == "auto"; }
-
-bool uses_hopper(const GemmParams& params, const Gpu& gpu) {
-  if constexpr (kBuiltForHopper) return allows_hopper(gpu) && sm90::can_run(params);
-  return false;
+bool allows_hopper(const Gpu& gpu) {
+  return kBuiltForHopper && gpu.capability == 90 && setting() == "auto";
 }
 
 Status run(const GemmParams& params, const Gpu& gpu) {
-  if (Status status = check_backend_setting(); !status.ok()) return status;
+  if (setting() != "auto" && setting() != "portable") {
+    return {"PADDLE_MOE_BACKEND must be auto or portable, got " + std::string(setting())};
+  }
   if constexpr (kBuiltForHopper) {
-    if (uses_hopper(params, gpu)) return sm90::run(params, gpu);
+    if (allows_hopper(gpu) && sm90::can_run(params)) return sm90::run(params, gpu);
   }
   return portable::run(params, gpu);
 }

@@ -1,7 +1,7 @@
 // The choice between the GPU back ends.
 #pragma once
 
-#include "kernels/gemm/gemm.h"
+#include "kernels/common/target.h"
 
 namespace paddle_moe {
 
@@ -11,8 +11,7 @@ constexpr bool kBuiltForHopper = true;
 constexpr bool kBuiltForHopper = false;
 #endif
 
-Status check_backend_setting();
+// Whether the card, the build and PADDLE_MOE_BACKEND all permit the Hopper kernels.
 bool allows_hopper(const Gpu& gpu);
-bool uses_hopper(const GemmParams& params, const Gpu& gpu);
 
 }  // namespace paddle_moe

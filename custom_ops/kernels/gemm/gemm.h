@@ -35,10 +35,10 @@ struct GemmParams {
   int depth = 0;
   int features = 0;
 
-  // On a GPU, a dense product may be split along its depth, at multiples of kSplitStep. "Expert" s
-  // then multiplies every row by slice s of the one matrix, into float32 out[s]; 0 adds the bias.
+  // On the portable back end, a dense product may be split along its depth, at multiples of
+  // kSplitStep. "Expert" s then multiplies every row by slice s of the one matrix, into float32
+  // out[s]; 0 adds the bias.
   int split_depth = 0;
-  int tile_rows = 0;  // asks Hopper for narrower tiles than its widest; a multiple of 16
 
   MOE_HOST_DEVICE int halves() const { return is_gated(activation) ? 2 : 1; }
   MOE_HOST_DEVICE int64_t columns() const { return int64_t{features} * halves(); }  // N

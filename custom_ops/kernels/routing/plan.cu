@@ -1,8 +1,8 @@
 // Blocks, and warps within a block, own consecutive runs of pairs. A pair's row is its expert's
 // start, plus that expert's pairs in earlier blocks, earlier warps and earlier lanes.
 //
-// `permute` plans for 4096 experts and mostly has far fewer, so unless per-expert outputs are
-// wanted, the work stops at the greatest id present.
+// `permute` plans for 4096 experts and mostly has far fewer. But a block needs no expert above its
+// own greatest, unless it writes the starts and counts.
 #include <cub/block/block_scan.cuh>
 
 #include "kernels/common/warp.cuh"
@@ -11,7 +11,8 @@
 namespace paddle_moe {
 namespace {
 
-constexpr int kThreads = 512;
+constexpr int kWarps = 16;
+constexpr int kThreads = 32 * kWarps;
 constexpr int kSharedCounters = 10 * 1024;
 
 struct Run {
@@ -24,16 +25,12 @@ struct Run {
   }
 };
 
-// Returns one more than the greatest expert that this thread met.
-__device__ int count_pairs(const PlanParams& p, Run run, int thread, int threads, int* histogram) {
-  int bound = 0;
+__device__ void count_pairs(const PlanParams& p, Run run, int thread, int threads, int* histogram) {
 #pragma unroll 4
   for (int64_t pair = int64_t{run.begin} + thread; pair < run.end; pair += threads) {
     const int expert = p.expert_of(pair);
-    if (histogram && expert >= 0) atomicAdd(histogram + expert, 1);
-    bound = max(bound, expert + 1);
+    if (expert >= 0) atomicAdd(histogram + expert, 1);
   }
-  return bound;
 }
 
 __device__ void clear(int* counters, int size) {
@@ -41,22 +38,25 @@ __device__ void clear(int* counters, int size) {
   __syncthreads();
 }
 
-// Call it once in a kernel.
-__device__ int block_max(int value) {
-  __shared__ int of_warps[kThreads / 32];
-  of_warps[threadIdx.x / 32] = warp_max(value);
+__device__ int greatest_expert(const PlanParams& p, Run run) {
+  __shared__ int of_warps[kWarps];
+  int greatest = 0;
+  for (int64_t pair = int64_t{run.begin} + threadIdx.x; pair < run.end; pair += kThreads) {
+    greatest = max(greatest, p.expert_of(pair));
+  }
+  of_warps[threadIdx.x / 32] = warp_max(greatest);
   __syncthreads();
-  return warp_max(of_warps[threadIdx.x % (kThreads / 32)]);
+  return warp_max(of_warps[threadIdx.x % kWarps]);
 }
 
-// Scratch holds each block's histogram [blocks,E], then each block's bound on the experts.
+// Writes each block's histogram to the scratch.
 __global__ __launch_bounds__(kThreads) void histogram_kernel(const PlanParams p) {
   extern __shared__ int counters[];
   clear(counters, p.experts);
   await_earlier_kernels();
   const Run run = Run{0, p.pairs}.part(blockIdx.x, gridDim.x);
-  const int bound = block_max(count_pairs(p, run, threadIdx.x, kThreads, counters));
-  if (threadIdx.x == 0) p.scratch[gridDim.x * p.experts + blockIdx.x] = bound;
+  count_pairs(p, run, threadIdx.x, kThreads, counters);
+  __syncthreads();
   for (int e = threadIdx.x; e < p.experts; e += kThreads) {
     p.scratch[blockIdx.x * p.experts + e] = counters[e];
   }
@@ -65,12 +65,18 @@ __global__ __launch_bounds__(kThreads) void histogram_kernel(const PlanParams p)
 // An expert's pairs in all blocks, and in those before this one. `parts` adjacent lanes share the
 // work.
 __device__ int2 sum_histograms(const PlanParams& p, int expert, bool exists, int parts) {
+  constexpr int kBatch = 16;  // loads in flight
   int all = 0, earlier = 0;
-#pragma unroll 16
-  for (int block = threadIdx.x % parts; exists && block < gridDim.x; block += parts) {
-    const int count = p.scratch[block * p.experts + expert];
-    all += count;
-    earlier += block < blockIdx.x ? count : 0;
+  for (int first = threadIdx.x % parts; exists && first < gridDim.x; first += kBatch * parts) {
+    int counts[kBatch];
+    for (int i = 0; i < kBatch; ++i) {
+      const int block = first + i * parts;
+      counts[i] = block < gridDim.x ? p.scratch[block * p.experts + expert] : 0;
+    }
+    for (int i = 0; i < kBatch; ++i) {
+      all += counts[i];
+      earlier += first + i * parts < blockIdx.x ? counts[i] : 0;
+    }
   }
   for (int step = 1; step < parts; step *= 2) {
     all += __shfl_xor_sync(kWholeWarp, all, step);
@@ -98,11 +104,10 @@ __device__ void counts_to_positions(const PlanParams& p, int* counters, int warp
     Scan(scan_storage).ExclusiveSum(owner ? count.x : 0, start, rows);
     if (owner) {
       int position = p.record_expert(e, rows_so_far + start, count.x, blockIdx.x == 0) + count.y;
-#pragma unroll 4
-      for (int w = 0; w < warps; ++w) {
-        const int in_warp = counters[w * experts + e];
-        counters[w * experts + e] = position;
-        position += in_warp;
+      int in_warps[kWarps];
+      for (int w = 0; w < kWarps; ++w) in_warps[w] = w < warps ? counters[w * experts + e] : 0;
+      for (int w = 0; w < kWarps; position += in_warps[w++]) {
+        if (w < warps) counters[w * experts + e] = position;
       }
     }
     rows_so_far += rows;
@@ -116,23 +121,20 @@ __global__ __launch_bounds__(kThreads, 1) void place_kernel(const PlanParams p,
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const Run block_run = Run{0, p.pairs}.part(blockIdx.x, gridDim.x);
   clear(counters, shared_counters);
-  await_earlier_kernels();
-  if (p.tile_counters && blockIdx.x == 0 && threadIdx.x < kTileCounters)
-    p.tile_counters[threadIdx.x] = 0;
+  // After a histogram launch, which has waited for them, the ids are ready.
+  if (gridDim.x == 1) await_earlier_kernels();
+  let_next_kernel_start();
 
-  int experts = p.experts;
-  if (!p.counts) {
-    const int* bounds = p.scratch + gridDim.x * p.experts;
-    int bound = count_pairs(p, block_run, threadIdx.x, kThreads, nullptr);  // also warms the cache
-    if (gridDim.x > 1 && threadIdx.x < gridDim.x) bound = max(bound, bounds[threadIdx.x]);
-    experts = max(1, block_max(bound));
-  }
+  const int experts = p.counts && blockIdx.x == 0 ? p.experts : greatest_expert(p, block_run) + 1;
   // Only the first `warps` warps own pairs: each needs a counter for every expert.
-  const int warps = min(kThreads / 32, shared_counters / experts);
+  const int warps = min(kWarps, shared_counters / experts);
   const Run run = block_run.part(warp, warps);
   int* next_position = counters + warp * experts;
   count_pairs(p, run, lane, 32, next_position);
   __syncthreads();
+  await_earlier_kernels();
+  if (p.tile_counters && blockIdx.x == 0 && threadIdx.x < kTileCounters)
+    p.tile_counters[threadIdx.x] = 0;
   counts_to_positions(p, counters, warps, experts);
 
   for (int64_t first = run.begin; first < run.end; first += 32) {
@@ -157,7 +159,7 @@ Status run(const PlanParams& params, const Gpu& gpu) {
     const Status status = launch("plan", histogram_kernel, grid, gpu, params);
     if (!status.ok()) return status;
   }
-  const int useful_warps = std::clamp(ceil_div(params.pairs, 32), 1, kThreads / 32);
+  const int useful_warps = std::clamp(ceil_div(params.pairs, 32), 1, kWarps);
   const int counters = std::min(kSharedCounters, useful_warps * params.experts);
   return launch("plan", place_kernel, {blocks, kThreads, counters * sizeof(int)}, gpu, params,
                 counters);

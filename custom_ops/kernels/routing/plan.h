@@ -32,7 +32,7 @@ struct PlanParams {
 
   // Every block reads every other's histogram, so their number is capped.
   int blocks() const { return std::clamp(ceil_div(pairs, 1024), 1, pairs <= 1 << 17 ? 64 : 128); }
-  int64_t scratch_size() const { return int64_t{blocks()} * (experts + 1); }
+  int64_t scratch_size() const { return int64_t{blocks()} * experts; }
 
   MOE_HOST_DEVICE int expert_of(int64_t pair) const {
     const int64_t id = expert_ids[pair];

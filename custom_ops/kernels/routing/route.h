@@ -56,7 +56,7 @@ struct Scorer {
   float exp_sum = 1.f;
 
   MOE_HOST_DEVICE float operator()(float logit) const {
-    return sigmoid ? Sigmoid{}(logit) : expf(logit - max_logit) / exp_sum;
+    return sigmoid ? ExactMath::sigmoid(logit) : expf(logit - max_logit) / exp_sum;
   }
 };
 

@@ -1,7 +1,7 @@
 // Score: logits = x · wᵀ + bias.
 //
 // The result is small and the depth long, so few tiles would leave most of a GPU idle. The depth is
-// therefore split: over a cluster for few tokens, and otherwise by the grouped GEMM, whose partial
+// therefore split: on Hopper over a cluster, and elsewhere by the grouped GEMM, whose partial
 // results the combine sums.
 #pragma once
 

@@ -67,12 +67,13 @@ __global__ __launch_bounds__(kThreads) void combine_kernel(const CombineParams p
   if (p.extra) {
     Vector values[kPacks];
     read(p.extra, token, values);
-    add(p.extra_logits ? Sigmoid{}(p.extra_logits[token]) : 1.f, values);
+    add(p.extra_logits ? ExactMath::sigmoid(p.extra_logits[token]) : 1.f, values);
   }
   for (int j = 0, pack = first_pack; j < kPacks; ++j, pack += blockDim.x) {
     Pack<Out, kPack> result;
     for (int i = 0; i < kPack; ++i) result.values[i] = Out(sums[j][i]);
-    if (pack < packs) static_cast<Pack<Out, kPack>*>(p.out.data)[token * packs + pack] = result;
+    if (pack < packs)
+      store_once(static_cast<Pack<Out, kPack>*>(p.out.data) + token * packs + pack, result);
   }
 }
 
@@ -94,19 +95,8 @@ Status choose_loads(const CombineParams& p, const Gpu& gpu) {
       !rows_aligned(p.out.data, 0)) {
     return launch_combine<In, Out, 1, 4, 2>(p, gpu);
   }
-  const char* knob = getenv("X_COMBINE");
-  switch (knob ? atoi(knob) : p.map.choices <= 2 ? 0 : 1) {
-    case 0:
-      return launch_combine<In, Out, kPack, 2, 2>(p, gpu);
-    case 1:
-      return launch_combine<In, Out, kPack, 8, 1>(p, gpu);
-    case 2:
-      return launch_combine<In, Out, kPack, 4, 1>(p, gpu);
-    case 3:
-      return launch_combine<In, Out, kPack, 2, 4>(p, gpu);
-    default:
-      return launch_combine<In, Out, kPack, 4, 2>(p, gpu);
-  }
+  return p.map.choices <= 2 ? launch_combine<In, Out, kPack, 2, 2>(p, gpu)
+                            : launch_combine<In, Out, kPack, 4, 1>(p, gpu);
 }
 
 }  // namespace

@@ -1,4 +1,5 @@
-// A block reads one token's row once, and writes it to each of that token's rows.
+// A block reads one token's row once, and writes it to each of that token's rows. Blocks past
+// the last token look for spare rows.
 #include <algorithm>
 
 #include "kernels/common/dtype.cuh"
@@ -11,16 +12,31 @@ namespace paddle_moe {
 namespace {
 
 constexpr int kMostThreads = 256;
+constexpr int kPacks = 2;         // that a thread has in flight
+constexpr int kCheckedRows = 32;  // one for each lane
 
-template <class T, int kPack, int kPacks, bool kWeighted>
+template <class Vector>
+__device__ void zero_spare_rows(const SpreadParams& p, int64_t first, Vector* out, int packs) {
+  await_earlier_kernels();
+  const int64_t candidate = first + threadIdx.x % kCheckedRows;
+  unsigned spare = __ballot_sync(kWholeWarp, candidate < p.map.rows && p.is_spare(candidate));
+  for (; spare != 0; spare &= spare - 1) {
+    Vector* row = out + (first + __ffs(spare) - 1) * packs;
+    for (int pack = threadIdx.x; pack < packs; pack += blockDim.x) row[pack] = Vector{};
+  }
+}
+
+template <class T, int kPack, bool kWeighted>
 __global__ __launch_bounds__(kMostThreads) void spread_kernel(const SpreadParams p,
                                                               const int packs) {
   using Vector = Pack<T, kPack>;
   __shared__ int rows[kMaxChoices];
   __shared__ float weights[kMaxChoices], warp_dots[kMaxChoices][kMostThreads / 32];
   const int64_t token = blockIdx.x;
-  const int threads = blockDim.x, choices = token < p.map.tokens ? p.map.choices : 0;
+  const int threads = blockDim.x, choices = p.map.choices;
   auto* out = static_cast<Vector*>(p.rows);
+  if (token >= p.map.tokens)
+    return zero_spare_rows(p, (token - p.map.tokens) * kCheckedRows, out, packs);
 
   const auto read = [&](const void* source, int64_t row, int first, Vector(&values)[kPacks]) {
     for (int j = 0, pack = first + threadIdx.x; j < kPacks; ++j, pack += threads) {
@@ -29,11 +45,9 @@ __global__ __launch_bounds__(kMostThreads) void spread_kernel(const SpreadParams
     }
   };
   Vector x[kPacks];
-  if (choices > 0) read(p.x.data, token, 0, x);  // while the plan is still being made
+  read(p.x.data, token, 0, x);  // while the plan is still being made
   await_earlier_kernels();
 
-  const int64_t candidate = blockIdx.x + int64_t{threadIdx.x} * gridDim.x;
-  const bool spare = p.row_pairs && candidate < p.map.rows && p.is_spare(candidate);
   for (int k = threadIdx.x; k < choices; k += threads) {
     rows[k] = p.map.row(token, k);
     if constexpr (kWeighted) {
@@ -41,9 +55,9 @@ __global__ __launch_bounds__(kMostThreads) void spread_kernel(const SpreadParams
       for (float& dot : warp_dots[k]) dot = 0.f;
     }
   }
-  const bool any_spare = __syncthreads_or(spare);
+  __syncthreads();
 
-  for (int first = 0; choices > 0 && first < packs; first += kPacks * threads) {
+  for (int first = 0; first < packs; first += kPacks * threads) {
     if (first > 0) read(p.x.data, token, first, x);
     for (int k = 0; k < choices; ++k) {
       const int64_t row = rows[k];
@@ -55,7 +69,7 @@ __global__ __launch_bounds__(kMostThreads) void spread_kernel(const SpreadParams
         if constexpr (kWeighted) {
           for (T& each : value.values) each = T(weights[k] * float(each));
         }
-        if (pack < packs) out[row * packs + pack] = value;
+        if (pack < packs) store_once(out + row * packs + pack, value);
       }
       if constexpr (kWeighted) {
         if (!p.dot_rows) continue;
@@ -77,10 +91,6 @@ __global__ __launch_bounds__(kMostThreads) void spread_kernel(const SpreadParams
       store(p.dots, token * choices + k, dot);
     }
   }
-  for (int64_t row = blockIdx.x; any_spare && row < p.map.rows; row += gridDim.x) {
-    if (!p.is_spare(row)) continue;
-    for (int pack = threadIdx.x; pack < packs; pack += threads) out[row * packs + pack] = Vector{};
-  }
 }
 
 __global__ void invert_kernel(const InvertParams p) {
@@ -92,14 +102,11 @@ __global__ void invert_kernel(const InvertParams p) {
 template <class T, int kPack, bool kWeighted>
 Status launch_spread(const SpreadParams& p, const Gpu& gpu) {
   const int packs = int64_t{p.width} * size_of(p.x.dtype) / (kPack * sizeof(T));
-  const int kPacks = getenv("X_SPREAD") ? atoi(getenv("X_SPREAD")) : 4;
   const int threads = std::min(kMostThreads, 32 * ceil_div(packs, 32 * kPacks));
-  // Each thread looks at one row at most, to learn whether its block has any to zero.
-  const int blocks = std::max(p.map.tokens, p.row_pairs ? ceil_div(p.map.rows, threads) : 0);
-  return launch(
-      "row copy",
-      kPacks == 4 ? spread_kernel<T, kPack, 4, kWeighted> : spread_kernel<T, kPack, 2, kWeighted>,
-      {dim3(blocks), threads}, gpu, p, packs);
+  const unsigned blocks =
+      0u + p.map.tokens + (p.row_pairs ? ceil_div(p.map.rows, kCheckedRows) : 0);
+  return launch("row copy", spread_kernel<T, kPack, kWeighted>, {dim3(blocks), threads}, gpu, p,
+                packs);
 }
 
 }  // namespace

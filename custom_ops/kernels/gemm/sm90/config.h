@@ -22,13 +22,14 @@ constexpr int kRowStep = 16;
 constexpr int kRowBox = 32;  // the rows of one TMA copy
 static_assert(kMaxRows % kRowBox == 0 && kRowBox % kRowStep == 0);
 
+constexpr int kEdge = 1 << 30;  // see row_map()
+
 constexpr int kSlots = 4;
-static_assert(kSplitStep % kLine == 0);
 
 struct KernelParams {
   CUtensorMap weights;
-  CUtensorMap x;    // unused when rows are gathered
-  CUtensorMap out;  // unused when it is float32
+  CUtensorMap x;  // unused when rows are gathered
+  CUtensorMap out;
   GemmParams gemm;
   Tiling tiling;
   int depth_steps;  // at least kMathGroups: each group stages its output in one step's slot

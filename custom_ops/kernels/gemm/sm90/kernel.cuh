@@ -6,7 +6,7 @@
 //   warps 0-7    two math groups   mainloop.cuh, epilogue.cuh
 //   warp 8       the loader        transfers.cuh: claims tiles; weights and sorted rows by TMA
 //   warp 9       the storer        transfers.cuh
-//   warps 10-11  the gatherers     transfers.cuh: rows by token, with cp.async
+//   warps 12-15  the gatherers     transfers.cuh: rows by token, with cp.async
 //
 // One assert or printf in here makes ptxas serialise every wgmma.
 #pragma once
@@ -19,8 +19,8 @@
 namespace paddle_moe::sm90 {
 
 constexpr int kMathRegisters = 224;
-constexpr int kTransferRegisters = 56;
-static_assert((kMathGroups * kMathRegisters + kTransferRegisters) * kGroupThreads <= 64 * 1024);
+constexpr int kTransferRegisters = 32;
+static_assert((kMathGroups * kMathRegisters + 2 * kTransferRegisters) * kGroupThreads <= 64 * 1024);
 
 template <class T, bool kTransB>
 __global__ __launch_bounds__(kThreads, 1) void gemm_kernel(const __grid_constant__ KernelParams p) {
@@ -32,7 +32,7 @@ __global__ __launch_bounds__(kThreads, 1) void gemm_kernel(const __grid_constant
 
   if (threadIdx.x == 0) {
     cute::prefetch_tma_descriptor(&p.weights);
-    if (p.gemm.out.dtype != DType::kFloat32) cute::prefetch_tma_descriptor(&p.out);
+    cute::prefetch_tma_descriptor(&p.out);
     if (!gathered) cute::prefetch_tma_descriptor(&p.x);
     shared.init(gathered);
   }
@@ -50,11 +50,11 @@ __global__ __launch_bounds__(kThreads, 1) void gemm_kernel(const __grid_constant
     });
   } else {
     cutlass::arch::warpgroup_reg_dealloc<kTransferRegisters>();
-    if (warp % 4 == 0) {
+    if (warp == 4 * kMathGroups) {
       run_loader<kTransB>(p, shared);
-    } else if (warp % 4 == 1) {
+    } else if (warp == 4 * kMathGroups + 1) {
       run_storer(p, shared);
-    } else if (gathered) {
+    } else if (gathered && warp >= 4 * (kMathGroups + 1)) {
       run_gatherer(p, shared, threadIdx.x % kGatherThreads);
     }
   }

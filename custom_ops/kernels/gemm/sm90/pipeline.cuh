@@ -8,8 +8,8 @@
 namespace paddle_moe::sm90 {
 
 constexpr int kGroupThreads = 128;
-constexpr int kGatherThreads = 64;
-constexpr int kThreads = (kMathGroups + 1) * kGroupThreads;
+constexpr int kGatherThreads = kGroupThreads;
+constexpr int kThreads = (kMathGroups + 2) * kGroupThreads;
 
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
 

@@ -9,31 +9,25 @@ namespace paddle_moe::sm90 {
 
 bool can_run(const GemmParams& p) {
   const DType dtype = p.x.dtype;
-  const bool can_store =
-      p.out.dtype == DType::kFloat32
-          ? p.activation == Activation::kNone
-          : p.out.dtype == dtype && rows_aligned(p.out.data, p.features * kElementBytes);
-  return dtype != DType::kFloat32 && p.w.dtype == dtype &&
+  return dtype != DType::kFloat32 && !p.split_depth && p.w.dtype == dtype && p.out.dtype == dtype &&
          (!p.bias.data || p.bias.dtype == dtype) &&
-         rows_aligned(p.x.data, p.depth * kElementBytes) && rows_aligned(p.w.data, 0) && can_store;
+         rows_aligned(p.x.data, p.depth * kElementBytes) && rows_aligned(p.w.data, 0) &&
+         rows_aligned(p.out.data, p.features * kElementBytes);
 }
 
 Status run(const GemmParams& gemm, const Gpu& gpu) {
   KernelParams p{};
   p.gemm = gemm;
-  p.tiling = {gemm.tile_rows ? gemm.tile_rows : kMaxRows, kRowStep,
-              ceil_div(gemm.features, kWeightBoxes * kLine / gemm.halves())};
-  p.depth_steps =
-      std::max(ceil_div(gemm.split_depth ? gemm.split_depth : gemm.depth, kLine), kMathGroups);
+  p.tiling = {kMaxRows, kRowStep, ceil_div(gemm.features, kWeightBoxes * kLine / gemm.halves())};
+  p.depth_steps = std::max(ceil_div(gemm.depth, kLine), kMathGroups);
 
   const int rows = gemm.segments.rows;
-  if (!weight_map(&p.weights, gemm) ||
-      !(gemm.out.dtype == DType::kFloat32 || row_map(&p.out, gemm.out.data, rows, gemm.features)) ||
+  if (!weight_map(&p.weights, gemm) || !row_map(&p.out, gemm.out.data, rows, gemm.features) ||
       !(gemm.row_tokens || row_map(&p.x, gemm.x.data, rows, gemm.depth))) {
     return {"grouped GEMM: the driver refused a TMA descriptor"};
   }
-  const int blocks = std::min<long long>(
-      p.tiling.most_tiles(gemm.out_rows(), gemm.segments.experts), gpu.sm_count);
+  const int blocks =
+      std::min<long long>(p.tiling.most_tiles(rows, gemm.segments.experts), gpu.sm_count);
   const auto launch =
       gemm.x.dtype == DType::kFloat16
           ? (gemm.trans_b ? launch_gemm<half, true> : launch_gemm<half, false>)

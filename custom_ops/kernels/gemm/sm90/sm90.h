@@ -2,7 +2,6 @@
 #pragma once
 
 #include "kernels/gemm/gemm.h"
-#include "kernels/routing/score.h"
 
 namespace paddle_moe::sm90 {
 
@@ -10,9 +9,5 @@ namespace paddle_moe::sm90 {
 bool can_run(const GemmParams& params);
 
 Status run(const GemmParams& params, const Gpu& gpu);
-
-// The router's product for few tokens.
-bool can_run_skinny(const ScoreParams& params);
-Status run_skinny(const ScoreParams& params, const Gpu& gpu);
 
 }  // namespace paddle_moe::sm90

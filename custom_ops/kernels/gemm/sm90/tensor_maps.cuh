@@ -34,7 +34,7 @@ struct Dimension {
 };
 
 template <size_t kRank>
-bool encode(CUtensorMap* map, uintptr_t base, const Dimension (&innermost_first)[kRank]) {
+bool encode(CUtensorMap* map, const void* base, const Dimension (&innermost_first)[kRank]) {
   std::array<uint64_t, kRank> sizes, strides;
   std::array<uint32_t, kRank> box, steps;
   for (size_t i = 0; i < kRank; ++i) {
@@ -44,18 +44,18 @@ bool encode(CUtensorMap* map, uintptr_t base, const Dimension (&innermost_first)
     steps[i] = 1;
   }
   const auto encoder = tensor_map_encoder();
-  return encoder && encoder(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank,
-                            reinterpret_cast<void*>(base), sizes.data(), strides.data() + 1,
-                            box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-                            CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+  return encoder &&
+         encoder(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(base), sizes.data(),
+                 strides.data() + 1, box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+                 CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
 // Experts and halves are dimensions of their own, so that no box runs on into the next one.
 inline bool weight_map(CUtensorMap* map, const GemmParams& p) {
-  const auto base = reinterpret_cast<uintptr_t>(p.w.data);
+  const void* base = p.w.data;
   const uint64_t depth = p.depth, features = p.features, halves = p.halves();
-  const Dimension experts{p.matrix(p.segments.experts - 1) + uint64_t{1}, depth * p.columns(), 1};
+  const Dimension experts{static_cast<uint64_t>(p.segments.experts), depth * p.columns(), 1};
   if (p.trans_b) {
     return encode(
         map, base,
@@ -66,13 +66,24 @@ inline bool weight_map(CUtensorMap* map, const GemmParams& p) {
       {{features, 1, kLine}, {halves, features, 1}, {depth, halves * features, kLine}, experts});
 }
 
+inline bool matrix_map(CUtensorMap* map, const void* data, uint64_t rows, uint64_t width,
+                       uint32_t box_rows) {
+  return encode(map, data, {{width, 1, kLine}, {rows, width, box_rows}});
+}
+
 // TMA clips only at a tensor's edge, and a tile's rows may end anywhere. So rows are described
-// twice: coordinates (i, j) mean row i + j − kRowBox, and i is clipped at kRowBox. The box at
-// (kRowBox − n, first + n) then covers just the n rows from `first`. The shifted base is never
-// read.
+// twice: coordinates (i, j, kEdge) mean row i + j − kEdge, and i is clipped at kEdge. The box at
+// (kEdge − n, first + n, kEdge) then covers just the n rows from `first`.
+//
+// The last dimension supplies the −kEdge rows, by overflowing 64 bits. Moving the base back would
+// be simpler, but it must be mapped memory: TMA touches it for a box wholly outside the tensor.
 inline bool row_map(CUtensorMap* map, const void* data, uint64_t rows, uint64_t width) {
-  const uintptr_t base = reinterpret_cast<uintptr_t>(data) - kRowBox * width * kElementBytes;
-  return encode(map, base, {{width, 1, kLine}, {kRowBox, width, kRowBox}, {rows + 1, width, 1}});
+  constexpr uint64_t kOverflowingStride = (uint64_t{1} << 63) / kEdge;  // × kEdge × 2 bytes = 2⁶⁴
+  return encode(map, data,
+                {{width, 1, kLine},
+                 {kEdge, width, kRowBox},
+                 {rows + 1, width, 1},
+                 {kEdge + 1, kOverflowingStride - width, 1}});
 }
 
 }  // namespace paddle_moe::sm90

@@ -17,7 +17,7 @@ __device__ __forceinline__ void for_each_row_box(const Tile& tile, F&& f) {
   for (int row = 0; row < kMaxRows; row += kRowBox) {
     if (row >= tile.rows) break;
     const int size = min(tile.rows - row, kRowBox);
-    f(row, kRowBox - size, tile.first_row + row + size);
+    f(row, kEdge - size, tile.first_row + row + size);
   }
 }
 
@@ -34,11 +34,11 @@ __device__ __forceinline__ void load_step(const KernelParams& p, const Tile& til
     const auto [feature, half] = weight_box(is_gated(p.gemm.activation), tile.feature_tile, box);
     cute::SM90_TMA_LOAD_4D::copy(&p.weights, barrier, kHint, slot.weights[box],
                                  kTransB ? k : feature, kTransB ? feature : half,
-                                 kTransB ? half : k, p.gemm.matrix(tile.expert));
+                                 kTransB ? half : k, tile.expert);
   }
   if (gathered) return;
   for_each_row_box(tile, [&](int row, int c1, int c2) {
-    cute::SM90_TMA_LOAD_3D::copy(&p.x, barrier, kHint, slot.rows[row], k, c1, c2);
+    cute::SM90_TMA_LOAD_4D::copy(&p.x, barrier, kHint, slot.rows[row], k, c1, c2, +kEdge);
   });
 }
 
@@ -57,8 +57,8 @@ __device__ __forceinline__ void run_loader(const KernelParams& p, Shared& shared
       for (int step = 0; tile.expert >= 0 && step < p.depth_steps; ++step) {
         const SlotCursor at{cursor.count + step};
         wait(shared.freed[at.index()], at.parity() ^ 1);
-        load_step<kTransB>(p, tile, tile.expert * p.gemm.split_depth + step * kLine,
-                           shared.slots[at.index()], shared.loaded[at.index()]);
+        load_step<kTransB>(p, tile, step * kLine, shared.slots[at.index()],
+                           shared.loaded[at.index()]);
       }
     }
     __syncwarp();
@@ -82,14 +82,14 @@ __device__ __forceinline__ void copy_chunk(uint32_t target, const char* x, int t
       "l"(x), "r"(token), "r"(stride), "r"(bytes));
 }
 
-// Two warps copy each row's token straight from x, 8 threads to a line. Beside running wgmma a
-// warp issues slowly: at five instructions a copy, in place of two, this role cost 10% of the GEMM.
+// Four warps copy each row's token straight from x, 8 threads to a line. Two are too few: beside
+// running wgmma, a warp issues only one copy in about 55 cycles.
 __device__ __forceinline__ void run_gatherer(const KernelParams& p, Shared& shared, int thread) {
   constexpr int kRowsPerPass = kGatherThreads / 8, kPasses = kMaxRows / kRowsPerPass;
-  static_assert(kRowsPerPass == 8, "a thread keeps its place in the swizzle pattern");
+  static_assert(kRowsPerPass % 8 == 0, "a thread keeps its place in the swizzle pattern");
   const int chunk = thread % 8, first_row = thread / 8, row_bytes = 2 * p.gemm.depth;
   const uint32_t first_target =
-      cute::cast_smem_ptr_to_uint(&shared.slots[0].rows[first_row][16 * (chunk ^ first_row)]);
+      cute::cast_smem_ptr_to_uint(&shared.slots[0].rows[first_row][16 * (chunk ^ first_row % 8)]);
   SlotCursor cursor;
   for_each_tile(shared, [&](const Tile& tile) {
     int tokens[kPasses];
@@ -122,7 +122,6 @@ __device__ __forceinline__ void run_gatherer(const KernelParams& p, Shared& shar
 // One warp. It stores each math group's staged output, then frees the slot in that group's name.
 __device__ __forceinline__ void run_storer(const KernelParams& p, Shared& shared) {
   const bool gated = is_gated(p.gemm.activation);
-  const int products = p.gemm.out.dtype == DType::kFloat32 ? 0 : (gated ? 1 : kProducts);
   SlotCursor cursor;
   uint32_t parities = 0;  // a bit a slot, since slots are not staged in turn
   for_each_tile(shared, [&](const Tile& tile) {
@@ -132,13 +131,13 @@ __device__ __forceinline__ void run_storer(const KernelParams& p, Shared& shared
       wait(shared.staged[slot], parities >> slot & 1);
       parities ^= 1 << slot;
       if (cute::elect_one_sync()) {
-        for (int product = 0; product < products; ++product) {
+        for (int product = 0; product < (gated ? 1 : kProducts); ++product) {
           const int feature =
               weight_box(gated, tile.feature_tile, group * kProducts + product).first_feature;
           if (feature >= p.gemm.features) break;
           for_each_row_box(tile, [&](int row, int c1, int c2) {
-            cute::SM90_TMA_STORE_3D::copy(&p.out, shared.slots[slot].out[product][row], feature, c1,
-                                          c2);
+            cute::SM90_TMA_STORE_4D::copy(&p.out, shared.slots[slot].out[product][row], feature, c1,
+                                          c2, +kEdge);
           });
         }
         cute::tma_store_arrive();

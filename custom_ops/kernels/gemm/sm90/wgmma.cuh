@@ -27,6 +27,7 @@ struct Instruction;
 // clang-format off
 MOE_WIDTH(16)  MOE_WIDTH(32)  MOE_WIDTH(48)  MOE_WIDTH(64)  MOE_WIDTH(80)  MOE_WIDTH(96)
 MOE_WIDTH(112) MOE_WIDTH(128) MOE_WIDTH(144) MOE_WIDTH(160) MOE_WIDTH(176) MOE_WIDTH(192)
+MOE_WIDTH(256)
 #undef MOE_WIDTH
 
 // One product's sums. Thread t of a warp holds, for each 8 rows j of the tile:
@@ -34,10 +35,11 @@ MOE_WIDTH(112) MOE_WIDTH(128) MOE_WIDTH(144) MOE_WIDTH(160) MOE_WIDTH(176) MOE_W
 using ProductSums = float[kMaxRows / 2];
 // clang-format on
 
-template <class Mma, size_t... kIndex>
-__device__ __forceinline__ void issue(uint64_t weights, uint64_t rows, ProductSums& sums,
+// Uses as many of the sums as there are indices.
+template <class Mma, int kSums, size_t... kIndex>
+__device__ __forceinline__ void issue(uint64_t m_side, uint64_t n_side, float (&sums)[kSums],
                                       bool accumulate, std::index_sequence<kIndex...>) {
-  Mma::fma(weights, rows, sums[kIndex]..., static_cast<gmma::ScaleOut>(accumulate));
+  Mma::fma(m_side, n_side, sums[kIndex]..., static_cast<gmma::ScaleOut>(accumulate));
 }
 
 // Describes swizzled lines in shared memory, from an address in units of 16 bytes.

@@ -1,0 +1,112 @@
+// For few tokens, latency is everything.
+//
+// A cluster owns a few experts' logits, and each of its warps two adjacent lines of every
+// 8192 of the depth. A warp has all its loads in flight at once, straight into mma fragments: a dot
+// product does not mind the order of its terms, so a lane takes 16 adjacent bytes of both operands.
+#include <cute/arch/mma_sm80.hpp>
+
+#include "kernels/common/launch.cuh"
+#include "kernels/routing/sm90/cluster_sum.cuh"
+#include "kernels/routing/sm90/score.h"
+
+namespace paddle_moe::sm90 {
+namespace {
+
+constexpr int kWarps = 8;
+constexpr int kThreads = 32 * kWarps;
+constexpr int kCluster = 8;
+constexpr int kChunk = 32;  // of the depth: what the four lanes of a row load at once
+constexpr int kChunks = 4;
+constexpr int kWarpDepth = kChunks * kChunk;
+
+template <class T>
+__device__ void multiply(const uint4 (&x)[2], const uint4& w, float4& d) {
+  using Mma = std::conditional_t<std::is_same_v<T, half>, cute::SM80_16x8x16_F32F16F16F32_TN,
+                                 cute::SM80_16x8x16_F32BF16BF16F32_TN>;
+  Mma::fma(d.x, d.y, d.z, d.w, x[0].x, x[1].x, x[0].y, x[1].y, w.x, w.y, d.x, d.y, d.z, d.w);
+  Mma::fma(d.x, d.y, d.z, d.w, x[0].z, x[1].z, x[0].w, x[1].w, w.z, w.w, d.x, d.y, d.z, d.w);
+}
+
+// The grid is (cluster, expert tiles). A piece is one lane's part of a product of 16 tokens by 8
+// experts.
+template <class T, int kExperts>
+__global__ __launch_bounds__(kThreads, 2) void few_tokens_kernel(const ScoreParams p) {
+  constexpr int kProducts = kExperts / 8, kPieces = 32 * kProducts, kShare = kPieces / kCluster;
+  static_assert(kFewTokens == 16 && kPieces <= kThreads);
+  __shared__ float4 of_warps[kWarps][kPieces], of_blocks[kCluster][kShare];
+  __shared__ uint64_t inbox_word;
+  Inbox& inbox = reinterpret_cast<Inbox&>(inbox_word);
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, rank = blockIdx.x;
+  const int first_expert = blockIdx.y * kExperts;
+
+  const auto row = [&](Floats matrix, int index, int rows) {
+    return index < rows ? static_cast<const T*>(matrix.data) + int64_t{index} * p.hidden : nullptr;
+  };
+  const T *w[kProducts], *x[2];
+  for (int n = 0; n < kProducts; ++n) w[n] = row(p.w, first_expert + 8 * n + lane / 4, p.experts);
+  for (int i = 0; i < 2; ++i) x[i] = row(p.x, 8 * i + lane / 4, p.tokens);
+
+  // Unlike a load, a prefetch into L2 is safe while the kernel before may still write.
+  const T* early = row(p.w, first_expert + warp * kCluster + rank, p.experts);
+  if (warp < kExperts / kCluster && lane == 0 && early) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(early),
+                 "r"(min(2 * p.hidden, 1 << 15)));
+  }
+  if (threadIdx.x == 0) open_inbox(inbox, sizeof of_blocks);
+  cute::cluster_arrive_relaxed();
+  cute::cluster_wait();
+  await_earlier_kernels();
+
+  float4 sums[kProducts] = {};
+  for (int start = (warp * kCluster + rank) * kWarpDepth; start < p.hidden;
+       start += kCluster * kWarps * kWarpDepth) {
+    uint4 weights[kChunks][kProducts], tokens[kChunks][2];
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) {
+      const int k = start + c * kChunk + 8 * (lane % 4);
+      const auto read = [&](const T* line) {
+        return line && k < p.hidden ? *reinterpret_cast<const uint4*>(line + k) : uint4{};
+      };
+      for (int n = 0; n < kProducts; ++n) weights[c][n] = read(w[n]);
+      for (int i = 0; i < 2; ++i) tokens[c][i] = read(x[i]);
+    }
+    __syncwarp();  // or ptxas saves registers by moving loads behind products
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) {
+      for (int n = 0; n < kProducts; ++n) multiply<T>(tokens[c], weights[c][n], sums[n]);
+    }
+  }
+
+  for (int n = 0; n < kProducts; ++n) of_warps[warp][32 * n + lane] = sums[n];
+  __syncthreads();
+  if (threadIdx.x < kPieces) {
+    float4 sum = {};
+    for (const auto& pieces : of_warps) add(sum, pieces[threadIdx.x]);
+    send(sum, &of_blocks[rank][threadIdx.x % kShare], inbox, threadIdx.x / kShare);
+  }
+  if (threadIdx.x >= 4 * kShare) return;
+  const int piece = rank * kShare + threadIdx.x / 4, part = threadIdx.x % 4;
+  inbox.wait(0);
+  float sum = 0.f;
+  for (const auto& pieces : of_blocks) sum += reinterpret_cast<const float*>(pieces)[threadIdx.x];
+  store_logit(p, piece % 32 / 4 + part / 2 * 8,
+              first_expert + piece / 32 * 8 + piece % 4 * 2 + part % 2, sum);
+}
+
+template <int kExperts>
+Status launch_tiles(const ScoreParams& p, const Gpu& gpu) {
+  const Grid grid{dim3(kCluster, ceil_div(p.experts, kExperts)), kThreads, 0, kCluster};
+  const auto kernel = p.x.dtype == DType::kFloat16 ? few_tokens_kernel<half, kExperts>
+                                                   : few_tokens_kernel<bfloat16, kExperts>;
+  return launch("router GEMM", kernel, grid, gpu, p);
+}
+
+}  // namespace
+
+// Narrow tiles use more SMs, until there are more blocks than SMs.
+Status score_few_tokens(const ScoreParams& p, const Gpu& gpu) {
+  const bool narrow_fits = kCluster * ceil_div(p.experts, 16) <= gpu.sm_count;
+  return narrow_fits ? launch_tiles<16>(p, gpu) : launch_tiles<24>(p, gpu);
+}
+
+}  // namespace paddle_moe::sm90
