@@ -1,9 +1,12 @@
 import json
 
+import numpy as np
 import pytest
 
 from paddle_moe import cli, ops
+from paddle_moe._bench.cases import parse_shape
 from paddle_moe._bench.command import _WORKLOADS
+from paddle_moe._bench.data import Source
 
 SMALL = "64,32,8,2"
 
@@ -26,6 +29,14 @@ def test_bench_prints_a_table_and_writes_json(device, tmp_path, capsys):
 def test_bench_checks_and_times_every_op(device, capsys, op):
     assert cli.main(["bench", SMALL, "--op", op, "--tokens", "19", "--no-peers"]) == 0
     assert capsys.readouterr().out.splitlines()[-1].split()[:3] == [op, SMALL, "19"]
+
+
+def test_bench_times_a_paddle_loop_that_gives_our_result(capsys):
+    assert cli.main(["bench", SMALL, "--device", "cpu", "--tokens", "19"]) == 0
+    assert "loop µs" in capsys.readouterr().out
+    trial = _WORKLOADS["experts"](parse_shape(SMALL), Source("float32"), 0.4).trial(19)
+    ours, theirs = trial.calls[0](), trial.peers["loop"]()[0]()
+    np.testing.assert_allclose(theirs.numpy(), ours.numpy(), atol=1e-5)
 
 
 def test_bench_does_not_time_a_wrong_result(monkeypatch, capsys, tmp_path):

@@ -56,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=FLOATS, help="default: bfloat16, or float32 on a CPU")
     add("--skew", type=float, default=0.0, help="0.4 loads experts as unevenly as a trained router")
     add("--device", choices=["cpu", "gpu"], help="default: Paddle's")
-    add("--no-peers", action="store_true", help="leave out torch and SonicMoE")
+    add("--no-peers", action="store_true", help="time only paddle_moe")
     add("--ceilings", nargs=2, type=float, metavar=("TFLOPS", "TBPS"), help="for another card")
     add("--json", type=Path, metavar="FILE", help="also write the results to this new file")
 
@@ -136,16 +136,16 @@ class _Bench:
         if most := self.ceilings:
             bandwidth = most.copy_tb_per_s if trial.copies else most.tb_per_s
             share = max(tflops / most.tflops, tb_per_s / bandwidth)
-        peers = {} if self.arguments.no_peers else dict(_time_peers(trial))
+        peers = {} if self.arguments.no_peers else dict(self._time_peers(trial))
         shape = self.shapes[model]._asdict()
         return Result(
             op, model, shape, tokens, elapsed, tflops, tb_per_s, share, trial.error, peers
         )
 
-
-def _time_peers(trial: Trial) -> Iterator[tuple[str, float]]:
-    for name, prepare in trial.peers.items():
-        try:
-            yield name, timing.time_torch_gpu(prepare())
-        except Exception as error:  # A peer's limits are no reason to lose our figures.
-            tqdm.write(f"{name} did not run: {type(error).__name__}: {error}", file=sys.stderr)
+    def _time_peers(self, trial: Trial) -> Iterator[tuple[str, float]]:
+        time_calls = timing.time_torch_gpu if self.on_gpu else timing.time_cpu
+        for name, prepare in trial.peers.items():
+            try:
+                yield name, time_calls(prepare())
+            except Exception as error:  # A peer's limits are no reason to lose our figures.
+                tqdm.write(f"{name} did not run: {type(error).__name__}: {error}", file=sys.stderr)

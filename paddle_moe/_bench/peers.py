@@ -1,4 +1,4 @@
-"""Other libraries' MoE layers, on the same GPU memory as ours, where they are installed."""
+"""What users would run instead of us, on the same memory as ours."""
 
 from __future__ import annotations
 
@@ -41,6 +41,28 @@ def _output_major(stack: paddle.Tensor) -> TorchTensor:
     """The same random bytes read as [E, out, in], which is how torch models hold them."""
     experts, inputs, outputs = stack.shape
     return as_torch(stack).view(experts, outputs, inputs)
+
+
+def paddle_loop(
+    x: paddle.Tensor,
+    routings: Sequence[tuple[paddle.Tensor, paddle.Tensor]],
+    w_in: paddle.Tensor,
+    w_out: paddle.Tensor,
+) -> Calls:
+    """A Python loop over the experts in use, each with weights of its own."""
+    firsts, seconds = ([each.clone() for each in stack.unbind()] for stack in (w_in, w_out))
+
+    def forward(weights: paddle.Tensor, expert_ids: paddle.Tensor) -> paddle.Tensor:
+        y = paddle.zeros_like(x)
+        for expert in expert_ids.unique().tolist():
+            pairs = paddle.nonzero(expert_ids == expert)
+            tokens = pairs[:, 0].contiguous()  # Paddle 2.6's index_select ignores strides
+            gate, up = (x.index_select(tokens) @ firsts[expert]).chunk(2, axis=1)
+            rows = (paddle.nn.functional.silu(gate) * up) @ seconds[expert]
+            y.scatter_(tokens, y.index_select(tokens) + rows * weights.gather_nd(pairs)[:, None])
+        return y
+
+    return [partial(forward, *routing) for routing in routings]
 
 
 def grouped_mm_pipeline(

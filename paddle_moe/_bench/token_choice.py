@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import paddle
 
-from .. import ops, reference
+from .. import _gpu, ops, reference
 from .._dtypes import to_numpy, to_tensor
 from ..layers import MoELayer
 from . import peers
@@ -35,6 +35,8 @@ class ExpertsWorkload:
         trial = Trial(calls, self._error(calls[0](), x, routings[0]), *self._work(routings))
         if self.source.dtype == "bfloat16" and peers.installed("torch"):
             trial.peers["torch"] = partial(peers.grouped_mm_pipeline, x.tensor, routings, *weights)
+        if self.source.dtype == "float32" and not _gpu.is_default_device():
+            trial.peers["loop"] = partial(peers.paddle_loop, x.tensor, routings, *weights)
         return trial
 
     def _weights(self) -> tuple[paddle.Tensor, paddle.Tensor]:
