@@ -29,6 +29,7 @@ def zeros(*shape, dtype=np.float32):
         ({"activation": "relu"}, r"w_in must have shape \[E, H, I\] for an ungated"),
         ({"activation": "swish"}, "activation must be one of .*swiglu.*got 'swish'"),
         ({"b_in": zeros(4, 6)}, r"b_in must have shape .* = \[4, 12\], got \[4, 6\]"),
+        ({"b_in": zeros(4, 0)}, r"b_in must .* got \[4, 0\]"),
         ({"b_out": zeros(8)}, r"b_out must have shape .* got \[8\]"),
         ({"expert_ids": zeros(5, 2)}, "expert_ids must be int32 or int64, got float32"),
         ({"expert_ids": zeros(5, 5, dtype=int)}, "K, .* must be from 1 to 4, got 5"),
@@ -51,6 +52,9 @@ def test_fused_experts(device, random, change, message):
         ({"logits": [[1.0, 2.0]]}, "logits must be a paddle.Tensor, got list"),
         ({"logits": None}, "logits must be a paddle.Tensor, got NoneType"),
         ({"scoring": "tanh"}, "scoring must be one of softmax, sigmoid; got 'tanh'"),
+        ({"scoring": zeros(8)}, "scoring must be one of softmax, sigmoid; got Tensor"),
+        ({"renormalize": "false"}, "renormalize must be True or False, got 'false'"),
+        ({"mask": zeros(0, dtype=bool)}, r"mask must .* got .*\[0\]"),
         ({"group_score": "sum"}, "group_score must be one of top2, max"),
         ({"num_groups": 3}, "num_groups must divide the 8 experts, got 3"),
         ({"top_groups": 2}, "top_groups must be from 1 to 1, got 2"),
@@ -73,6 +77,7 @@ def test_route(device, change, message):
         ({"trans_b": True}, r"w must have shape \[E, N, P\] = \[2, 8, 8\], got \[2, 8, 5\]"),
         ({"activation": "swiglu"}, "even N for a gated activation, got 5"),
         ({"counts": np.array([4])}, r"counts must have shape \[E\] = \[2\], got \[1\]"),
+        ({"trans_b": zeros(2, 5)}, "trans_b must be True or False, got Tensor"),
         ({"counts": zeros(2)}, "counts must be int32 or int64"),
         ({"counts": [2, 2]}, "counts must be a paddle.Tensor, got list"),
     ],
@@ -121,6 +126,19 @@ def test_layer_that_was_never_filled():
         layer = MoELayer(8, 8, 4, 2)
     with pytest.raises(ValueError, match="holds no data"):
         call(layer, zeros(3, 8))
+
+
+def test_optional_input_that_was_never_filled():
+    with paddle.LazyGuard():
+        bias = paddle.nn.Linear(8, 4).bias
+    with pytest.raises(ValueError, match="bias holds no data"):
+        call(ops.router_gemm, zeros(3, 8), zeros(4, 8), bias=bias)
+
+
+@pytest.mark.parametrize("name", ["bias", "router_bias", "selection_bias", "shared_gate"])
+def test_layer_given_values_for_a_flag(name):
+    with pytest.raises(TypeError, match=f"^{name} must be True or False, got ndarray"):
+        MoELayer(8, 8, 4, 2, **{name: zeros(4)})
 
 
 @pytest.mark.gpu
@@ -174,6 +192,7 @@ EXPERTS = zeros(4, 8, 6), None, zeros(4, 6, 8), None
             r"mask must have shape \[B, S\]",
         ),
         ("moe", (zeros(1, 6, 8), GATE, *EXPERTS, "relu"), r"gate must have shape .* = \[1, 6, 4\]"),
+        ("moe", (zeros(1, 5, 8), GATE, *EXPERTS[:3], ROWS, "relu"), "bmm1_bias must have shape"),
     ],
 )
 def test_op_families(device, name, arguments, message):

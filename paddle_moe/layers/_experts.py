@@ -7,7 +7,7 @@ from paddle.nn import Layer
 
 from .. import ops
 from .._dtypes import DTypeLike, float_name
-from ..ops._options import GATED_ACTIVATIONS, MAX_EXPERTS, activation_code, positive_int
+from ..ops._options import GATED_ACTIVATIONS, MAX_EXPERTS, activation_code, flag, positive_int
 from ._parameters import new_bias, new_matrix
 
 
@@ -51,6 +51,7 @@ class Experts(_FeedForward):
         experts = positive_int("num_experts", num_experts, MAX_EXPERTS)
         super().__init__([experts], hidden_size, intermediate_size, activation, dtype)
         self.num_experts = experts
+        bias = flag("bias", bias)
         self.b_in = new_bias(self, [experts, self.w_in.shape[-1]]) if bias else None
         self.b_out = new_bias(self, [experts, self.hidden_size]) if bias else None
 
@@ -73,6 +74,7 @@ class SharedExpert(_FeedForward):
         gate: bool = False,
     ) -> None:
         super().__init__([], hidden_size, intermediate_size, activation, dtype)
+        gate = flag("gate", gate)
         self.gate = new_matrix(self, [1, self.hidden_size], self.hidden_size) if gate else None
 
     def forward(self, x: Tensor, *, add_to: Tensor | None = None) -> Tensor:

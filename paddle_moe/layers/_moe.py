@@ -10,7 +10,7 @@ from paddle.nn import Layer
 from .._dtypes import DTypeLike, float_name
 from ..checkpoints import read_layer
 from ..ops._call import call_op
-from ..ops._options import activation_code, positive_int
+from ..ops._options import activation_code, flag, positive_int
 from ._experts import Experts, SharedExpert
 from ._fill import fill_state
 from ._router import Router
@@ -60,7 +60,7 @@ class MoELayer(Layer):
         router_dtype = dtype if router_dtype is None else float_name(router_dtype, "router_dtype")
         if router_dtype not in (dtype, "float32"):
             raise ValueError(f"router_dtype must be float32 or {dtype}, got {router_dtype}")
-        if shared_gate and not shared_intermediate_size:
+        if flag("shared_gate", shared_gate) and not shared_intermediate_size:
             raise ValueError("shared_gate needs a shared expert: set shared_intermediate_size")
         self.router = Router(
             hidden_size,
@@ -73,7 +73,7 @@ class MoELayer(Layer):
             top_groups=top_groups,
             group_score=group_score,
             scale=scale,
-            bias=router_bias,
+            bias=flag("router_bias", router_bias),
             selection_bias=selection_bias,
         )
         self.experts = Experts(

@@ -8,7 +8,7 @@ from paddle.nn import Layer
 
 from .. import ops
 from .._dtypes import DTypeLike, float_name, to_tensor
-from ..ops._options import MAX_EXPERTS, positive_int, route_options
+from ..ops._options import MAX_EXPERTS, flag, positive_int, route_options
 from ._parameters import new_bias, new_matrix
 
 
@@ -50,7 +50,8 @@ class Router(Layer):
         self._check_options()
 
         self.weight = new_matrix(self, [self.num_experts, self.hidden_size], self.hidden_size)
-        self.bias = new_bias(self, [self.num_experts]) if bias else None
+        self.bias = new_bias(self, [self.num_experts]) if flag("bias", bias) else None
+        selection_bias = flag("selection_bias", selection_bias)
         zeros = to_tensor(np.zeros(self.num_experts, np.float32)) if selection_bias else None
         self.register_buffer("selection_bias", zeros)
 

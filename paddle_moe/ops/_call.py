@@ -45,8 +45,23 @@ def _declared_inputs(op: str) -> list[tuple[str, bool]]:
 def _check_tensors(op: str, inputs: Sequence[Any], eager: bool) -> None:
     kinds = paddle.Tensor if eager else (paddle.Tensor, paddle.static.Variable, paddle.pir.Value)
     for (name, optional), given in zip(_declared_inputs(op), inputs, strict=True):
-        if not (optional and given is None) and not isinstance(given, kinds):
+        if optional and given is None:
+            continue
+        if not isinstance(given, kinds):
             raise TypeError(f"{name} must be a paddle.Tensor, got {type(given).__name__}")
+        if optional and eager and not given._is_initialized():
+            _check_may_be_left_out(name, given, inputs)
+
+
+def _check_may_be_left_out(name: str, tensor: paddle.Tensor, inputs: Sequence[Any]) -> None:
+    """Paddle hands the op an optional input that holds no memory as if it were None."""
+    if 0 not in tensor.shape:
+        raise ValueError(
+            f"{name} holds no data: it was made under LazyGuard and never filled, or was freed"
+        )
+    others = (each for each in inputs if each is not None and each is not tensor)
+    if not any(0 in each.shape for each in others):
+        raise ValueError(f"{name} must be None or match the other inputs, got {list(tensor.shape)}")
 
 
 def _append_to_program(op: str, inputs: Sequence[Any], options: Sequence[Any]) -> list[Any]:

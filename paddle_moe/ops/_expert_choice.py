@@ -2,10 +2,20 @@
 
 from __future__ import annotations
 
+import re
+
 from paddle import Tensor
 
 from ._call import call_op, untraced
-from ._options import activation_code, check_act_type, int_in_range, positive_float
+from ._options import activation_code, check_act_type, flag, int_in_range, positive_float
+
+# What `moe` calls the arguments of `expert_choice`.
+_MOE_NAMES = {
+    "w_in": "bmm0_weight",
+    "b_in": "bmm0_bias",
+    "w_out": "bmm1_weight",
+    "b_out": "bmm1_bias",
+}
 
 
 @untraced
@@ -48,7 +58,7 @@ def expert_choice(
         raise ValueError("give capacity or capacity_factor, not both")
     given = -1 if capacity is None else int_in_range("capacity", capacity, 0)
     factor = 0.0 if capacity_factor is None else positive_float("capacity_factor", capacity_factor)
-    options = [activation_code(activation), int(bool(residual)), given]
+    options = [activation_code(activation), int(flag("residual", residual)), given]
     return call_op("expert_choice", [x, gate, w_in, w_out, b_in, b_out, mask], options, [factor])[0]
 
 
@@ -65,19 +75,13 @@ def moe(
     *,
     mask: Tensor | None = None,
 ) -> Tensor:
-    """Paddle 2.6's `fused_ec_moe`: `expert_choice` with the residual and "gelu" or "relu".
-
-    Errors call the weights and biases w_in, b_in, w_out and b_out.
-    """
-    return expert_choice(
-        x,
-        gate,
-        bmm0_weight,
-        bmm1_weight,
-        bmm0_bias,
-        bmm1_bias,
-        activation=check_act_type(act_type),
-        capacity=capacity,
-        mask=mask,
-        residual=True,
-    )
+    """Paddle 2.6's `fused_ec_moe`: `expert_choice` with the residual and "gelu" or "relu"."""
+    tensors = x, gate, bmm0_weight, bmm1_weight, bmm0_bias, bmm1_bias
+    activation = check_act_type(act_type)
+    try:
+        return expert_choice(
+            *tensors, activation=activation, capacity=capacity, mask=mask, residual=True
+        )
+    except (TypeError, ValueError) as error:
+        message = re.sub(r"\b[wb]_(in|out)\b", lambda name: _MOE_NAMES[name[0]], str(error))
+        raise type(error)(message) from None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from paddle import Tensor
 
 from ._call import call_op, untraced
-from ._options import activation_code
+from ._options import activation_code, flag
 
 
 @untraced
@@ -51,7 +51,7 @@ def grouped_gemm(
     `counts` may be on either device. Counts that are negative or sum past M raise ValueError,
     except when they and x are on the GPU: there they make the whole result NaN.
     """
-    options = [int(bool(trans_b)), activation_code(activation)]
+    options = [int(flag("trans_b", trans_b)), activation_code(activation)]
     return call_op("grouped_gemm", [x, w, counts, bias], options)[0]
 
 

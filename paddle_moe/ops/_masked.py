@@ -5,7 +5,7 @@ from __future__ import annotations
 from paddle import Tensor
 
 from ._call import call_op, untraced
-from ._options import MAX_EXPERTS, activation_code, int_in_range, positive_int
+from ._options import MAX_EXPERTS, activation_code, flag, int_in_range, positive_int
 
 
 @untraced
@@ -40,7 +40,7 @@ def masked_grouped_gemm(
 
     Spare rows are not read, and in the result they hold anything.
     """
-    options = [int(bool(trans_b)), activation_code(activation)]
+    options = [int(flag("trans_b", trans_b)), activation_code(activation)]
     return call_op("masked_grouped_gemm", [x, w, counts, bias], options)[0]
 
 

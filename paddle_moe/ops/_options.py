@@ -7,6 +7,8 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from ._call import untraced
 
 MAX_EXPERTS = 4096
@@ -19,7 +21,7 @@ GATED_ACTIVATIONS = _ACTIVATIONS[1:4]
 
 
 def _code(argument: str, value: Any, choices: Sequence[str | None]) -> int:
-    if value not in choices:
+    if not isinstance(value, (str, type(None))) or value not in choices:
         raise ValueError(f"{argument} must be one of {', '.join(map(str, choices))}; got {value!r}")
     return choices.index(value)
 
@@ -35,6 +37,14 @@ def check_act_type(act_type: str) -> str:
 
 def fp8_format_code(fp8_format: str | None) -> int:
     return _code("fp8_format", fp8_format, (None, "e4m3", "e5m2"))
+
+
+def flag(argument: str, value: Any) -> bool:
+    """Truthiness would let "false", or a tensor in the wrong position, pass."""
+    if not isinstance(value, (int, np.bool_, np.integer)) or value not in (0, 1):
+        came = repr(value) if isinstance(value, (str, int)) else type(value).__name__
+        raise TypeError(f"{argument} must be True or False, got {came}")
+    return bool(value)
 
 
 def int_in_range(argument: str, value: Any, least: int, most: int = _INT32_MAX) -> int:
@@ -76,7 +86,7 @@ def route_options(
     ints = [
         positive_int("top_k", top_k, MAX_CHOICES),
         _code("scoring", scoring, ("softmax", "sigmoid")),
-        int(bool(renormalize)),
+        int(flag("renormalize", renormalize)),
         positive_int("num_groups", num_groups, MAX_EXPERTS),
         positive_int("top_groups", top_groups, num_groups),
         _code("group_score", group_score, ("top2", "max")),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from paddle import Tensor
 
 from ._call import call_op, untraced
-from ._options import MAX_CHOICES, positive_int
+from ._options import MAX_CHOICES, flag, positive_int
 
 
 @untraced
@@ -46,4 +46,4 @@ def moe_gather(
     `normalize_scores` divides by the sum of those slots' scores, if it is positive.
     """
     inputs = [moe_output, scores, mapped_slots]
-    return call_op("moe_gather", inputs, [int(bool(normalize_scores))])[0]
+    return call_op("moe_gather", inputs, [int(flag("normalize_scores", normalize_scores))])[0]
