@@ -4,6 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from support import assert_same_bits
 from tiny_checkpoints import (
     HIDDEN,
     INDEX,
@@ -29,8 +30,7 @@ def state_of(layer):
 def assert_same_state(actual, expected):
     assert actual.keys() == expected.keys()
     for name, array in expected.items():
-        assert (actual[name].dtype, actual[name].shape) == (array.dtype, array.shape), name
-        assert actual[name].tobytes() == array.tobytes(), name
+        assert_same_bits(actual[name], array)
 
 
 def tokens(dtype="float32"):

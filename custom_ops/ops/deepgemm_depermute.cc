@@ -9,10 +9,9 @@ std::vector<Tensor> forward(const Tensor& x, const Tensor& positions, const Tens
   const char* positions_name = "permute_indices_per_token";
   const Device device("ffn_out", x);
   const Floats rows{address(x), row_dtype("ffn_out", x)};
-  if (x.shape().size() != 3) refuse("ffn_out must have shape [E, M, H], got ", text(x.shape()));
-  check_matrix("ffn_out", x);
+  check_rank("ffn_out", x, 3, "[E, M, H]");
   check_range("the number of experts", x.shape()[0], 1, kMaxExperts);
-  check_rank_2("topk_idx", expert_ids, "[T, K]");
+  check_rank("topk_idx", expert_ids, 2, "[T, K]");
   const auto [tokens, top_k] = check_pair_integers(device, "topk_idx", expert_ids, kAnyTokens);
   check_pair_integers(device, positions_name, positions, tokens);
   check_shape(positions_name, positions, expert_ids.shape(), "[T, K]");

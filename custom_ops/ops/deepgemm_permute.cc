@@ -11,7 +11,7 @@ std::vector<Tensor> forward(const Tensor& x, const Tensor& expert_ids, const Int
   const int experts = option(ints, 0, 1), capacity = option(ints, 1, 1);
   const Device device("x", x);
   const Floats source = copied_rows("x", x);
-  const auto [tokens, width] = check_rank_2("x", x, "[T, H]");
+  const auto [tokens, width] = check_rank("x", x, 2, "[T, H]");
   check_range("num_experts", experts, 1, kMaxExperts);
   check_range("max_tokens_per_expert", capacity, 0, INT32_MAX / experts);
   check_pair_integers(device, "topk_idx", expert_ids, tokens);

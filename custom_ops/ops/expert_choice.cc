@@ -23,8 +23,7 @@ std::vector<Tensor> forward(const Tensor& x, const Tensor& gate, const Tensor& w
                             const IntOptions& ints, const FloatOptions& reals) {
   const Device device("x", x);
   check_floats("x", x);
-  if (x.shape().size() != 3) refuse("x must have shape [B, S, H], got ", text(x.shape()));
-  check_matrix("x", x);
+  check_rank("x", x, 3, "[B, S, H]");
   const FeedForward experts{w_in, w_out, b_in, b_out, activation_option(ints, 0)};
   check_shape("gate", gate, with_last(x.shape(), experts.check_stacked(device, x)), "[B, S, E]");
   ExpertChoiceParams choice = expert_choice_of(device, gate, mask);

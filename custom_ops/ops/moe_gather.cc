@@ -9,8 +9,8 @@ std::vector<Tensor> forward(const Tensor& x, const Tensor& scores, const Tensor&
                             const IntOptions& ints, const FloatOptions&) {
   const Device device("moe_output", x);
   const Floats rows{address(x), row_dtype("moe_output", x)};
-  const int row_count = check_rank_2("moe_output", x, "[R, H]").rows;
-  check_rank_2("mapped_slots", slots, "[T, K]");
+  const int row_count = check_rank("moe_output", x, 2, "[R, H]").rows;
+  check_rank("mapped_slots", slots, 2, "[T, K]");
   const auto [tokens, top_k] = check_pair_integers(device, "mapped_slots", slots, kAnyTokens);
   check_pair_weights(device, "scores", scores, slots.shape());
   const RowMap map{integers(slots), tokens, top_k, row_count};

@@ -10,7 +10,7 @@ std::vector<Tensor> forward(const Tensor& x, const Tensor& counts, const Tensor&
                             const Tensor& offsets, const IntOptions&, const FloatOptions&) {
   const Device device("activations", x);
   const Floats source = copied_rows("activations", x);
-  const auto [tokens, width] = check_rank_2("activations", x, "[T, H]");
+  const auto [tokens, width] = check_rank("activations", x, 2, "[T, H]");
   device.check_here("expert_counts", counts);
   check_integers("expert_counts", counts);
   check_weight_rank("expert_counts", counts, 1, "[E]");

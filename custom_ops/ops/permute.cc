@@ -15,7 +15,7 @@ std::vector<Tensor> forward(const Tensor& x, const Tensor& indices, const IntOpt
                             const FloatOptions&) {
   const Device device("input_act", x);
   SpreadParams copy{copied_rows("input_act", x)};
-  const auto [tokens, width] = check_rank_2("input_act", x, "[T, H]");
+  const auto [tokens, width] = check_rank("input_act", x, 2, "[T, H]");
   device.check_here("indices", indices);
   check_integers("indices", indices);
   const int64_t top_k = choices(indices.shape());

@@ -17,11 +17,11 @@ struct Call {
        const IntOptions& ints)
       : device("input_act", x),
         rows{address(x), row_dtype("input_act", x, Fp8Format(option(ints, 0, 0)))} {
-    const int row_count = check_rank_2("input_act", x, "[R, H]").rows;
+    const int row_count = check_rank("input_act", x, 2, "[R, H]").rows;
     device.check_here("row_id_map", row_id_map);
     check_integers("row_id_map", row_id_map);
     const int64_t top_k =
-        probs ? check_rank_2("probs", *probs, "[T, K]").width : option(ints, 1, 1);
+        probs ? check_rank("probs", *probs, 2, "[T, K]").width : option(ints, 1, 1);
     check_range(probs ? "K, the last axis of probs," : "top_k", top_k, 1, kMaxChoices);
     const int64_t tokens = probs ? probs->shape()[0] : ceil_div(row_id_map.numel(), top_k);
     check_pairs(tokens, top_k);

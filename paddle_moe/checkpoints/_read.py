@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import numbers
 import os
 from typing import Any
 
 from numpy import ndarray
 
+from ..ops._options import any_int, int_in_range
 from ._assemble import assemble
 from ._config import Config
 from ._families import Family, find_family
@@ -25,8 +25,7 @@ def read_layer(
     revision: str | None = None,
 ) -> tuple[dict[str, Any], dict[str, ndarray]]:
     """Returns `MoELayer`'s arguments, and its arrays by state-dict name."""
-    if isinstance(layer_index, bool) or not isinstance(layer_index, numbers.Integral):
-        raise TypeError(f"layer_index must be an int, got {type(layer_index).__name__}")
+    layer_index = any_int("layer_index", layer_index)
     files = open_files(folder_or_hub_name, revision)
     config = Config(files.fetch("config.json"))
     family = find_family(config)
@@ -52,8 +51,7 @@ def read_layer(
 
 def _check_layer_index(index: int, family: Family, config: Config) -> None:
     count = config.integer("num_hidden_layers")
-    if not 0 <= index < count:
-        raise ValueError(f"layer_index must be from 0 to {count - 1}, got {index}")
+    int_in_range("layer_index", index, 0, count - 1)
     sparse = family.moe_layers(config, range(count))
     if index not in sparse:
         raise ValueError(f"layer {index} is dense; the MoE layers are: {_as_runs(sparse)}")

@@ -47,10 +47,14 @@ def flag(argument: str, value: Any) -> bool:
     return bool(value)
 
 
-def int_in_range(argument: str, value: Any, least: int, most: int = _INT32_MAX) -> int:
+def any_int(argument: str, value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
         raise TypeError(f"{argument} must be an int, got {type(value).__name__}")
-    if not least <= int(value) <= most:
+    return int(value)
+
+
+def int_in_range(argument: str, value: Any, least: int, most: int = _INT32_MAX) -> int:
+    if not least <= any_int(argument, value) <= most:
         raise ValueError(f"{argument} must be from {least} to {most}, got {value}")
     return int(value)
 

@@ -97,6 +97,14 @@ inline Matrix check_matrix(const char* name, const Tensor& tensor) {
   return {static_cast<int>(rows), static_cast<int>(shape.back())};
 }
 
+// The same, for a tensor that must have `rank` axes.
+inline Matrix check_rank(const char* name, const Tensor& tensor, size_t rank, const char* layout) {
+  if (tensor.shape().size() != rank) {
+    refuse(name, " must have shape ", layout, ", got ", text(tensor.shape()));
+  }
+  return check_matrix(name, tensor);
+}
+
 // Shape inference lets a wrong rank pass: the op refuses it when it runs.
 inline int64_t axis(const Shape& shape, size_t index) {
   return index < shape.size() ? shape[index] : -1;

@@ -11,9 +11,8 @@ inline ExpertChoiceParams expert_choice_of(const Device& device, const Tensor& g
                                            const OptionalTensor& mask) {
   device.check_here("gate", gate);
   check_floats("gate", gate);
+  const auto [tokens, experts] = check_rank("gate", gate, 3, "[B, S, E]");
   const Shape shape = gate.shape();
-  if (shape.size() != 3) refuse("gate must have shape [B, S, E], got ", text(shape));
-  const auto [tokens, experts] = check_matrix("gate", gate);
   check_range("the number of experts", experts, 1, kMaxExperts);
   check_pairs(std::max<int64_t>({tokens, shape[0], shape[1]}), experts);
   check_mask(device, mask, tokens);

@@ -34,10 +34,7 @@ inline Tensor run_grouped_gemm(const Tensor& x, const Tensor& w, const Tensor& g
   const Activation activation = activation_option(ints, 1);
   const Device device("x", x);
   check_floats("x", x);
-  const char* x_layout = masked ? "[E, M, P]" : "[M, P]";
-  if (x.shape().size() != (masked ? 3 : 2))
-    refuse("x must have shape ", x_layout, ", got ", text(x.shape()));
-  const auto [rows, depth] = check_matrix("x", x);
+  const auto [rows, depth] = check_rank("x", x, masked ? 3 : 2, masked ? "[E, M, P]" : "[M, P]");
   const char* w_layout = trans_b ? "[E, N, P]" : "[E, P, N]";
   check_like_x(device, "w", w, x);
   check_weight_rank("w", w, 3, w_layout);

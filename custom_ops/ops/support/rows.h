@@ -27,12 +27,6 @@ inline Floats copied_rows(const char* name, const Tensor& rows) {
       row_dtype(name, rows, rows.dtype() == DataType::UINT8 ? Fp8Format::kE4m3 : Fp8Format::kNone)};
 }
 
-inline Matrix check_rank_2(const char* name, const Tensor& tensor, const char* layout) {
-  if (tensor.shape().size() != 2)
-    refuse(name, " must have shape ", layout, ", got ", text(tensor.shape()));
-  return check_matrix(name, tensor);
-}
-
 // Copies each row of x [T,H] to its pairs' rows in a new tensor of `shape`.
 inline Tensor spread_rows(const Device& device, const Tensor& x, SpreadParams params,
                           const Shape& shape) {
