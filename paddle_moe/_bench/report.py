@@ -12,7 +12,7 @@ class Ceilings(NamedTuple):
     copy_tb_per_s: float  # bytes read plus bytes written
 
 
-# Measured rates, not the data sheets'.
+# Attainable rates, not the data sheets'. The benchmark does not measure them.
 CEILINGS = {
     "NVIDIA H100 80GB HBM3": Ceilings(799, 3.09, 3.03),
     "NVIDIA H200": Ceilings(799, 4.59, 4.27),
