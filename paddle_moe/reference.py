@@ -11,6 +11,8 @@ from fractions import Fraction
 import numpy as np
 from numpy import ndarray
 
+from ._reference_balance import *  # noqa: F403
+
 _erf = np.vectorize(math.erf, otypes=[np.float64])
 
 
