@@ -17,6 +17,7 @@ from . import ops
 from ._library import load_ops
 from .build import BuildError
 from .layers import ExpertChoiceLayer, Experts, FusedEcMoe, MoELayer, Router, SharedExpert
+from .layers._balance import update_selection_bias
 
 __version__ = "0.1.0"
 __all__ = [
@@ -29,4 +30,5 @@ __all__ = [
     "SharedExpert",
     "load_ops",
     "ops",
+    "update_selection_bias",
 ]

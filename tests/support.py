@@ -150,6 +150,8 @@ class Graph:
             tensor.copy_(to_tensor(array), True)
         self.graph.replay()
         paddle.device.synchronize()
+        if isinstance(self.output, list):
+            return [to_numpy(each) for each in self.output]
         return to_numpy(self.output)
 
     def __enter__(self):

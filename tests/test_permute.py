@@ -137,3 +137,14 @@ def test_theirs_needs_rows_that_fill_16_bytes(device, random, dtype, width):
         unpermute_gradients(rows, row_id_map, X_WEIGHTS, dy), expected, strict=True
     ):
         assert_rows_close(actual, exact)
+
+
+@pytest.mark.parametrize(("tokens", "top_k"), [(2500, 1), (1100, 3)])
+def test_rows_of_many_megabytes_with_dropped_ids(device, random, tokens, top_k):
+    """Large enough for the GPU to prefetch in bursts and to share a row between blocks."""
+    x = normal(random, "float16", tokens, 4104)
+    indices = random.integers(-1, 700, (tokens, top_k))
+    rows, row_id_map = call(ops.permute, x, indices)
+    expected_rows, expected_map = reference.permute(x, indices)
+    assert np.array_equal(row_id_map, expected_map)
+    assert np.array_equal(rows, expected_rows)

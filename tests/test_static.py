@@ -33,7 +33,7 @@ def layer_with_everything(random):
     options = {"bias": True, "selection_bias": True, "shared_gate": True}
     layer = MoELayer(64, 24, 6, 2, shared_intermediate_size=16, **options)
     randomize(layer, random)
-    layer.eval()  # a training graph would need gradients
+    layer.eval()
     return layer
 
 

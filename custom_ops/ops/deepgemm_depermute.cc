@@ -4,10 +4,9 @@
 
 namespace paddle_moe::deepgemm_depermute {
 
-std::vector<Tensor> forward(const Tensor& x, const Tensor& positions, const Tensor& expert_ids,
-                            const Tensor& weights, const IntOptions&, const FloatOptions&) {
+RowSum checked(const Device& device, const Tensor& x, const Tensor& positions,
+               const Tensor& expert_ids, const Tensor& weights) {
   const char* positions_name = "permute_indices_per_token";
-  const Device device("ffn_out", x);
   const Floats rows{address(x), row_dtype("ffn_out", x)};
   check_rank("ffn_out", x, 3, "[E, M, H]");
   check_range("the number of experts", x.shape()[0], 1, kMaxExperts);
@@ -19,8 +18,20 @@ std::vector<Tensor> forward(const Tensor& x, const Tensor& positions, const Tens
   const int experts = x.shape()[0], capacity = x.shape()[1];
   const RowMap map{integers(positions),  tokens, top_k, capacity, false,
                    integers(expert_ids), experts};
-  check_positions(positions_name, map, positions, expert_ids);
-  return {sum_rows(device, x, {rows, map, floats(weights)})};
+  return {x, {rows, map, floats(weights)}, positions_name, positions, expert_ids};
+}
+
+std::vector<Tensor> forward(const Tensor& x, const Tensor& positions, const Tensor& expert_ids,
+                            const Tensor& weights, const IntOptions&, const FloatOptions&) {
+  const Device device("ffn_out", x);
+  return {checked(device, x, positions, expert_ids, weights).forward(device)};
+}
+
+std::vector<Tensor> backward(const Tensor& x, const Tensor& positions, const Tensor& expert_ids,
+                             const Tensor& weights, const Tensor& dy, const IntOptions&,
+                             const FloatOptions&) {
+  const Device device("ffn_out", x);
+  return checked(device, x, positions, expert_ids, weights).backward(device, dy, weights);
 }
 
 std::vector<Shape> infer_shapes(const Shape& x, const Shape&, const Shape& expert_ids,
@@ -38,3 +49,6 @@ std::vector<DataType> infer_dtypes(const DataType& x, const DataType&, const Dat
 PADDLE_MOE_OP(deepgemm_depermute)
     .Inputs({"ffn_out", "permute_indices_per_token", "topk_idx", "topk_weights"})
     .Outputs({"y"});
+PADDLE_MOE_GRAD_OP(deepgemm_depermute)
+    .Inputs({"ffn_out", "permute_indices_per_token", "topk_idx", "topk_weights", paddle::Grad("y")})
+    .Outputs({paddle::Grad("ffn_out"), paddle::Grad("topk_weights")});

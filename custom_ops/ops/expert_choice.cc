@@ -4,38 +4,50 @@
 // float options: capacity factor, for a capacity of ⌈factor · S / E⌉ (0: S / 16, rounded down)
 #include "ops/support/expert_choice.h"
 
-#include "ops/support/experts.h"
-#include "ops/support/register.h"
+#include "ops/support/experts_grad.h"
 
 namespace paddle_moe::expert_choice {
 
 int capacity(int length, int experts, const IntOptions& ints, const FloatOptions& reals) {
   if (const int given = option(ints, 2, -1); given >= 0) return lesser(given, length);
   const double factor = option(reals, 0, 0.f);
-  if (!(factor > 0)) return length / 16;
-  // The factor was rounded to float32, which must not turn 1.1 · 100 / 10 into 12.
-  return lesser<double>(std::ceil(factor * length / experts * (1 - 0x1p-23)), length);
+  return factor > 0 ? capacity_of(factor, length, experts) : length / 16;
+}
+
+// The selection as the choices of fused_experts.
+struct Routing {
+  Choices choices;
+  RowLimits limits;
+
+  Routing(const Device& device, const Tensor& gate, const OptionalTensor& mask,
+          const IntOptions& ints, const FloatOptions& reals) {
+    ExpertChoiceParams choice = expert_choice_of(device, gate, mask);
+    choice.capacity = capacity(choice.length, choice.experts, ints, reals);
+    choices.expert_ids = device.empty(gate.shape(), DataType::INT32);
+    choice.expert_ids = int32s(choices.expert_ids);
+    choices.weights = choose_tokens(device, choice);
+    limits.most_rows = choice.sequences * choice.experts * choice.capacity;
+  }
+};
+
+Tensor run(const Tensor& x, const Tensor& gate, const Tensor& w_in, const Tensor& w_out,
+           const OptionalTensor& b_in, const OptionalTensor& b_out, const OptionalTensor& mask,
+           const IntOptions& ints, const FloatOptions& reals, Tensor* kept) {
+  const Device device("x", x);
+  check_floats("x", x);
+  check_rank("x", x, 3, "[B, S, H]");
+  const FeedForward experts{w_in, w_out, b_in, b_out, activation_option(ints, 0)};
+  check_shape("gate", gate, with_last(x.shape(), experts.check_stacked(device, x)), "[B, S, E]");
+  const Routing routing(device, gate, mask, ints, reals);
+  const Addend residual{option(ints, 1, 0) ? x : Tensor()};
+  return run_experts(device, x, routing.choices, experts, routing.limits, residual, kept);
 }
 
 std::vector<Tensor> forward(const Tensor& x, const Tensor& gate, const Tensor& w_in,
                             const Tensor& w_out, const OptionalTensor& b_in,
                             const OptionalTensor& b_out, const OptionalTensor& mask,
                             const IntOptions& ints, const FloatOptions& reals) {
-  const Device device("x", x);
-  check_floats("x", x);
-  check_rank("x", x, 3, "[B, S, H]");
-  const FeedForward experts{w_in, w_out, b_in, b_out, activation_option(ints, 0)};
-  check_shape("gate", gate, with_last(x.shape(), experts.check_stacked(device, x)), "[B, S, E]");
-  ExpertChoiceParams choice = expert_choice_of(device, gate, mask);
-  choice.capacity = capacity(choice.length, choice.experts, ints, reals);
-  const Addend residual{option(ints, 1, 0) ? x : Tensor()};
-  if (x.numel() == 0 || choice.capacity == 0) return {combine(device, x, {}, residual)};
-
-  const Tensor expert_ids = device.empty(gate.shape(), DataType::INT32);
-  choice.expert_ids = int32s(expert_ids);
-  const Choices choices{choose_tokens(device, choice), expert_ids};
-  return {run_experts(device, x, choices, experts, residual,
-                      choice.sequences * choice.experts * choice.capacity)};
+  return {run(x, gate, w_in, w_out, b_in, b_out, mask, ints, reals, nullptr)};
 }
 
 std::vector<Shape> infer_shapes(const Shape& x, const Shape&, const Shape&, const Shape&,
@@ -51,7 +63,71 @@ std::vector<DataType> infer_dtypes(const DataType& x, const DataType&, const Dat
 
 }  // namespace paddle_moe::expert_choice
 
+namespace paddle_moe::trainable_expert_choice {
+
+enum Input { kX, kGate, kWIn, kWOut, kBIn, kBOut, kMask };
+
+std::vector<Tensor> forward(const Tensor& x, const Tensor& gate, const Tensor& w_in,
+                            const Tensor& w_out, const Tensor& b_in, const Tensor& b_out,
+                            const Tensor& mask, const IntOptions& ints, const FloatOptions& reals) {
+  const Training training(ints);
+  Tensor z;
+  const Tensor y = expert_choice::run(x, gate, w_in, w_out, training.given(kBIn, b_in),
+                                      training.given(kBOut, b_out), training.given(kMask, mask),
+                                      training.own, reals, training.keep_in(&z));
+  return {y, or_one_row(z, x, w_in)};
+}
+
+// It selects again, rather than keep two tensors as large as the gate.
+std::vector<Tensor> backward(const Tensor& x, const Tensor& gate, const Tensor& w_in,
+                             const Tensor& w_out, const Tensor& b_in, const Tensor& b_out,
+                             const Tensor& mask, const Tensor& z, const Tensor& dy,
+                             const IntOptions& ints, const FloatOptions& reals) {
+  const Training training(ints);
+  const Device device("x", x);
+  check_gradient(device, dy, x.shape(), x.dtype());
+  const expert_choice::Routing routing(device, gate, training.given(kMask, mask), training.own,
+                                       reals);
+  const OptionalTensor first = training.given(kBIn, b_in), second = training.given(kBOut, b_out);
+  RoutedBackward routed(device, x, dy, routing.choices,
+                        {w_in, w_out, first, second, activation_option(training.own, 0)},
+                        training.kept(z), routing.limits,
+                        {training.wants(kX), training.wants(kGate), training.wants(kWIn),
+                         training.wants(kWOut), training.wants(kBIn), training.wants(kBOut)});
+  routed.finish(option(training.own, 1, 0) ? dy : Tensor());
+  const ExpertGradients& d = routed.grads;
+  const Tensor dgate = training.wants(kGate)
+                           ? logits_gradient(device, gate, routing.choices.expert_ids, d.weights,
+                                             kPlainSoftmax, gate.dtype())
+                           : Tensor();
+  return or_stand_ins(device, {{d.x, x},
+                               {dgate, gate},
+                               {d.w_in, w_in},
+                               {d.w_out, w_out},
+                               {d.b_in, b_in},
+                               {d.b_out, b_out}});
+}
+
+std::vector<Shape> infer_shapes(const Shape& x, const Shape&, const Shape& w_in, const Shape&,
+                                const Shape&, const Shape&, const Shape&) {
+  return {x, kept_shape(w_in)};
+}
+
+std::vector<DataType> infer_dtypes(const DataType& x, const DataType&, const DataType&,
+                                   const DataType&, const DataType&, const DataType&,
+                                   const DataType&) {
+  return {x, x};
+}
+
+}  // namespace paddle_moe::trainable_expert_choice
+
 PADDLE_MOE_OP(expert_choice)
     .Inputs({"x", "gate", "w_in", "w_out", paddle::Optional("b_in"), paddle::Optional("b_out"),
              paddle::Optional("mask")})
     .Outputs({"y"});
+PADDLE_MOE_OP(trainable_expert_choice)
+    .Inputs({"x", "gate", "w_in", "w_out", "b_in", "b_out", "mask"})
+    .Outputs({"y", "z"});
+PADDLE_MOE_GRAD_OP(trainable_expert_choice)
+    .Inputs({"x", "gate", "w_in", "w_out", "b_in", "b_out", "mask", "z", paddle::Grad("y")})
+    .Outputs(paddle_moe::gradients_of({"x", "gate", "w_in", "w_out", "b_in", "b_out"}));

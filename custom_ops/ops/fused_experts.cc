@@ -1,15 +1,14 @@
 // x [..., H], expert_ids and weights [..., K], w_in [E,H,2I] or [E,H,I], w_out [E,I,H],
 // b_in and b_out [E,N] or [E,1,N] → y like x.
-// int options: activation
-#include "ops/support/experts.h"
-#include "ops/support/register.h"
+// int options:   activation
+// float options: capacity factor (0: drop nothing)
+#include "ops/support/experts_grad.h"
 
 namespace paddle_moe::fused_experts {
 
-std::vector<Tensor> forward(const Tensor& x, const Tensor& expert_ids, const Tensor& weights,
-                            const Tensor& w_in, const Tensor& w_out, const OptionalTensor& b_in,
-                            const OptionalTensor& b_out, const IntOptions& ints,
-                            const FloatOptions&) {
+Tensor run(const Tensor& x, const Tensor& expert_ids, const Tensor& weights, const Tensor& w_in,
+           const Tensor& w_out, const OptionalTensor& b_in, const OptionalTensor& b_out,
+           const IntOptions& ints, const FloatOptions& reals, Tensor* kept) {
   const Device device("x", x);
   check_floats("x", x);
   const int tokens = check_matrix("x", x).rows;
@@ -17,7 +16,14 @@ std::vector<Tensor> forward(const Tensor& x, const Tensor& expert_ids, const Ten
   const int num_experts = experts.check_stacked(device, x);
   check_pair_integers(device, "expert_ids", expert_ids, tokens, lesser(num_experts, kMaxChoices));
   check_pair_weights(device, "weights", weights, expert_ids.shape());
-  return {run_experts(device, x, {weights, expert_ids}, experts)};
+  return run_experts(device, x, {weights, expert_ids}, experts, {option(reals, 0, 0.f)}, {}, kept);
+}
+
+std::vector<Tensor> forward(const Tensor& x, const Tensor& expert_ids, const Tensor& weights,
+                            const Tensor& w_in, const Tensor& w_out, const OptionalTensor& b_in,
+                            const OptionalTensor& b_out, const IntOptions& ints,
+                            const FloatOptions& reals) {
+  return {run(x, expert_ids, weights, w_in, w_out, b_in, b_out, ints, reals, nullptr)};
 }
 
 std::vector<Shape> infer_shapes(const Shape& x, const Shape&, const Shape&, const Shape&,
@@ -33,7 +39,66 @@ std::vector<DataType> infer_dtypes(const DataType& x, const DataType&, const Dat
 
 }  // namespace paddle_moe::fused_experts
 
+namespace paddle_moe::trainable_fused_experts {
+
+enum Input { kX, kExpertIds, kWeights, kWIn, kWOut, kBIn, kBOut };
+
+std::vector<Tensor> forward(const Tensor& x, const Tensor& expert_ids, const Tensor& weights,
+                            const Tensor& w_in, const Tensor& w_out, const Tensor& b_in,
+                            const Tensor& b_out, const IntOptions& ints,
+                            const FloatOptions& reals) {
+  const Training training(ints);
+  Tensor z;
+  const Tensor y =
+      fused_experts::run(x, expert_ids, weights, w_in, w_out, training.given(kBIn, b_in),
+                         training.given(kBOut, b_out), training.own, reals, training.keep_in(&z));
+  return {y, or_one_row(z, x, w_in)};
+}
+
+std::vector<Tensor> backward(const Tensor& x, const Tensor& expert_ids, const Tensor& weights,
+                             const Tensor& w_in, const Tensor& w_out, const Tensor& b_in,
+                             const Tensor& b_out, const Tensor& z, const Tensor& dy,
+                             const IntOptions& ints, const FloatOptions& reals) {
+  const Training training(ints);
+  const Device device("x", x);
+  check_gradient(device, dy, x.shape(), x.dtype());
+  const OptionalTensor first = training.given(kBIn, b_in), second = training.given(kBOut, b_out);
+  RoutedBackward routed(device, x, dy, {weights, expert_ids},
+                        {w_in, w_out, first, second, activation_option(training.own, 0)},
+                        training.kept(z), {option(reals, 0, 0.f)},
+                        {training.wants(kX), training.wants(kWeights), training.wants(kWIn),
+                         training.wants(kWOut), training.wants(kBIn), training.wants(kBOut)});
+  routed.finish();
+  const ExpertGradients& d = routed.grads;
+  return or_stand_ins(device, {{d.x, x},
+                               {d.weights, weights},
+                               {d.w_in, w_in},
+                               {d.w_out, w_out},
+                               {d.b_in, b_in},
+                               {d.b_out, b_out}});
+}
+
+std::vector<Shape> infer_shapes(const Shape& x, const Shape&, const Shape&, const Shape& w_in,
+                                const Shape&, const Shape&, const Shape&) {
+  return {x, kept_shape(w_in)};
+}
+
+std::vector<DataType> infer_dtypes(const DataType& x, const DataType&, const DataType&,
+                                   const DataType&, const DataType&, const DataType&,
+                                   const DataType&) {
+  return {x, x};
+}
+
+}  // namespace paddle_moe::trainable_fused_experts
+
 PADDLE_MOE_OP(fused_experts)
     .Inputs({"x", "expert_ids", "weights", "w_in", "w_out", paddle::Optional("b_in"),
              paddle::Optional("b_out")})
     .Outputs({"y"});
+PADDLE_MOE_OP(trainable_fused_experts)
+    .Inputs({"x", "expert_ids", "weights", "w_in", "w_out", "b_in", "b_out"})
+    .Outputs({"y", "z"});
+PADDLE_MOE_GRAD_OP(trainable_fused_experts)
+    .Inputs({"x", "expert_ids", "weights", "w_in", "w_out", "b_in", "b_out", "z",
+             paddle::Grad("y")})
+    .Outputs(paddle_moe::gradients_of({"x", "weights", "w_in", "w_out", "b_in", "b_out"}));

@@ -31,6 +31,15 @@ std::vector<Tensor> forward(const Tensor& x, const Tensor& counts, const Tensor&
   return {rows, ends, slots};
 }
 
+std::vector<Tensor> backward(const Tensor& slots, const Tensor& dy, const IntOptions&,
+                             const FloatOptions&) {
+  const char* name = "the gradient of moe_input";
+  const Device device(name, dy);
+  const auto [tokens, top_k] = check_matrix("mapped_slots", slots);
+  const RowMap map{integers(slots), tokens, top_k, check_matrix(name, dy).rows};
+  return {sum_rows(device, dy, {{address(dy), row_dtype(name, dy)}, map})};
+}
+
 std::vector<Shape> infer_shapes(const Shape& x, const Shape& counts, const Shape& assignments,
                                 const Shape&) {
   return {{product(axis(x, 0), axis(assignments, assignments.size() - 1)), axis(x, 1)},
@@ -43,8 +52,19 @@ std::vector<DataType> infer_dtypes(const DataType& x, const DataType&, const Dat
   return {x, DataType::INT64, DataType::INT32};
 }
 
+std::vector<Shape> infer_grad_shapes(const Shape& slots, const Shape& dy) {
+  return {{leading_size(slots), axis(dy, 1)}};
+}
+
+std::vector<DataType> infer_grad_dtypes(const DataType&, const DataType& dy) { return {dy}; }
+
 }  // namespace paddle_moe::moe_scatter
 
 PADDLE_MOE_OP(moe_scatter)
     .Inputs({"activations", "expert_counts", "assignments", "offsets"})
     .Outputs({"moe_input", "expert_cumsum", "mapped_slots"});
+PADDLE_MOE_GRAD_OP(moe_scatter)
+    .Inputs({"mapped_slots", paddle::Grad("moe_input")})
+    .Outputs({paddle::Grad("activations")})
+    .SetInferShapeFn(PD_INFER_SHAPE(paddle_moe::moe_scatter::infer_grad_shapes))
+    .SetInferDtypeFn(PD_INFER_DTYPE(paddle_moe::moe_scatter::infer_grad_dtypes));

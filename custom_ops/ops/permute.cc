@@ -30,12 +30,8 @@ std::vector<Tensor> forward(const Tensor& x, const Tensor& indices, const IntOpt
   plan.positions = int32s(map);
   plan.choice_major = true;
   plan.limit = out_rows(plan.pairs, ints);
-  const Tensor storage =
-      allocate(device, {{&plan.row_pairs, plan.limit}, {&plan.scratch, plan.scratch_size()}});
-  device.launch(plan);
   copy.map = {integers(map), tokens, plan.top_k, plan.limit, true};
-  copy.row_pairs = plan.row_pairs;
-  return {spread_rows(device, x, copy, {plan.limit, width}), map};
+  return {sort_rows(device, x, {plan, copy}, {plan.limit, width}), map};
 }
 
 std::vector<Tensor> backward(const Tensor& indices, const Tensor& map, const Tensor& dy,

@@ -1,7 +1,6 @@
-// logits [..., E], selection_bias [E], mask [...] → weights float32, expert_ids int32, both [...,
-// K]. Options: see route_options().
-#include "ops/support/register.h"
-#include "ops/support/routing.h"
+// logits [..., E], selection_bias [E], mask [...]
+// → weights float32 and expert_ids int32 [..., K]. Options: see route_options().
+#include "ops/support/routing_grad.h"
 
 namespace paddle_moe::route {
 
@@ -12,6 +11,11 @@ std::vector<Tensor> forward(const Tensor& logits, const OptionalTensor& selectio
   const Selection selection{route_options(ints, reals), selection_bias, mask};
   const Choices choices = selection.check_and_run(device, logits);
   return {choices.weights, choices.expert_ids};
+}
+
+std::vector<Tensor> backward(const Tensor& logits, const Tensor& expert_ids, const Tensor& dweights,
+                             const IntOptions& ints, const FloatOptions& reals) {
+  return {selection_gradient(logits, expert_ids, dweights, route_options(ints, reals))};
 }
 
 std::vector<Shape> infer_shapes(const Shape& logits, const OptionalShape&, const OptionalShape&,
@@ -30,3 +34,6 @@ std::vector<DataType> infer_dtypes(const DataType&, const OptionalDataType&,
 PADDLE_MOE_OP(route)
     .Inputs({"logits", paddle::Optional("selection_bias"), paddle::Optional("mask")})
     .Outputs({"weights", "expert_ids"});
+PADDLE_MOE_GRAD_OP(route)
+    .Inputs({"logits", "expert_ids", paddle::Grad("weights")})
+    .Outputs({paddle::Grad("logits")});

@@ -1,7 +1,6 @@
 // logits [T,E], mask [T] → expert_counts int32 [E]; scores float32, assignments and offsets int32
 // [T,K]. Options: see route_options().
-#include "ops/support/register.h"
-#include "ops/support/routing.h"
+#include "ops/support/routing_grad.h"
 
 namespace paddle_moe::top_k_gating {
 
@@ -21,6 +20,11 @@ std::vector<Tensor> forward(const Tensor& logits, const OptionalTensor& mask,
   return {counts, choices.weights, choices.expert_ids, offsets};
 }
 
+std::vector<Tensor> backward(const Tensor& logits, const Tensor& assignments, const Tensor& dscores,
+                             const IntOptions& ints, const FloatOptions& reals) {
+  return {selection_gradient(logits, assignments, dscores, route_options(ints, reals))};
+}
+
 std::vector<Shape> infer_shapes(const Shape& logits, const OptionalShape&, const IntOptions& ints,
                                 const FloatOptions& reals) {
   const Shape pairs = with_last(logits, route_options(ints, reals).top_k);
@@ -36,3 +40,6 @@ std::vector<DataType> infer_dtypes(const DataType&, const OptionalDataType&) {
 PADDLE_MOE_OP(top_k_gating)
     .Inputs({"logits", paddle::Optional("mask")})
     .Outputs({"expert_counts", "scores", "assignments", "offsets"});
+PADDLE_MOE_GRAD_OP(top_k_gating)
+    .Inputs({"logits", "assignments", paddle::Grad("scores")})
+    .Outputs({paddle::Grad("logits")});

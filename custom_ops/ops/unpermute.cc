@@ -7,61 +7,33 @@
 
 namespace paddle_moe::unpermute {
 
-// One call's checked arguments.
-struct Call {
-  const Device device;
-  Floats rows;
-  RowMap map;
-
-  Call(const Tensor& x, const Tensor& row_id_map, const OptionalTensor& probs,
-       const IntOptions& ints)
-      : device("input_act", x),
-        rows{address(x), row_dtype("input_act", x, Fp8Format(option(ints, 0, 0)))} {
-    const int row_count = check_rank("input_act", x, 2, "[R, H]").rows;
-    device.check_here("row_id_map", row_id_map);
-    check_integers("row_id_map", row_id_map);
-    const int64_t top_k =
-        probs ? check_rank("probs", *probs, 2, "[T, K]").width : option(ints, 1, 1);
-    check_range(probs ? "K, the last axis of probs," : "top_k", top_k, 1, kMaxChoices);
-    const int64_t tokens = probs ? probs->shape()[0] : ceil_div(row_id_map.numel(), top_k);
-    check_pairs(tokens, top_k);
-    check_shape("row_id_map", row_id_map, {tokens * top_k}, "[K·T]");
-    if (probs) check_pair_weights(device, "probs", *probs, probs->shape());
-    map = {integers(row_id_map), static_cast<int>(tokens), static_cast<int>(top_k), row_count,
-           true};
-    check_positions("row_id_map", map, row_id_map);
-  }
-
-  // Completes `copy`, and returns the gradient of input_act.
-  Tensor spread(const Tensor& x, const Tensor& dy, SpreadParams copy) const {
-    device.check_here("dy", dy);
-    check_dtype("dy", dy, {x.dtype()}, " like input_act");
-    check_shape("dy", dy, {map.tokens, x.shape()[1]}, "[T, H]");
-    InvertParams inverse{map};
-    const Tensor storage = allocate(device, {{&inverse.row_pairs, map.rows}});
-    device.launch(inverse);
-    copy.x = {address(dy), rows.dtype};
-    copy.map = map;
-    copy.row_pairs = inverse.row_pairs;
-    return spread_rows(device, dy, copy, x.shape());
-  }
-};
+RowSum checked(const Device& device, const Tensor& x, const Tensor& row_id_map,
+               const OptionalTensor& probs, const IntOptions& ints) {
+  const Floats rows{address(x), row_dtype("input_act", x, Fp8Format(option(ints, 0, 0)))};
+  const int row_count = check_rank("input_act", x, 2, "[R, H]").rows;
+  device.check_here("row_id_map", row_id_map);
+  check_integers("row_id_map", row_id_map);
+  const int64_t top_k = probs ? check_rank("probs", *probs, 2, "[T, K]").width : option(ints, 1, 1);
+  check_range(probs ? "K, the last axis of probs," : "top_k", top_k, 1, kMaxChoices);
+  const int64_t tokens = probs ? probs->shape()[0] : ceil_div(row_id_map.numel(), top_k);
+  check_pairs(tokens, top_k);
+  check_shape("row_id_map", row_id_map, {tokens * top_k}, "[K·T]");
+  if (probs) check_pair_weights(device, "probs", *probs, probs->shape());
+  const RowMap map{integers(row_id_map), static_cast<int>(tokens), static_cast<int>(top_k),
+                   row_count, true};
+  return {x, {rows, map, floats(probs)}, "row_id_map", row_id_map};
+}
 
 std::vector<Tensor> forward(const Tensor& x, const Tensor& row_id_map, const Tensor& probs,
                             const IntOptions& ints, const FloatOptions&) {
-  const Call call(x, row_id_map, probs, ints);
-  return {sum_rows(call.device, x, {call.rows, call.map, floats(probs)})};
+  const Device device("input_act", x);
+  return {checked(device, x, row_id_map, probs, ints).forward(device)};
 }
 
 std::vector<Tensor> backward(const Tensor& x, const Tensor& row_id_map, const Tensor& probs,
                              const Tensor& dy, const IntOptions& ints, const FloatOptions&) {
-  const Call call(x, row_id_map, probs, ints);
-  Tensor dprobs = call.device.empty(probs.shape(), probs.dtype());
-  SpreadParams copy;
-  copy.weights = floats(probs);
-  copy.dot_rows = call.rows.data;
-  copy.dots = writable(dprobs);
-  return {call.spread(x, dy, copy), dprobs};
+  const Device device("input_act", x);
+  return checked(device, x, row_id_map, probs, ints).backward(device, dy, probs);
 }
 
 std::vector<Shape> infer_shapes(const Shape& x, const Shape&, const Shape& probs) {
@@ -97,13 +69,14 @@ namespace paddle_moe::unpermute_sum {
 
 std::vector<Tensor> forward(const Tensor& x, const Tensor& row_id_map, const IntOptions& ints,
                             const FloatOptions&) {
-  const unpermute::Call call(x, row_id_map, {}, ints);
-  return {sum_rows(call.device, x, {call.rows, call.map})};
+  const Device device("input_act", x);
+  return {unpermute::checked(device, x, row_id_map, {}, ints).forward(device)};
 }
 
 std::vector<Tensor> backward(const Tensor& x, const Tensor& row_id_map, const Tensor& dy,
                              const IntOptions& ints, const FloatOptions&) {
-  return {unpermute::Call(x, row_id_map, {}, ints).spread(x, dy, {})};
+  const Device device("input_act", x);
+  return unpermute::checked(device, x, row_id_map, {}, ints).backward(device, dy);
 }
 
 std::vector<Shape> infer_shapes(const Shape& x, const Shape& row_id_map, const IntOptions& ints,

@@ -10,6 +10,7 @@ from paddle.nn import Layer
 from .. import ops
 from .._dtypes import DTypeLike, float_name
 from ..ops._options import MAX_EXPERTS, check_act_type, positive_float, positive_int
+from ._amp import auto_cast
 from ._experts import Experts
 from ._parameters import new_bias, new_matrix
 
@@ -20,7 +21,8 @@ class _Scorer(Layer):
         self.weight = new_matrix(self, [num_experts, hidden_size], hidden_size)
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.router_gemm(x, self.weight, "float32")
+        x, weight = auto_cast(x, self.weight)
+        return ops.router_gemm(x, weight, "float32")
 
 
 class ExpertChoiceLayer(Layer):
@@ -42,28 +44,40 @@ class ExpertChoiceLayer(Layer):
         *,
         activation: str | None = "swiglu",
         bias: bool = False,
+        recompute: bool = False,
     ) -> None:
         super().__init__(dtype=float_name(dtype))
         self.capacity_factor = positive_float("capacity_factor", capacity_factor)
         experts = Experts(
-            hidden_size, intermediate_size, num_experts, dtype, activation=activation, bias=bias
+            hidden_size,
+            intermediate_size,
+            num_experts,
+            dtype,
+            activation=activation,
+            bias=bias,
+            recompute=recompute,
         )
         self.router = _Scorer(experts.hidden_size, experts.num_experts, self._dtype)
         self.experts = experts
 
-    def forward(self, x: Tensor, *, mask: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """x and the result are [B, S, H]. `mask` [B, S] is false for padding."""
         experts = self.experts
+        logits = self.router(x)
+        x, w_in, w_out, b_in, b_out = auto_cast(
+            x, experts.w_in, experts.w_out, experts.b_in, experts.b_out
+        )
         return ops.expert_choice(
             x,
-            self.router(x),
-            experts.w_in,
-            experts.w_out,
-            experts.b_in,
-            experts.b_out,
+            logits,
+            w_in,
+            w_out,
+            b_in,
+            b_out,
             activation=experts.activation,
             capacity_factor=self.capacity_factor,
             mask=mask,
+            recompute=experts._recomputes(),
         )
 
 
@@ -92,7 +106,9 @@ class FusedEcMoe(Layer):
         self.bmm_bias1 = new_bias(self, [experts, 1, hidden], bias_attr)
 
     def forward(
-        self, x: Tensor, gate: Tensor, *, capacity: int | None = None, mask: Tensor | None = None
+        self, x: Tensor, gate: Tensor, capacity: int | None = None, mask: Tensor | None = None
     ) -> Tensor:
-        first, second = (self.bmm_weight0, self.bmm_bias0), (self.bmm_weight1, self.bmm_bias1)
-        return ops.moe(x, gate, *first, *second, self.act_type, capacity, mask=mask)
+        x, weight0, bias0, weight1, bias1 = auto_cast(
+            x, self.bmm_weight0, self.bmm_bias0, self.bmm_weight1, self.bmm_bias1
+        )
+        return ops.moe(x, gate, weight0, bias0, weight1, bias1, self.act_type, capacity, mask=mask)

@@ -7,7 +7,15 @@ from paddle.nn import Layer
 
 from .. import ops
 from .._dtypes import DTypeLike, float_name
-from ..ops._options import GATED_ACTIVATIONS, MAX_EXPERTS, activation_code, flag, positive_int
+from ..ops._options import (
+    GATED_ACTIVATIONS,
+    MAX_EXPERTS,
+    activation_code,
+    flag,
+    positive_float,
+    positive_int,
+)
+from ._amp import auto_cast
 from ._parameters import new_bias, new_matrix
 
 
@@ -21,22 +29,35 @@ class _FeedForward(Layer):
         intermediate_size: int,
         activation: str | None,
         dtype: DTypeLike,
+        recompute: bool,
     ) -> None:
         super().__init__(dtype=float_name(dtype))
         activation_code(activation)
         self.activation = activation
+        self.recompute = flag("recompute", recompute)
         self.hidden_size = hidden = positive_int("hidden_size", hidden_size)
         self.intermediate_size = inner = positive_int("intermediate_size", intermediate_size)
         columns = 2 * inner if activation in GATED_ACTIVATIONS else inner
         self.w_in = new_matrix(self, [*stack, hidden, columns], hidden)
         self.w_out = new_matrix(self, [*stack, inner, hidden], inner)
 
+    def _recomputes(self) -> bool:
+        """Always in eval mode, so that an exported model keeps nothing for a backward pass."""
+        return self.recompute or not self.training
+
     def extra_repr(self) -> str:
         return f"w_in={list(self.w_in.shape)}, activation={self.activation}"
 
 
 class Experts(_FeedForward):
-    """E experts, stacked. See `ops.fused_experts`; `bias` adds `b_in` and `b_out`, [E, N]."""
+    """E experts, stacked. See `ops.fused_experts`.
+
+    Args:
+        bias: add the parameters `b_in` and `b_out`, [E, N].
+        capacity_factor: an expert keeps its first ⌈capacity_factor · T · K / E⌉ tokens. None drops
+            nothing.
+        recompute: compute the pre-activation again in the backward pass, rather than keep it.
+    """
 
     def __init__(
         self,
@@ -47,17 +68,32 @@ class Experts(_FeedForward):
         *,
         activation: str | None = "swiglu",
         bias: bool = False,
+        capacity_factor: float | None = None,
+        recompute: bool = False,
     ) -> None:
         experts = positive_int("num_experts", num_experts, MAX_EXPERTS)
-        super().__init__([experts], hidden_size, intermediate_size, activation, dtype)
+        super().__init__([experts], hidden_size, intermediate_size, activation, dtype, recompute)
+        if capacity_factor is not None:
+            capacity_factor = positive_float("capacity_factor", capacity_factor)
+        self.capacity_factor = capacity_factor
         self.num_experts = experts
         bias = flag("bias", bias)
         self.b_in = new_bias(self, [experts, self.w_in.shape[-1]]) if bias else None
         self.b_out = new_bias(self, [experts, self.hidden_size]) if bias else None
 
     def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+        x, w_in, w_out, b_in, b_out = auto_cast(x, self.w_in, self.w_out, self.b_in, self.b_out)
         return ops.fused_experts(
-            x, expert_ids, weights, self.w_in, self.w_out, self.b_in, self.b_out, self.activation
+            x,
+            expert_ids,
+            weights,
+            w_in,
+            w_out,
+            b_in,
+            b_out,
+            self.activation,
+            capacity_factor=self.capacity_factor,
+            recompute=self._recomputes(),
         )
 
 
@@ -72,12 +108,20 @@ class SharedExpert(_FeedForward):
         *,
         activation: str | None = "swiglu",
         gate: bool = False,
+        recompute: bool = False,
     ) -> None:
-        super().__init__([], hidden_size, intermediate_size, activation, dtype)
+        super().__init__([], hidden_size, intermediate_size, activation, dtype, recompute)
         gate = flag("gate", gate)
         self.gate = new_matrix(self, [1, self.hidden_size], self.hidden_size) if gate else None
 
-    def forward(self, x: Tensor, *, add_to: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+        x, w_in, w_out, gate, add_to = auto_cast(x, self.w_in, self.w_out, self.gate, add_to)
         return ops.shared_expert(
-            x, self.w_in, self.w_out, gate=self.gate, add_to=add_to, activation=self.activation
+            x,
+            w_in,
+            w_out,
+            gate=gate,
+            add_to=add_to,
+            activation=self.activation,
+            recompute=self._recomputes(),
         )

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import os
+from typing import Any
 
 from paddle import LazyGuard, Tensor
 from paddle.nn import Layer
 
 from .._dtypes import DTypeLike, float_name
 from ..checkpoints import read_layer
-from ..ops._call import call_op
+from ..ops._layer import whole_layer
 from ..ops._options import activation_code, flag, positive_int
+from ._amp import auto_cast, keep_float32
 from ._experts import Experts, SharedExpert
 from ._fill import fill_state
 from ._router import Router
@@ -26,11 +28,13 @@ class MoELayer(Layer):
         activation: see `ops.fused_experts`. The shared expert uses it too.
         bias: give the routed experts biases.
         scoring, renormalize, num_groups, top_groups, group_score, scale: see `ops.route`.
-        router_bias, selection_bias: `Router`'s `bias` and `selection_bias`.
-        router_dtype: float32 keeps the router's parameters in it; the default is `dtype`.
+        router_bias, selection_bias, count_load: `Router`'s `bias`, and its options of those names.
+        router_dtype: float32 keeps the router's parameters in it, under AMP too; the default is
+            `dtype`.
         shared_intermediate_size: the shared expert's width, or 0 for none. Several shared experts
             are one of their summed width.
         shared_gate: scale the shared expert by the sigmoid of a learnt gate.
+        capacity_factor, recompute: see `Experts`. The shared expert recomputes too.
     """
 
     def __init__(
@@ -54,11 +58,14 @@ class MoELayer(Layer):
         router_dtype: DTypeLike = None,
         shared_intermediate_size: int = 0,
         shared_gate: bool = False,
+        count_load: bool = False,
+        capacity_factor: float | None = None,
+        recompute: bool = False,
     ) -> None:
         dtype = float_name(dtype)
         super().__init__(dtype=dtype)
-        router_dtype = dtype if router_dtype is None else float_name(router_dtype, "router_dtype")
-        if router_dtype not in (dtype, "float32"):
+        router_dtype = None if router_dtype is None else float_name(router_dtype, "router_dtype")
+        if router_dtype not in (None, dtype, "float32"):
             raise ValueError(f"router_dtype must be float32 or {dtype}, got {router_dtype}")
         if flag("shared_gate", shared_gate) and not shared_intermediate_size:
             raise ValueError("shared_gate needs a shared expert: set shared_intermediate_size")
@@ -66,7 +73,7 @@ class MoELayer(Layer):
             hidden_size,
             num_experts,
             top_k,
-            router_dtype,
+            router_dtype or dtype,
             scoring=scoring,
             renormalize=renormalize,
             num_groups=num_groups,
@@ -75,9 +82,19 @@ class MoELayer(Layer):
             scale=scale,
             bias=flag("router_bias", router_bias),
             selection_bias=selection_bias,
+            count_load=count_load,
         )
+        if router_dtype == "float32":
+            keep_float32(self.router)
         self.experts = Experts(
-            hidden_size, intermediate_size, num_experts, dtype, activation=activation, bias=bias
+            hidden_size,
+            intermediate_size,
+            num_experts,
+            dtype,
+            activation=activation,
+            bias=bias,
+            capacity_factor=capacity_factor,
+            recompute=recompute,
         )
         self.shared_expert = (
             SharedExpert(
@@ -86,6 +103,7 @@ class MoELayer(Layer):
                 dtype,
                 activation=activation,
                 gate=shared_gate,
+                recompute=recompute,
             )
             if shared_intermediate_size
             else None
@@ -110,34 +128,65 @@ class MoELayer(Layer):
         """
         dtype = None if dtype is None else float_name(dtype)
         arguments, arrays = read_layer(folder_or_hub_name, layer_index, dtype, revision=revision)
+        if arguments["router_dtype"] == arguments["dtype"]:
+            arguments["router_dtype"] = None  # so that AMP treats the router like the rest
         with LazyGuard():
             layer = cls(**arguments)
         fill_state(layer, arrays)
         return layer
 
-    def forward(self, x: Tensor, *, mask: Tensor | None = None) -> Tensor:
-        """x and the result are [..., H]. Where `mask` [...] is false, no routed expert runs."""
+    # Paddle 3's `recompute` refuses a layer whose forward has keyword-only arguments.
+    def forward(self, x: Tensor, mask: Tensor | None = None, return_routing: bool = False) -> Any:
+        """x and y are [..., H]. Where `mask` [...] is false, no routed expert runs.
+
+        Returns y, or with `return_routing` y, the router's float32 logits [..., E] and its expert
+        ids [..., K], from which `router.loss` makes the auxiliary loss.
+        """
+        return_routing = flag("return_routing", return_routing)
         router, experts, shared = self.router, self.experts, self.shared_expert
         stock_shared = shared is None or _is_stock(shared, SharedExpert)
         if _is_stock(router, Router) and _is_stock(experts, Experts) and stock_shared:
-            return self._forward_as_one_op(x, mask)
-        weights, expert_ids = router(x) if mask is None else router(x, mask=mask)
-        y = experts(x, expert_ids, weights)
-        if shared is None:
-            return y
-        return shared(x, add_to=y) if stock_shared else y + shared(x)
+            y, logits, expert_ids = self._forward_as_one_op(x, mask, return_routing)
+            return (y, logits, expert_ids) if return_routing else y
 
-    def _forward_as_one_op(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        # A replaced router need only take the options that are in use.
+        options = {} if mask is None else {"mask": mask}
+        if return_routing:
+            weights, expert_ids, logits = router(x, return_logits=True, **options)
+        else:
+            weights, expert_ids = router(x, **options)
+        y = experts(x, expert_ids, weights)
+        if shared is not None:
+            y = shared(x, add_to=y) if stock_shared else y + shared(x)
+        return (y, logits, expert_ids) if return_routing else y
+
+    def _forward_as_one_op(
+        self, x: Tensor, mask: Tensor | None, logits_gradient: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
         router, experts, shared = self.router, self.experts, self.shared_expert
-        inputs = [x, router.weight, experts.w_in, experts.w_out]
-        inputs += [router.bias, router.selection_bias, mask, experts.b_in, experts.b_out]
-        inputs += [None] * 3 if shared is None else [shared.w_in, shared.w_out, shared.gate]
+        router_weight, router_bias = router._cast_parameters()
+        x, w_in, w_out, b_in, b_out = auto_cast(
+            x, experts.w_in, experts.w_out, experts.b_in, experts.b_out
+        )
+        inputs = [x, router_weight, w_in, w_out, router_bias, router.selection_bias, mask]
+        inputs += [b_in, b_out]
+        inputs += (
+            [None] * 3 if shared is None else auto_cast(shared.w_in, shared.w_out, shared.gate)
+        )
         activations = [
             activation_code(experts.activation),
             activation_code(None if shared is None else shared.activation),
         ]
-        ints, floats = router._options()
-        return call_op("layer", inputs, activations + ints, floats)[0]
+        y, logits, _, expert_ids = whole_layer(
+            inputs,
+            activations,
+            router._options(),
+            capacity_factor=experts.capacity_factor,
+            recompute=experts._recomputes(),
+            logits_gradient=logits_gradient,
+        )
+        router._count(expert_ids)
+        return y, logits, expert_ids
 
 
 def _is_stock(layer: Layer, kind: type[Layer]) -> bool:

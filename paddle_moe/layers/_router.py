@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 from paddle import Tensor
 from paddle.nn import Layer
@@ -9,7 +12,9 @@ from paddle.nn import Layer
 from .. import ops
 from .._dtypes import DTypeLike, float_name, to_tensor
 from ..ops._options import MAX_EXPERTS, flag, positive_int, route_options
-from ._parameters import new_bias, new_matrix
+from ._amp import auto_cast, keeps_float32
+from ._load import count_once
+from ._parameters import new_bias, new_matrix, new_selection_bias
 
 
 class Router(Layer):
@@ -19,7 +24,11 @@ class Router(Layer):
         bias: add a parameter `bias` [E] to the logits.
         selection_bias: keep a float32 buffer `selection_bias` [E], zero at first, which changes
             which experts win but not their weights.
+        count_load: in training mode, add each expert's pairs to `expert_load`, int64 [E], which is
+            not in the state dict. A router with a selection bias always does.
     """
+
+    expert_load: Tensor | None = None
 
     def __init__(
         self,
@@ -36,6 +45,7 @@ class Router(Layer):
         scale: float = 1.0,
         bias: bool = False,
         selection_bias: bool = False,
+        count_load: bool = False,
     ) -> None:
         super().__init__(dtype=float_name(dtype))
         self.hidden_size = positive_int("hidden_size", hidden_size)
@@ -52,8 +62,10 @@ class Router(Layer):
         self.weight = new_matrix(self, [self.num_experts, self.hidden_size], self.hidden_size)
         self.bias = new_bias(self, [self.num_experts]) if flag("bias", bias) else None
         selection_bias = flag("selection_bias", selection_bias)
-        zeros = to_tensor(np.zeros(self.num_experts, np.float32)) if selection_bias else None
+        zeros = new_selection_bias(self.num_experts) if selection_bias else None
         self.register_buffer("selection_bias", zeros)
+        if flag("count_load", count_load) or selection_bias:
+            self._start_counting(None)
 
     def _options(self) -> tuple[list[int], list[float]]:
         return route_options(
@@ -80,14 +92,76 @@ class Router(Layer):
                 f"top_groups = {self.top_groups} keeps, got {self.top_k}"
             )
 
+    def _start_counting(self, place: Any) -> None:
+        # Assignment would make it a buffer, which Paddle 2.6's `Layer.astype` would cast.
+        self.__dict__["expert_load"] = to_tensor(np.zeros(self.num_experts, np.int64), place)
+
+    def _count(self, expert_ids: Tensor) -> None:
+        if self.training and self.expert_load is not None:
+            count_once(self.expert_load, expert_ids)
+
+    def reset_load(self) -> None:
+        """Zeroes `expert_load`. A router that did not count its load starts to."""
+        if self.expert_load is None:
+            self._start_counting(self.weight.place)
+        else:
+            zeros = to_tensor(np.zeros(self.num_experts, np.int64), self.expert_load.place)
+            self.expert_load.copy_(zeros, True)
+
+    def _apply(
+        self, func: Callable[..., Tensor], device: Any, dtype: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        """Paddle's `to` and `amp.decorate` end here. The bias and the load move, but stay exact."""
+
+        def transform(tensor: Tensor, device: Any, dtype: Any, blocking: Any) -> Tensor:
+            return func(tensor, device, None if tensor is self.selection_bias else dtype, blocking)
+
+        super()._apply(transform, device, dtype, *args, **kwargs)
+        if self.expert_load is not None:
+            func(self.expert_load, device, None, True)
+
+    def _state_dict_impl(
+        self,
+        destination: Any = None,
+        include_sublayers: bool = True,
+        structured_name_prefix: str = "",
+        include_non_persistable_buffer: bool = False,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """Lists the load as a non-persistable buffer: `jit.save` needs it in training mode."""
+        state = super()._state_dict_impl(
+            destination,
+            include_sublayers,
+            structured_name_prefix,
+            include_non_persistable_buffer,
+            *args,
+            **kwargs,
+        )
+        if include_non_persistable_buffer and self.expert_load is not None:
+            state[f"{structured_name_prefix}expert_load"] = self.expert_load
+        return state
+
+    def _cast_parameters(self) -> list[Any]:
+        if keeps_float32(self):
+            return [self.weight, self.bias]
+        return auto_cast(self.weight, self.bias)
+
     def logits(self, x: Tensor) -> Tensor:
         """float32 [..., E] for x [..., H]."""
-        return ops.router_gemm(x, self.weight, "float32", bias=self.bias)
+        weight, bias = self._cast_parameters()
+        return ops.router_gemm(auto_cast(x)[0], weight, "float32", bias=bias)
 
-    def forward(self, x: Tensor, *, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Returns weights and expert ids, both [..., K]. `mask` [...] is false for padding."""
-        return ops.route(
-            self.logits(x),
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, return_logits: bool = False
+    ) -> tuple[Tensor, ...]:
+        """Returns weights and expert ids, both [..., K], and with `return_logits` the logits.
+
+        `mask` [...] is false for padding.
+        """
+        logits = self.logits(x)
+        weights, expert_ids = ops.route(
+            logits,
             self.top_k,
             scoring=self.scoring,
             renormalize=self.renormalize,
@@ -97,6 +171,24 @@ class Router(Layer):
             group_score=self.group_score,
             scale=self.scale,
             mask=mask,
+        )
+        self._count(expert_ids)
+        if flag("return_logits", return_logits):
+            return weights, expert_ids, logits
+        return weights, expert_ids
+
+    def loss(
+        self,
+        logits: Tensor,
+        expert_ids: Tensor,
+        *,
+        balance: float = 0.0,
+        sequence: float = 0.0,
+        z: float = 0.0,
+    ) -> Tensor:
+        """`ops.router_loss` with this router's scoring. Padding is known by its ids."""
+        return ops.router_loss(
+            logits, expert_ids, balance=balance, sequence=sequence, z=z, scoring=self.scoring
         )
 
     def extra_repr(self) -> str:

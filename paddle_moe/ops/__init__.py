@@ -2,6 +2,8 @@
 
 from ._expert_choice import expert_choice, expert_choice_route, moe
 from ._experts import fused_experts, grouped_gemm, shared_expert
+from ._load import balance_bias_, count_load_
+from ._losses import load_balance_loss, router_loss, sequence_loss, z_loss
 from ._masked import masked_grouped_gemm, moe_deepgemm_depermute, moe_deepgemm_permute
 from ._permute import permute, unpermute, unpermute_backward
 from ._routing import route, router_gemm
@@ -13,6 +15,8 @@ dsv3_router_gemm = router_gemm
 fused_ec_moe = moe
 
 __all__ = [
+    "balance_bias_",
+    "count_load_",
     "deepgemm_depermute",
     "dsv3_router_gemm",
     "expert_choice",
@@ -20,6 +24,7 @@ __all__ = [
     "fused_ec_moe",
     "fused_experts",
     "grouped_gemm",
+    "load_balance_loss",
     "masked_grouped_gemm",
     "moe",
     "moe_deepgemm_depermute",
@@ -29,8 +34,11 @@ __all__ = [
     "permute",
     "route",
     "router_gemm",
+    "router_loss",
+    "sequence_loss",
     "shared_expert",
     "top_k_gating",
     "unpermute",
     "unpermute_backward",
+    "z_loss",
 ]

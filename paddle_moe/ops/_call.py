@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import paddle
+from paddle.base.dygraph.base import _convert_into_variable
 from paddle.base.layer_helper import LayerHelper
 from paddle.utils.cpp_extension.extension_utils import parse_op_info
 
@@ -25,11 +26,9 @@ def call_op(
     int_options: Sequence[int],
     float_options: Sequence[float] = (),
 ) -> list[paddle.Tensor]:
-    load_ops()
+    check_tensors(name, inputs)
     op, options = _PREFIX + name, (list(int_options), list(float_options))
-    eager = paddle.in_dynamic_mode()
-    _check_tensors(op, inputs, eager)
-    if eager:
+    if paddle.in_dynamic_mode():
         return list(paddle.base.core.eager._run_custom_op(op, *inputs, *options))
     if paddle.framework.in_pir_mode():
         return list(paddle._C_ops._run_custom_op(op, *inputs, *options))
@@ -37,14 +36,17 @@ def call_op(
 
 
 @functools.cache
-def _declared_inputs(op: str) -> list[tuple[str, bool]]:
+def declared_inputs(name: str) -> list[tuple[str, bool]]:
     """Each input's name, and whether it is optional."""
-    return [(name.partition("@")[0], "@OPTIONAL" in name) for name in parse_op_info(op)[0]]
+    load_ops()
+    inputs = parse_op_info(_PREFIX + name)[0]
+    return [(each.partition("@")[0], "@OPTIONAL" in each) for each in inputs]
 
 
-def _check_tensors(op: str, inputs: Sequence[Any], eager: bool) -> None:
+def check_tensors(op: str, inputs: Sequence[Any]) -> None:
+    eager = paddle.in_dynamic_mode()
     kinds = paddle.Tensor if eager else (paddle.Tensor, paddle.static.Variable, paddle.pir.Value)
-    for (name, optional), given in zip(_declared_inputs(op), inputs, strict=True):
+    for (name, optional), given in zip(declared_inputs(op), inputs, strict=True):
         if optional and given is None:
             continue
         if not isinstance(given, kinds):
@@ -67,6 +69,8 @@ def _check_may_be_left_out(name: str, tensor: paddle.Tensor, inputs: Sequence[An
 def _append_to_program(op: str, inputs: Sequence[Any], options: Sequence[Any]) -> list[Any]:
     """The static graphs of Paddle 2.6."""
     input_names, attribute_names, output_names = parse_op_info(op)
+    if not all(each is None or each.stop_gradient for each in inputs):
+        inputs = [_with_gradient(each) for each in inputs]
     helper = LayerHelper(op)
     outputs = {name: helper.create_variable(dtype="float32") for name in output_names}
     helper.append_op(
@@ -76,3 +80,19 @@ def _append_to_program(op: str, inputs: Sequence[Any], options: Sequence[Any]) -
         attrs=dict(zip(attribute_names, options, strict=True)),
     )
     return list(outputs.values())
+
+
+def _with_gradient(variable: Any) -> Any:
+    """Paddle 2.6 cannot run a gradient op with an output left out, so a frozen input is replaced by
+    a view whose gradient goes nowhere."""
+    floats = (paddle.float32, paddle.float16, paddle.bfloat16)
+    if variable is None or not variable.stop_gradient or variable.dtype not in floats:
+        return variable
+    view = detached(variable)
+    view.stop_gradient = view.persistable = False
+    return view
+
+
+def detached(value: Any) -> Any:
+    """In a static graph. A parameter's own detach() gives an eager tensor, which crashes it."""
+    return _convert_into_variable(value).detach()

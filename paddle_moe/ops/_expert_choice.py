@@ -6,8 +6,9 @@ import re
 
 from paddle import Tensor
 
-from ._call import call_op, untraced
-from ._options import activation_code, check_act_type, flag, int_in_range, positive_float
+from ._call import untraced
+from ._options import activation_code, capacity_option, check_act_type, flag, int_in_range
+from ._trainable import call_differentiable
 
 # What `moe` calls the arguments of `expert_choice`.
 _MOE_NAMES = {
@@ -29,7 +30,7 @@ def expert_choice_route(
     `mask` [B, S] is false for padding.
     """
     options = [int_in_range("capacity", capacity, 0)]
-    weights, token_ids = call_op("expert_choice_route", [gate, mask], options)
+    weights, token_ids = call_differentiable("expert_choice_route", [gate, mask], options)
     return weights, token_ids
 
 
@@ -47,19 +48,21 @@ def expert_choice(
     capacity_factor: float | None = None,
     mask: Tensor | None = None,
     residual: bool = False,
+    recompute: bool = False,
 ) -> Tensor:
     """y[b,s] = Σ p · expert(x[b,s]) over the experts that took the token, plus x if `residual`.
 
-    x is [B, S, H] and gate [B, S, E]; see `expert_choice_route`. The weights, biases and activation
-    are those of `fused_experts`. An expert takes `capacity` tokens of each sequence, or
-    ⌈capacity_factor · S / E⌉, or with neither S // 16. S counts padding too.
+    x is [B, S, H] and gate [B, S, E]; see `expert_choice_route`. The weights, biases, activation
+    and `recompute` are those of `fused_experts`. An expert takes `capacity` tokens of each
+    sequence, or ⌈capacity_factor · S / E⌉, or with neither S // 16. S counts padding too.
     """
     if capacity is not None and capacity_factor is not None:
         raise ValueError("give capacity or capacity_factor, not both")
     given = -1 if capacity is None else int_in_range("capacity", capacity, 0)
-    factor = 0.0 if capacity_factor is None else positive_float("capacity_factor", capacity_factor)
+    factor = capacity_option(capacity_factor)
     options = [activation_code(activation), int(flag("residual", residual)), given]
-    return call_op("expert_choice", [x, gate, w_in, w_out, b_in, b_out, mask], options, [factor])[0]
+    inputs = [x, gate, w_in, w_out, b_in, b_out, mask]
+    return call_differentiable("expert_choice", inputs, options, [factor], recompute=recompute)[0]
 
 
 @untraced

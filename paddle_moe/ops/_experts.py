@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from paddle import Tensor
 
-from ._call import call_op, untraced
-from ._options import activation_code, flag
+from ._call import untraced
+from ._options import activation_code, capacity_option, flag
+from ._trainable import call_differentiable
 
 
 @untraced
@@ -18,6 +19,9 @@ def fused_experts(
     b_in: Tensor | None = None,
     b_out: Tensor | None = None,
     activation: str | None = "swiglu",
+    *,
+    capacity_factor: float | None = None,
+    recompute: bool = False,
 ) -> Tensor:
     """y[t] = Σₖ weights[t,k] · (act(x[t] · w_in[e] + b_in[e]) · w_out[e] + b_out[e]).
 
@@ -29,9 +33,12 @@ def fused_experts(
         w_out: [E, I, H].
         b_in, b_out: [E, N] or [E, 1, N], where N is the last size of their matrix.
         activation: swiglu, geglu or clamped_swiglu (gated); gelu, gelu_tanh, relu, silu or None.
+        capacity_factor: an expert keeps only its first ⌈factor · T · K / E⌉ pairs, in token order.
+        recompute: keep no pre-activation for the backward, which then repeats the first product.
     """
     inputs = [x, expert_ids, weights, w_in, w_out, b_in, b_out]
-    return call_op("fused_experts", inputs, [activation_code(activation)])[0]
+    options = [activation_code(activation)], [capacity_option(capacity_factor)]
+    return call_differentiable("fused_experts", inputs, *options, recompute=recompute)[0]
 
 
 @untraced
@@ -52,7 +59,7 @@ def grouped_gemm(
     except when they and x are on the GPU: there they make the whole result NaN.
     """
     options = [int(flag("trans_b", trans_b)), activation_code(activation)]
-    return call_op("grouped_gemm", [x, w, counts, bias], options)[0]
+    return call_differentiable("grouped_gemm", [x, w, counts, bias], options)[0]
 
 
 @untraced
@@ -64,10 +71,13 @@ def shared_expert(
     gate: Tensor | None = None,
     add_to: Tensor | None = None,
     activation: str | None = "swiglu",
+    recompute: bool = False,
 ) -> Tensor:
     """add_to + σ(x · gateᵀ) · act(x · w_in) · w_out, for an expert that takes every token.
 
     x and add_to are [..., H], w_in [H, 2I] or [H, I], w_out [I, H] and gate [1, H].
+    `recompute` is as in `fused_experts`.
     """
     inputs = [x, w_in, w_out, gate, add_to]
-    return call_op("shared_expert", inputs, [activation_code(activation)])[0]
+    options = [activation_code(activation)]
+    return call_differentiable("shared_expert", inputs, options, recompute=recompute)[0]

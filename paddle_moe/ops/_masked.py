@@ -6,6 +6,9 @@ from paddle import Tensor
 
 from ._call import call_op, untraced
 from ._options import MAX_EXPERTS, activation_code, flag, int_in_range, positive_int
+from ._trainable import call_differentiable
+
+_MASKED = 1  # for the trainable op, which serves both layouts
 
 
 @untraced
@@ -23,6 +26,7 @@ def moe_deepgemm_permute(
         int_in_range("max_tokens_per_expert", max_tokens_per_expert, 0),
     ]
     rows, counts, positions = call_op("deepgemm_permute", [x, topk_idx], options)
+    counts.stop_gradient = positions.stop_gradient = True
     return rows, counts, positions
 
 
@@ -40,14 +44,20 @@ def masked_grouped_gemm(
 
     Spare rows are not read, and in the result they hold anything.
     """
-    options = [int(flag("trans_b", trans_b)), activation_code(activation)]
-    return call_op("masked_grouped_gemm", [x, w, counts, bias], options)[0]
+    options = [int(flag("trans_b", trans_b)), activation_code(activation), _MASKED]
+    inputs = [x, w, counts, bias]
+    return call_differentiable(
+        "masked_grouped_gemm", inputs, options, trainable_name="grouped_gemm"
+    )[0]
 
 
 @untraced
 def moe_deepgemm_depermute(
     ffn_out: Tensor, permute_indices_per_token: Tensor, topk_idx: Tensor, topk_weights: Tensor
 ) -> Tensor:
-    """y[t] = Σₖ topk_weights[t,k] · ffn_out[topk_idx[t,k], position[t,k]], over the kept pairs."""
+    """y[t] = Σₖ topk_weights[t,k] · ffn_out[topk_idx[t,k], position[t,k]], over the kept pairs.
+
+    For the gradient, no two pairs may share a row.
+    """
     inputs = [ffn_out, permute_indices_per_token, topk_idx, topk_weights]
     return call_op("deepgemm_depermute", inputs, [])[0]

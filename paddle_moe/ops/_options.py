@@ -77,6 +77,10 @@ def positive_float(argument: str, value: Any) -> float:
     return float(value)
 
 
+def capacity_option(capacity_factor: float | None) -> float:
+    return 0.0 if capacity_factor is None else positive_float("capacity_factor", capacity_factor)
+
+
 @untraced
 def route_options(
     top_k: int,

@@ -7,6 +7,7 @@ from paddle import Tensor
 from .._dtypes import DTypeLike, float_name
 from ._call import call_op, untraced
 from ._options import route_options
+from ._trainable import call_differentiable
 
 
 @untraced
@@ -28,7 +29,7 @@ def router_gemm(
             f"out_dtype must be float32 or hidden_states' {hidden_states.dtype}, got {out_dtype}"
         )
     inputs = [hidden_states, router_weights, bias]
-    return call_op("router_gemm", inputs, [int(wanted == "float32")])[0]
+    return call_differentiable("router_gemm", inputs, [int(wanted == "float32")])[0]
 
 
 @untraced
@@ -61,4 +62,5 @@ def route(
     """
     options = route_options(top_k, scoring, renormalize, num_groups, top_groups, group_score, scale)
     weights, expert_ids = call_op("route", [logits, selection_bias, mask], *options)
+    expert_ids.stop_gradient = True
     return weights, expert_ids

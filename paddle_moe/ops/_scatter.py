@@ -20,6 +20,7 @@ def top_k_gating(
     """
     options = [positive_int("top_k", top_k, MAX_CHOICES)]
     counts, scores, assignments, offsets = call_op("top_k_gating", [logits, mask], options)
+    counts.stop_gradient = assignments.stop_gradient = offsets.stop_gradient = True
     return counts, scores, assignments, offsets
 
 
@@ -34,6 +35,7 @@ def moe_scatter(
     """
     inputs = [activations, expert_counts, assignments, offsets]
     moe_input, expert_cumsum, mapped_slots = call_op("moe_scatter", inputs, [])
+    expert_cumsum.stop_gradient = mapped_slots.stop_gradient = True
     return moe_input, expert_cumsum, mapped_slots
 
 
@@ -43,7 +45,8 @@ def moe_gather(
 ) -> Tensor:
     """y[t] = Σₖ scores[t,k] · moe_output[mapped_slots[t,k]], over the slots that are not negative.
 
-    `normalize_scores` divides by the sum of those slots' scores, if it is positive.
+    `normalize_scores` divides by the sum of those slots' scores, if it is positive. For the
+    gradient, no slot may appear twice.
     """
     inputs = [moe_output, scores, mapped_slots]
     return call_op("moe_gather", inputs, [int(flag("normalize_scores", normalize_scores))])[0]

@@ -51,24 +51,4 @@ struct alignas(lesser<size_t>(sizeof(T) * kSize, 16)) Pack {
   T values[kSize];
 };
 
-// For data that streams through once. Saying so leaves L2 to the indices and to what is reread.
-template <class Vector>
-__device__ __forceinline__ Vector load_once(const Vector* source) {
-  if constexpr (sizeof(Vector) == sizeof(uint4)) {
-    const uint4 bits = __ldcs(reinterpret_cast<const uint4*>(source));
-    return reinterpret_cast<const Vector&>(bits);
-  } else {
-    return *source;
-  }
-}
-
-template <class Vector>
-__device__ __forceinline__ void store_once(Vector* target, const Vector& value) {
-  if constexpr (sizeof(Vector) == sizeof(uint4)) {
-    __stcs(reinterpret_cast<uint4*>(target), reinterpret_cast<const uint4&>(value));
-  } else {
-    *target = value;
-  }
-}
-
 }  // namespace paddle_moe

@@ -17,6 +17,14 @@ __device__ __forceinline__ float warp_sum(float value) {
   return warp_reduce(value, [](float a, float b) { return a + b; });
 }
 
+__device__ __forceinline__ int warp_sum(int value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_add_sync(kWholeWarp, value);
+#else
+  return warp_reduce(value, [](int a, int b) { return a + b; });
+#endif
+}
+
 __device__ __forceinline__ uint32_t warp_max(uint32_t value) {
 #if __CUDA_ARCH__ >= 800
   return __reduce_max_sync(kWholeWarp, value);

@@ -56,10 +56,13 @@ void multiply(const GemmParams& p, const Cpu& cpu, const Tile& tile, Columns col
     const int64_t up = width - columns.size;
     for (int64_t i = 0; i < tile.rows; ++i) {
       float* row = &sums[i * width];
-      for (int64_t j = 0; j < columns.size; ++j) {
-        row[j] =
-            activate<decltype(activation)::value>(row[j] + bias[j], row[up + j] + bias[up + j]);
+      for (int64_t j = 0; p.bias.data && j < width; ++j) row[j] += bias[j];
+      for (int64_t half = 0; p.pre_activation && half < p.halves(); ++half) {
+        cpu::write(row + half * up, columns.size, {p.pre_activation, p.out.dtype},
+                   (tile.first_row + i) * p.columns() + half * p.features + columns.first);
       }
+      for (int64_t j = 0; j < columns.size; ++j)
+        row[j] = activate<decltype(activation)::value>(row[j], row[up + j]);
       cpu::write(row, columns.size, p.out, (tile.first_row + i) * p.features + columns.first);
     }
   });

@@ -1,5 +1,7 @@
 #include "kernels/routing/plan.h"
 
+#include "kernels/cpu/floats.h"
+
 namespace paddle_moe {
 
 Status run(const PlanParams& p, const Cpu&) {
@@ -15,7 +17,9 @@ Status run(const PlanParams& p, const Cpu&) {
   }
   for (int pair = 0; pair < p.pairs; ++pair) {
     const int expert = p.expert_of(pair);
-    p.record_pair(pair, expert < 0 ? -1 : counters[expert]++);
+    const int position = expert < 0 ? -1 : counters[expert]++;
+    p.record_pair(pair, position);
+    if (position >= 0 && p.row_weights) cpu::read(p.weights, pair, 1, p.row_weights + position);
   }
   return {};
 }

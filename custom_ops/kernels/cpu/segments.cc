@@ -1,6 +1,6 @@
 #include "kernels/routing/segments.h"
 
-#include <cstring>
+#include <algorithm>
 
 namespace paddle_moe {
 
@@ -27,10 +27,13 @@ Status run(const SegmentParams& p, const Cpu&) {
     p.starts[e] = p.masked() ? e * p.capacity : used_rows;
     used_rows += p.counts[e] = p.given_counts[e];
   }
-  if (p.masked()) return {};
   const int64_t row_bytes = int64_t{p.width} * size_of(p.out.dtype);
-  std::memset(static_cast<char*>(p.out.data) + used_rows * row_bytes, 0,
-              (p.rows - used_rows) * row_bytes);
+  const auto zero = [&](int first, int end) {
+    std::fill_n(static_cast<char*>(p.out.data) + first * row_bytes, (end - first) * row_bytes, 0);
+  };
+  if (!p.masked()) zero(used_rows, p.rows);
+  for (int e = 0; p.masked() && p.zero_masked && e < p.experts; ++e)
+    zero(p.starts[e] + p.counts[e], p.starts[e] + p.capacity);
   return {};
 }
 

@@ -1,5 +1,5 @@
-// The grouped GEMM: out[row] = activation(x[token of row] · w[expert of row] + bias[expert of
-// row]).
+// The grouped GEMM: out[row] = activation(x[token] · w[expert] + bias[expert]), for each row's
+// token and expert.
 #pragma once
 
 #include "kernels/common/activation.h"
@@ -34,6 +34,7 @@ struct GemmParams {
   int32_t* tile_counter = nullptr;  // zero; if absent, blocks take tiles in turn
   int depth = 0;
   int features = 0;
+  void* pre_activation = nullptr;  // [rows,N] of out's dtype, optional; not with trans_b
 
   // On the portable back end, a dense product may be split along its depth, at multiples of
   // kSplitStep. "Expert" s then multiplies every row by slice s of the one matrix, into float32

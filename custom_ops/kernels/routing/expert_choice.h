@@ -6,7 +6,7 @@
 
 namespace paddle_moe {
 
-// Give either `weights` and `token_ids`, or `expert_ids`.
+// Give either `weights` and `token_ids`, or `expert_ids`, which the gradient of `weights` may join.
 struct ExpertChoiceParams {
   Floats gate;           // [B,S,E] logits
   const bool* mask;      // [B,S], optional; false for padding
@@ -19,6 +19,8 @@ struct ExpertChoiceParams {
   int length;
   int experts;
   int capacity;
+  const float* dweights;  // like `weights`
+  float* dprobabilities;  // [B,S,E] the same values by token; unwritten where not taken
 
   // A list is one expert's view of one sequence, numbered b·E + e.
   MOE_HOST_DEVICE int64_t entry(int64_t list, int token) const {
@@ -38,6 +40,7 @@ struct ExpertChoiceParams {
     const bool taken = rank < lesser(length, capacity) && !is_padding(list, token);
     if (expert_ids) {
       if (rank < length) expert_ids[entry(list, token)] = taken ? list % experts : -1;
+      if (taken && dweights) dprobabilities[entry(list, token)] = dweights[list * capacity + rank];
     } else if (rank < capacity) {
       weights[list * capacity + rank] = taken ? probabilities[entry(list, token)] : 0.f;
       token_ids[list * capacity + rank] = taken ? token : -1;

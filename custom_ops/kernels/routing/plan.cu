@@ -1,12 +1,10 @@
 // Blocks, and warps within a block, own consecutive runs of pairs. A pair's row is its expert's
 // start, plus that expert's pairs in earlier blocks, earlier warps and earlier lanes.
-//
-// `permute` plans for 4096 experts and mostly has far fewer. But a block needs no expert above its
-// own greatest, unless it writes the starts and counts.
 #include <cub/block/block_scan.cuh>
 
+#include "kernels/common/dtype.cuh"
 #include "kernels/common/warp.cuh"
-#include "kernels/routing/plan.h"
+#include "kernels/routing/runs.h"
 
 namespace paddle_moe {
 namespace {
@@ -85,69 +83,114 @@ __device__ int2 sum_histograms(const PlanParams& p, int expert, bool exists, int
   return {all, earlier};
 }
 
-// Turns each warp's count of an expert, in counters [warps,experts], into its first position.
-__device__ void counts_to_positions(const PlanParams& p, int* counters, int warps, int experts) {
-  using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-  __shared__ typename Scan::TempStorage scan_storage;
-  const int parts = experts <= kThreads / 4 ? 4 : (experts <= kThreads / 2 ? 2 : 1);
-  int rows_so_far = 0;
-  for (int first = 0; first < experts; first += kThreads) {
-    const int e = first + threadIdx.x / parts;
-    const bool owner = e < experts && threadIdx.x % parts == 0;
-    int2 count = {0, 0};
-    if (gridDim.x > 1) {
-      count = sum_histograms(p, e, e < experts, parts);
-    } else if (owner) {
-      for (int w = 0; w < warps; ++w) count.x += counters[w * experts + e];
-    }
-    int start, rows;
-    Scan(scan_storage).ExclusiveSum(owner ? count.x : 0, start, rows);
-    if (owner) {
-      int position = p.record_expert(e, rows_so_far + start, count.x, blockIdx.x == 0) + count.y;
-      int in_warps[kWarps];
-      for (int w = 0; w < kWarps; ++w) in_warps[w] = w < warps ? counters[w * experts + e] : 0;
-      for (int w = 0; w < kWarps; position += in_warps[w++]) {
-        if (w < warps) counters[w * experts + e] = position;
-      }
-    }
-    rows_so_far += rows;
+// A block's counting sort of its run. Only its first `warps` warps own pairs, because each needs a
+// counter for every expert.
+struct BlockSort {
+  const PlanParams& p;
+  int* counters;  // [warps,experts], cleared
+  int experts, warps;
+  Run run;  // this warp's
+
+  __device__ BlockSort(const PlanParams& p, Run block_run, int experts, int* counters, int size)
+      : p(p),
+        counters(counters),
+        experts(experts),
+        warps(min(kWarps, size / experts)),
+        run(block_run.part(threadIdx.x / 32, warps)) {
+    count_pairs(p, run, threadIdx.x % 32, 32, mine());
     __syncthreads();
   }
-}
 
-__global__ __launch_bounds__(kThreads, 1) void place_kernel(const PlanParams p,
-                                                            const int shared_counters) {
+  __device__ int* mine() const { return counters + threadIdx.x / 32 * experts; }
+
+  // Turns each warp's count of an expert into its first position, given the block's by
+  // first_position(expert, start, count). Starts and counts are of all blocks if `merges`.
+  // Returns the sum of the counts.
+  template <class FirstPosition>
+  __device__ int scan(bool merges, FirstPosition&& first_position) const {
+    using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+    __shared__ typename Scan::TempStorage scan_storage;
+    const int parts = experts <= kThreads / 4 ? 4 : (experts <= kThreads / 2 ? 2 : 1);
+    int rows_so_far = 0;
+    for (int first = 0; first < experts; first += kThreads) {
+      const int e = first + threadIdx.x / parts;
+      const bool owner = e < experts && threadIdx.x % parts == 0;
+      int in_warps[kWarps];
+      int2 count = {0, 0};
+      for (int w = 0; w < kWarps; count.x += in_warps[w++])
+        in_warps[w] = owner && w < warps ? counters[w * experts + e] : 0;
+      if (merges) count = sum_histograms(p, e, e < experts, parts);
+      int start, rows;
+      Scan(scan_storage).ExclusiveSum(owner ? count.x : 0, start, rows);
+      if (owner) {
+        int position = first_position(e, rows_so_far + start, count.x) + count.y;
+        for (int w = 0; w < kWarps; position += in_warps[w++]) {
+          if (w < warps) counters[w * experts + e] = position;
+        }
+      }
+      rows_so_far += rows;
+      __syncthreads();
+    }
+    return rows_so_far;
+  }
+
+  // Calls record(pair, its position or −1).
+  template <class Record>
+  __device__ void place(Record&& record) const {
+    const int lane = threadIdx.x % 32;
+    int* next_position = mine();
+    for (int64_t first = run.begin; first < run.end; first += 32) {
+      const int64_t pair = first + lane;
+      const int expert = pair < run.end ? p.expert_of(pair) : -1;
+      const unsigned same_expert = __match_any_sync(kWholeWarp, expert);
+      const int earlier_lanes = __popc(same_expert & ((1u << lane) - 1));
+      const int position = expert < 0 ? -1 : next_position[expert] + earlier_lanes;
+      __syncwarp();
+      if (expert >= 0 && same_expert >> lane == 1) next_position[expert] = position + 1;
+      __syncwarp();
+      if (pair < run.end) record(pair, position);
+    }
+  }
+};
+
+__global__ __launch_bounds__(kThreads, 1) void place_kernel(const PlanParams p, const int size) {
   extern __shared__ int counters[];
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-  const Run block_run = Run{0, p.pairs}.part(blockIdx.x, gridDim.x);
-  clear(counters, shared_counters);
+  clear(counters, size);
   // After a histogram launch, which has waited for them, the ids are ready.
   if (gridDim.x == 1) await_earlier_kernels();
   let_next_kernel_start();
-
-  const int experts = p.counts && blockIdx.x == 0 ? p.experts : greatest_expert(p, block_run) + 1;
-  // Only the first `warps` warps own pairs: each needs a counter for every expert.
-  const int warps = min(kWarps, shared_counters / experts);
-  const Run run = block_run.part(warp, warps);
-  int* next_position = counters + warp * experts;
-  count_pairs(p, run, lane, 32, next_position);
-  __syncthreads();
+  const BlockSort sort(p, Run{0, p.pairs}.part(blockIdx.x, gridDim.x), p.experts, counters, size);
   await_earlier_kernels();
   if (p.tile_counters && blockIdx.x == 0 && threadIdx.x < kTileCounters)
     p.tile_counters[threadIdx.x] = 0;
-  counts_to_positions(p, counters, warps, experts);
+  sort.scan(gridDim.x > 1, [&](int expert, int start, int count) {
+    return p.record_expert(expert, start, count, blockIdx.x == 0);
+  });
+  sort.place([&](int pair, int position) {
+    p.record_pair(pair, position);
+    if (position >= 0 && p.row_weights) p.row_weights[position] = load(p.weights, pair);
+  });
+}
 
-  for (int64_t first = run.begin; first < run.end; first += 32) {
-    const int64_t pair = first + lane;
-    const int expert = pair < run.end ? p.expert_of(pair) : -1;
-    const unsigned same_expert = __match_any_sync(kWholeWarp, expert);
-    const int earlier_lanes = __popc(same_expert & ((1u << lane) - 1));
-    const int position = expert < 0 ? -1 : next_position[expert] + earlier_lanes;
-    __syncwarp();
-    if (expert >= 0 && same_expert >> lane == 1) next_position[expert] = position + 1;
-    __syncwarp();
-    if (pair < run.end) p.record_pair(pair, position);
-  }
+__global__ __launch_bounds__(kThreads, 1) void runs_kernel(const PlanParams p,
+                                                           const SortedRuns runs, const int size) {
+  extern __shared__ int counters[];
+  const Run run = Run{0, p.pairs}.part(blockIdx.x, kRuns);
+  clear(counters, size);
+  await_earlier_kernels();
+  // `permute` plans for 4096 experts, and mostly has far fewer.
+  const int experts = p.experts <= kThreads ? p.experts : greatest_expert(p, run) + 1;
+  const BlockSort sort(p, run, experts, counters, size);
+  const int total = sort.scan(false, [&](int expert, int start, int) {
+    runs.below[expert * kRuns + blockIdx.x] = start;
+    return 0;
+  });
+  if (threadIdx.x == 0) runs.experts[blockIdx.x] = experts, runs.totals[blockIdx.x] = total;
+  sort.place([&](int pair, int rank) { runs.ranks[pair] = rank; });
+}
+
+int counters_for(const PlanParams& p) {
+  return std::min(kSharedCounters, std::clamp(ceil_div(p.pairs, 32), 1, kWarps) * p.experts);
 }
 
 }  // namespace
@@ -159,10 +202,14 @@ Status run(const PlanParams& params, const Gpu& gpu) {
     const Status status = launch("plan", histogram_kernel, grid, gpu, params);
     if (!status.ok()) return status;
   }
-  const int useful_warps = std::clamp(ceil_div(params.pairs, 32), 1, kWarps);
-  const int counters = std::min(kSharedCounters, useful_warps * params.experts);
-  return launch("plan", place_kernel, {blocks, kThreads, counters * sizeof(int)}, gpu, params,
-                counters);
+  const int size = counters_for(params);
+  return launch("plan", place_kernel, {blocks, kThreads, size * sizeof(int)}, gpu, params, size);
+}
+
+Status sort_runs(const PlanParams& params, const Gpu& gpu) {
+  const int size = counters_for(params);
+  return launch("plan", runs_kernel, {dim3(kRuns), kThreads, size * sizeof(int)}, gpu, params,
+                SortedRuns(params), size);
 }
 
 }  // namespace paddle_moe

@@ -9,7 +9,7 @@
 namespace paddle_moe {
 
 // Each GEMM that follows a plan claims its tiles from a counter of its own, which the plan zeroes.
-constexpr int kTileCounters = 2;
+constexpr int kTileCounters = 3;
 
 // Only `positions` and `scratch` are needed; the other outputs are written if given.
 struct PlanParams {
@@ -26,7 +26,9 @@ struct PlanParams {
   int32_t* starts = nullptr;         // [E] each expert's first row
   int32_t* counts = nullptr;         // [E], up to `limit`
   int32_t* row_tokens = nullptr;     // each row's token; unwritten past the last row
-  int32_t* row_pairs = nullptr;      // each row's t·K + k, likewise
+  float* row_weights = nullptr;      // each row's entry of `weights`, likewise
+  Floats weights;                    // [T,K]
+  int32_t* kept_ids = nullptr;       // [T,K] the ids, and −1 where the position is
   int32_t* tile_counters = nullptr;  // [kTileCounters]
   int32_t* scratch = nullptr;        // [scratch_size()]
 
@@ -51,7 +53,7 @@ struct PlanParams {
     if (position >= limit) position = -1;
     positions[choice_major ? pair % top_k * (pairs / top_k) + token : pair] = position;
     if (position >= 0 && row_tokens) row_tokens[position] = token;
-    if (position >= 0 && row_pairs) row_pairs[position] = pair;
+    if (kept_ids) kept_ids[pair] = position < 0 ? -1 : expert_of(pair);
   }
 };
 

@@ -39,7 +39,13 @@ __global__ __launch_bounds__(kThreads) void segments_kernel(const SegmentParams 
       p.starts[e] = p.masked() ? e * p.capacity : ends[e] - p.counts[e];
     }
   }
-  if (valid && p.masked()) return;
+  if (valid && p.masked()) {
+    for (int64_t row = blockIdx.x; p.zero_masked && row < p.rows; row += gridDim.x) {
+      if (row % p.capacity < p.bounded_count(row / p.capacity)) continue;
+      for (int i = threadIdx.x; i < p.width; i += kThreads) store(p.out, row * p.width + i, 0.f);
+    }
+    return;
+  }
   const int64_t spare = valid ? used_rows * p.width : 0, end = int64_t{p.rows} * p.width;
   for (int64_t i = spare + blockIdx.x * kThreads + threadIdx.x; i < end;
        i += gridDim.x * kThreads) {
@@ -62,8 +68,8 @@ __global__ __launch_bounds__(kThreads) void slots_kernel(const SlotParams p) {
 
 Status run(const SegmentParams& params, const Gpu& gpu) {
   const int64_t needed = ceil_div(int64_t{params.rows} * params.width, 16 * kThreads);
-  const Grid grid{dim3(std::min<int64_t>(needed, gpu.sm_count)), kThreads,
-                  params.experts * sizeof(int64_t)};
+  const Grid grid{dim3(std::clamp<int64_t>(needed, 1, gpu.sm_count * (params.zero_masked ? 4 : 1))),
+                  kThreads, params.experts * sizeof(int64_t)};
   return launch("segments", segments_kernel, grid, gpu, params);
 }
 

@@ -22,6 +22,7 @@ struct SegmentParams {
   int32_t* tile_counter = nullptr;  // zeroed
   MutableFloats out;                // [rows,width]
   int width = 0;
+  bool zero_masked = false;  // zero the spare rows of the masked layout too
 
   MOE_HOST_DEVICE bool masked() const { return capacity >= 0; }
 

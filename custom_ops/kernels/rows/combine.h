@@ -8,7 +8,7 @@
 namespace paddle_moe {
 
 struct CombineParams {
-  Floats rows;  // [any,width]; of out's dtype, or float32
+  Floats rows;  // [any,width]; of out's dtype, unless one of the two is float32
   RowMap map;
   Floats weights;                       // [T,K]; if absent, 1
   bool normalize = false;               // divide by the kept pairs' weights, if they sum above 0

@@ -1,81 +1,97 @@
-// A block reads one token's row once, and writes it to each of that token's rows. Blocks past
-// the last token look for spare rows.
+// A block reads a slab of one token's row once, and writes it to each of that token's rows.
 #include <algorithm>
 
-#include "kernels/common/dtype.cuh"
-#include "kernels/common/launch.cuh"
-#include "kernels/common/warp.cuh"
 #include "kernels/routing/route.h"
-#include "kernels/rows/spread.h"
+#include "kernels/rows/chunk.cuh"
+#include "kernels/rows/row_sources.cuh"
 
 namespace paddle_moe {
 namespace {
 
-constexpr int kMostThreads = 256;
-constexpr int kPacks = 2;         // that a thread has in flight
-constexpr int kCheckedRows = 32;  // one for each lane
+constexpr int kThreads = 128;
+constexpr int kChunks = 2;  // that a thread has in flight
 
-template <class Vector>
-__device__ void zero_spare_rows(const SpreadParams& p, int64_t first, Vector* out, int packs) {
-  await_earlier_kernels();
-  const int64_t candidate = first + threadIdx.x % kCheckedRows;
-  unsigned spare = __ballot_sync(kWholeWarp, candidate < p.map.rows && p.is_spare(candidate));
-  for (; spare != 0; spare &= spare - 1) {
-    Vector* row = out + (first + __ffs(spare) - 1) * packs;
-    for (int pack = threadIdx.x; pack < packs; pack += blockDim.x) row[pack] = Vector{};
-  }
+struct Shape {
+  int chunks;        // of a row
+  int slabs;         // blocks that share a row
+  int burst_tokens;  // a power of two, or 0
+  int lead_tokens;   // from the start of a burst to the first row that it fetches
+};
+
+// Memory loses time whenever it turns from writing to reading, so x is fetched into L2 in bursts:
+// the first half of each burst_tokens tokens fetch two rows each, which later tokens will read.
+__device__ __forceinline__ void prefetch_burst(const SpreadParams& p, const Shape& shape,
+                                               int token) {
+#if __CUDA_ARCH__ >= 900
+  const int in_burst = token & (shape.burst_tokens - 1);
+  const int64_t first = int64_t{token} + in_burst + shape.lead_tokens;
+  if (2 * in_burst >= shape.burst_tokens || first + 2 > p.map.tokens) return;
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
+                   static_cast<const uint4*>(p.x.data) + first * shape.chunks),
+               "r"(32 * shape.chunks));
+#endif
 }
 
-template <class T, int kPack, bool kWeighted>
-__global__ __launch_bounds__(kMostThreads) void spread_kernel(const SpreadParams p,
-                                                              const int packs) {
-  using Vector = Pack<T, kPack>;
-  __shared__ int rows[kMaxChoices];
-  __shared__ float weights[kMaxChoices], warp_dots[kMaxChoices][kMostThreads / 32];
-  const int64_t token = blockIdx.x;
-  const int threads = blockDim.x, choices = p.map.choices;
-  auto* out = static_cast<Vector*>(p.rows);
-  if (token >= p.map.tokens)
-    return zero_spare_rows(p, (token - p.map.tokens) * kCheckedRows, out, packs);
+// Divides a token's weights by the sum of the kept ones if that is positive, and returns the sum.
+__device__ __forceinline__ float normalize_weights(const int* rows, int choices, float* weights) {
+  float total = 0.f;
+  for (int k = 0; k < choices; ++k) total += rows[k] >= 0 ? weights[k] : 0.f;
+  __syncthreads();
+  for (int k = threadIdx.x; total > 0.f && k < choices; k += blockDim.x) weights[k] /= total;
+  __syncthreads();
+  return total;
+}
 
-  const auto read = [&](const void* source, int64_t row, int first, Vector(&values)[kPacks]) {
-    for (int j = 0, pack = first + threadIdx.x; j < kPacks; ++j, pack += threads) {
-      values[j] = pack < packs ? load_once(static_cast<const Vector*>(source) + row * packs + pack)
-                               : Vector{};
+template <class T, int kSize, bool kWeighted, class Source>
+__global__ __launch_bounds__(kThreads) void spread_kernel(const SpreadParams p, const Shape shape,
+                                                          const Source source) {
+  using Vector = Chunk<T, kSize>;
+  __shared__ int rows[kMaxChoices];
+  __shared__ float weights[kMaxChoices], warp_dots[kWeighted ? kMaxChoices : 1][kThreads / 32];
+  const int threads = blockDim.x, choices = p.map.choices, chunks = shape.chunks;
+  const int64_t token = blockIdx.x / shape.slabs;
+  if (token >= p.map.tokens) {
+    await_earlier_kernels();
+    return source.finish(p, blockIdx.x - p.map.tokens * shape.slabs, [&](int64_t row) {
+      for (int chunk = threadIdx.x; chunk < chunks; chunk += threads)
+        Vector{}.write(p.rows, row * chunks + chunk);
+    });
+  }
+
+  const auto read = [&](const void* matrix, int64_t row, int first, Vector(&values)[kChunks]) {
+    for (int j = 0, chunk = first + threadIdx.x; j < kChunks; ++j, chunk += threads) {
+      values[j] = chunk < chunks ? Vector::read(matrix, row * chunks + chunk) : Vector{};
     }
   };
-  Vector x[kPacks];
-  read(p.x.data, token, 0, x);  // while the plan is still being made
-  await_earlier_kernels();
-
-  for (int k = threadIdx.x; k < choices; k += threads) {
-    rows[k] = p.map.row(token, k);
-    if constexpr (kWeighted) {
-      weights[k] = load(p.weights, token * choices + k);
-      for (float& dot : warp_dots[k]) dot = 0.f;
-    }
+  const int start = blockIdx.x % shape.slabs * kChunks * threads;
+  Vector x[kChunks];
+  read(p.x.data, token, start, x);  // while the launch before still runs
+  if (shape.burst_tokens && start + threadIdx.x == 0) prefetch_burst(p, shape, token);
+  source.find(p, token, rows);
+  for (int k = threadIdx.x; kWeighted && k < choices; k += threads) {
+    weights[k] = load(p.weights, token * choices + k);
+    for (float& dot : warp_dots[k]) dot = 0.f;
   }
   __syncthreads();
+  const float total = kWeighted && p.normalize ? normalize_weights(rows, choices, weights) : 0.f;
 
-  for (int first = 0; first < packs; first += kPacks * threads) {
-    if (first > 0) read(p.x.data, token, first, x);
+  for (int first = start; first < chunks; first += shape.slabs * kChunks * threads) {
+    if (first > start) read(p.x.data, token, first, x);
     for (int k = 0; k < choices; ++k) {
       const int64_t row = rows[k];
       if (row < 0) continue;
-      Vector other[kPacks];
+      Vector other[kChunks];
       if (kWeighted && p.dot_rows) read(p.dot_rows, row, first, other);
-      for (int j = 0, pack = first + threadIdx.x; j < kPacks; ++j, pack += threads) {
+      for (int j = 0, chunk = first + threadIdx.x; j < kChunks; ++j, chunk += threads) {
         Vector value = x[j];
-        if constexpr (kWeighted) {
-          for (T& each : value.values) each = T(weights[k] * float(each));
-        }
-        if (pack < packs) store_once(out + row * packs + pack, value);
+        if constexpr (kWeighted) value = Vector::of([&](int i) { return weights[k] * x[j][i]; });
+        if (chunk < chunks) value.write(p.rows, row * chunks + chunk);
       }
       if constexpr (kWeighted) {
         if (!p.dot_rows) continue;
         float dot = 0.f;
-        for (int j = 0; j < kPacks; ++j) {
-          for (int i = 0; i < kPack; ++i) dot += float(x[j].values[i]) * float(other[j].values[i]);
+        for (int j = 0; j < kChunks; ++j) {
+          for (int i = 0; i < kSize; ++i) dot += x[j][i] * other[j][i];
         }
         dot = warp_sum(dot);
         if (threadIdx.x % 32 == 0) warp_dots[k][threadIdx.x / 32] += dot;
@@ -85,10 +101,18 @@ __global__ __launch_bounds__(kMostThreads) void spread_kernel(const SpreadParams
 
   if (kWeighted && p.dots.data) {
     __syncthreads();
-    for (int k = threadIdx.x; k < choices; k += threads) {
+    const auto dot_of = [&](int k) {
       float dot = 0.f;
       for (float part : warp_dots[k]) dot += part;
-      store(p.dots, token * choices + k, dot);
+      return dot;
+    };
+    float mean = 0.f;
+    for (int k = 0; total > 0.f && k < choices; ++k) {
+      if (rows[k] >= 0) mean += weights[k] * dot_of(k);
+    }
+    for (int k = threadIdx.x; k < choices; k += threads) {
+      const float dot = dot_of(k);
+      store(p.dots, token * choices + k, total > 0.f && rows[k] >= 0 ? (dot - mean) / total : dot);
     }
   }
 }
@@ -99,36 +123,61 @@ __global__ void invert_kernel(const InvertParams p) {
   if (pair < p.map.tokens * p.map.choices) p.record(pair);
 }
 
-template <class T, int kPack, bool kWeighted>
-Status launch_spread(const SpreadParams& p, const Gpu& gpu) {
-  const int packs = int64_t{p.width} * size_of(p.x.dtype) / (kPack * sizeof(T));
-  const int threads = std::min(kMostThreads, 32 * ceil_div(packs, 32 * kPacks));
-  const unsigned blocks =
-      0u + p.map.tokens + (p.row_pairs ? ceil_div(p.map.rows, kCheckedRows) : 0);
-  return launch("row copy", spread_kernel<T, kPack, kWeighted>, {dim3(blocks), threads}, gpu, p,
-                packs);
+// Sizes that measured best on an H100 and an H200.
+void plan_bursts(const SpreadParams& p, Shape* shape) {
+  const int64_t row_bytes = 16ll * shape->chunks,
+                burst_bytes = p.map.choices <= 2 ? 4 << 20 : 8 << 20;
+  if (row_bytes > 64 << 10) return;
+  for (shape->burst_tokens = 2; 2 * shape->burst_tokens * row_bytes <= burst_bytes;)
+    shape->burst_tokens *= 2;
+  shape->lead_tokens = (2 << 20) / row_bytes + shape->burst_tokens / 2;
+}
+
+template <class T, int kSize, bool kWeighted, class Source>
+Status launch_spread(const SpreadParams& p, const Source& source, const Gpu& gpu) {
+  Shape shape{static_cast<int>(int64_t{p.width} * size_of(p.x.dtype) / (kSize * sizeof(T)))};
+  const int threads_needed = ceil_div(shape.chunks, kChunks);
+  // One block sums a row's dot products, so that their order is fixed.
+  const int most_slabs = p.dot_rows ? 1 : std::max(1, (1 << 30) / std::max(1, p.map.tokens));
+  shape.slabs = std::min(ceil_div(threads_needed, kThreads), most_slabs);
+  if (Chunk<T, kSize>::kWide && !p.dot_rows) plan_bursts(p, &shape);
+  const Grid grid{dim3(0u + p.map.tokens * shape.slabs + source.spare_blocks(p)),
+                  std::min(kThreads, 32 * ceil_div(threads_needed, 32 * shape.slabs))};
+  return launch("row copy", spread_kernel<T, kSize, kWeighted, Source>, grid, gpu, p, shape,
+                source);
+}
+
+bool is_aligned(const SpreadParams& p) {
+  return rows_aligned(p.x.data, int64_t{p.width} * size_of(p.x.dtype)) && rows_aligned(p.rows, 0) &&
+         rows_aligned(p.dot_rows, 0);
+}
+
+template <class Source>
+Status copy_bytes(const SpreadParams& p, const Source& source, const Gpu& gpu) {
+  if (is_aligned(p)) return launch_spread<uint32_t, 4, false>(p, source, gpu);
+  return size_of(p.x.dtype) == 1 ? launch_spread<uint8_t, 1, false>(p, source, gpu)
+                                 : launch_spread<uint16_t, 1, false>(p, source, gpu);
 }
 
 }  // namespace
 
 Status run(const SpreadParams& p, const Gpu& gpu) {
-  const bool aligned = rows_aligned(p.x.data, int64_t{p.width} * size_of(p.x.dtype)) &&
-                       rows_aligned(p.rows, 0) && rows_aligned(p.dot_rows, 0);
-  if (!p.weights.data) {
-    if (aligned) return launch_spread<uint32_t, 4, false>(p, gpu);
-    return size_of(p.x.dtype) == 1 ? launch_spread<uint8_t, 1, false>(p, gpu)
-                                   : launch_spread<uint16_t, 1, false>(p, gpu);
-  }
+  if (!p.weights.data) return copy_bytes(p, MappedRows{}, gpu);
   return with_row_type(p.x.dtype, [&](auto type) {
     using T = decltype(type);
-    return aligned ? launch_spread<T, 16 / sizeof(T), true>(p, gpu)
-                   : launch_spread<T, 1, true>(p, gpu);
+    return is_aligned(p) ? launch_spread<T, 16 / sizeof(T), true>(p, MappedRows{}, gpu)
+                         : launch_spread<T, 1, true>(p, MappedRows{}, gpu);
   });
 }
 
+Status run(const SortParams& p, const Gpu& gpu) {
+  const Status status = sort_runs(p.plan, gpu);
+  return status.ok() ? copy_bytes(p.copy, SortedRows{p.plan, SortedRuns(p.plan)}, gpu) : status;
+}
+
 Status run(const InvertParams& params, const Gpu& gpu) {
-  const int blocks = std::max(1, ceil_div(params.map.tokens * params.map.choices, kMostThreads));
-  return launch("row copy", invert_kernel, {dim3(blocks), kMostThreads}, gpu, params);
+  const int blocks = std::max(1, ceil_div(params.map.tokens * params.map.choices, kThreads));
+  return launch("row copy", invert_kernel, {dim3(blocks), kThreads}, gpu, params);
 }
 
 }  // namespace paddle_moe

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/common/target.h"
+#include "kernels/routing/runs.h"
 #include "kernels/rows/row_map.h"
 
 namespace paddle_moe {
@@ -16,10 +17,15 @@ struct SpreadParams {
   Floats weights;                  // [T,K]; if absent, bytes are copied as they are
   const void* dot_rows = nullptr;  // like `rows`; with `weights`, optional:
   MutableFloats dots;              // [T,K], ⟨x[t], dot_rows[row]⟩, or 0 for a dropped pair
+  // The transpose of a sum with CombineParams::normalize. The copy uses the divided weights, and
+  // `dots` become the gradient of the undivided ones.
+  bool normalize = false;
 
   // If given, rows of no pair become zero. An entry counts only if the map points back to it, so
   // those of such rows may hold anything.
-  const int32_t* row_pairs = nullptr;  // [map.rows], t·K + k
+  const int32_t* row_pairs = nullptr;  // [row_count()], t·K + k
+
+  MOE_HOST_DEVICE int row_count() const { return map.experts ? map.experts * map.rows : map.rows; }
 
   MOE_HOST_DEVICE bool is_spare(int row) const {
     const int pair = row_pairs[row];
@@ -39,6 +45,15 @@ struct InvertParams {
   }
 };
 
+// A plan, and the unweighted copy whose map is that plan's `positions`. Of the plan's optional
+// outputs only `counts` is written. Unless the layout is masked, rows past the last become zero.
+struct SortParams {
+  PlanParams plan;  // with SortedRuns::scratch_size() of scratch
+  SpreadParams copy;
+};
+
+Status run(const SortParams& params, const Cpu& cpu);
+Status run(const SortParams& params, const Gpu& gpu);
 Status run(const SpreadParams& params, const Cpu& cpu);
 Status run(const SpreadParams& params, const Gpu& gpu);
 Status run(const InvertParams& params, const Cpu& cpu);

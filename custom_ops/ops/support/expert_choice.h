@@ -28,6 +28,7 @@ inline ExpertChoiceParams expert_choice_of(const Device& device, const Tensor& g
 inline Tensor choose_tokens(const Device& device, ExpertChoiceParams choice) {
   const Tensor probabilities =
       device.empty({choice.sequences, choice.length, choice.experts}, DataType::FLOAT32);
+  if (probabilities.numel() == 0 && !choice.weights) return probabilities;
   choice.probabilities = static_cast<float*>(address(probabilities));
   const Tensor scratch = device.provide_scratch(&choice);
   device.launch(choice);

@@ -2,8 +2,7 @@
 #pragma once
 
 #include "kernels/rows/combine.h"
-#include "ops/support/plan.h"
-#include "ops/support/routing.h"
+#include "ops/support/expert_plan.h"
 
 namespace paddle_moe {
 
@@ -45,6 +44,7 @@ struct FeedForward {
   }
 
   int inner() const { return w_out.shape().rbegin()[1]; }
+  int columns() const { return w_in.shape().back(); }
 
   // `stack` is {E}, or empty for a shared expert.
   void check(const Device& device, const Tensor& x, const Shape& stack) const {
@@ -67,18 +67,26 @@ struct FeedForward {
     check_bias(device, "b_out", b_out, x, shared ? 1 : stack[0], hidden);
   }
 
-  // Returns [rows,H].
-  Tensor run(const Device& device, const Tensor& x, const Segments& segments,
-             const int32_t* row_tokens = nullptr, int32_t* tile_counters = nullptr) const {
+  GemmParams first_product(const Tensor& x, const Rows& rows, Tensor& out) const {
     const int hidden = x.shape().back();
-    Tensor activated = device.empty({segments.rows, inner()}, x.dtype());
-    Tensor rows = device.empty({segments.rows, hidden}, x.dtype());
-    device.launch(GemmParams{floats(x), row_tokens, floats(w_in), false, floats(b_in), activation,
-                             writable(activated), segments, tile_counters, hidden, inner()});
+    return {floats(x),     rows.tokens,   floats(w_in),         false,  floats(b_in), activation,
+            writable(out), rows.segments, rows.tile_counter(0), hidden, inner()};
+  }
+
+  // Returns [rows,H]. If given, `kept` gets the pre-activation.
+  Tensor run(const Device& device, const Tensor& x, const Rows& rows, Tensor* kept) const {
+    const int hidden = x.shape().back(), count = rows.segments.rows;
+    Tensor activated = device.empty({count, inner()}, x.dtype());
+    Tensor outputs = device.empty({count, hidden}, x.dtype());
+    if (kept) *kept = device.empty({count, columns()}, x.dtype());
+    if (count == 0) return outputs;
+    GemmParams first = first_product(x, rows, activated);
+    first.pre_activation = kept ? address(*kept) : nullptr;
+    device.launch(first);
     device.launch(GemmParams{floats(activated), nullptr, floats(w_out), false, floats(b_out),
-                             Activation::kNone, writable(rows), segments,
-                             tile_counters ? tile_counters + 1 : nullptr, inner(), hidden});
-    return rows;
+                             Activation::kNone, writable(outputs), rows.segments,
+                             rows.tile_counter(1), inner(), hidden});
+    return outputs;
   }
 };
 
@@ -100,11 +108,9 @@ struct SharedExpert {
     check_shape("the shared expert's gate", *gate, {1, x.shape().back()}, "[1, H]");
   }
 
-  Addend run(const Device& device, const Tensor& x) const {
+  Addend run(const Device& device, const Tensor& x, Tensor* kept) const {
     if (x.numel() == 0) return {};
-    Segments all_tokens;
-    all_tokens.rows = x.numel() / x.shape().back();
-    return {FeedForward{w_in, w_out, {}, {}, activation}.run(device, x, all_tokens),
+    return {FeedForward{w_in, w_out, {}, {}, activation}.run(device, x, {every_token(x)}, kept),
             gate ? Scoring{*gate, {}}.run(device, x, DataType::FLOAT32) : Tensor()};
   }
 };
@@ -124,25 +130,13 @@ inline Tensor combine(const Device& device, const Tensor& x, CombineParams param
   return y;
 }
 
-// `most_rows` bounds the pairs that have an expert.
 inline Tensor run_experts(const Device& device, const Tensor& x, const Choices& choices,
-                          const FeedForward& experts, const Addend& addend = {},
-                          int most_rows = INT32_MAX) {
+                          const FeedForward& experts, const RowLimits& limits, const Addend& addend,
+                          Tensor* kept) {
   if (x.numel() == 0) return device.empty(x.shape(), x.dtype());
-  PlanParams plan = plan_of(choices.expert_ids, experts.w_in.shape()[0]);
-  const int rows = lesser(plan.pairs, most_rows);
-  const Tensor storage = allocate(device, {{&plan.positions, plan.pairs},
-                                           {&plan.row_tokens, rows},
-                                           {&plan.starts, plan.experts},
-                                           {&plan.counts, plan.experts},
-                                           {&plan.tile_counters, kTileCounters},
-                                           {&plan.scratch, plan.scratch_size()}});
-  device.launch(plan);
-  const Segments segments{plan.starts, plan.counts, plan.experts, rows};
-  const Tensor outputs = experts.run(device, x, segments, plan.row_tokens, plan.tile_counters);
-  CombineParams routed{floats(outputs), RowMap{{plan.positions}}, floats(choices.weights)};
-  routed.map.choices = plan.top_k;
-  return combine(device, x, routed, addend);
+  const ExpertPlan plan(device, choices, experts.w_in.shape()[0], limits);
+  const Tensor outputs = experts.run(device, x, plan.rows, kept);
+  return combine(device, x, {floats(outputs), plan.map, floats(choices.weights)}, addend);
 }
 
 }  // namespace paddle_moe

@@ -4,7 +4,8 @@
 
 #include "kernels/routing/segments.h"
 #include "ops/support/experts.h"
-#include "ops/support/register.h"
+#include "ops/support/products_grad.h"
+#include "ops/support/training.h"
 
 namespace paddle_moe {
 
@@ -23,6 +24,49 @@ inline Tensor checked_counts(const Device& device, const Tensor& counts, Segment
   return counts.is_cpu() ? counts.copy_to(device.place(), false) : counts;
 }
 
+// The plan of x [M,P], or [E,M,P] in the masked layout. It also clears the spare rows of `out`.
+class GivenPlan {
+ public:
+  GivenPlan(const Device& device, const Tensor& x, const Tensor& given_counts, int experts)
+      : params_{{},
+                experts,
+                every_token(x).rows,
+                x.shape().size() == 3 ? static_cast<int>(x.shape()[1]) : -1},
+        counts_(checked_counts(device, given_counts, params_)),
+        storage_(allocate(
+            device,
+            {{&params_.starts, experts}, {&params_.counts, experts}, {&params_.tile_counter, 1}})) {
+    params_.given_counts = integers(counts_);
+  }
+
+  // Each GEMM needs a run of its own before it. `out` may be undefined.
+  Rows run(const Device& device, Tensor out, bool zero_masked = false) const {
+    SegmentParams params = params_;
+    if (out.defined()) params.out = writable(out), params.width = out.shape().back();
+    params.zero_masked = zero_masked;
+    device.launch(params);
+    return {{params.starts, params.counts, params.experts, params.rows},
+            nullptr,
+            nullptr,
+            params.tile_counter};
+  }
+
+ private:
+  SegmentParams params_;
+  Tensor counts_, storage_;
+};
+
+// Writes activation(x · w + bias) to y.
+inline void multiply_rows(const Device& device, const GivenPlan& plan, const Tensor& x,
+                          const Tensor& w, bool trans_b, const OptionalTensor& bias,
+                          Activation activation, Tensor& y) {
+  if (x.numel() == 0) return;
+  const Rows rows = plan.run(device, y);
+  device.launch(GemmParams{floats(x), nullptr, floats(w), trans_b, floats(bias), activation,
+                           writable(y), rows.segments, rows.tile_counters, RowsOf{x}.width(),
+                           RowsOf{y}.width()});
+}
+
 inline Shape grouped_gemm_shape(const Shape& x, const Shape& w, const IntOptions& ints) {
   const int64_t columns = axis(w, option(ints, 0, 0) ? 1 : 2);
   return with_last(x, columns > 0 && is_gated(activation_option(ints, 1)) ? columns / 2 : columns);
@@ -34,7 +78,7 @@ inline Tensor run_grouped_gemm(const Tensor& x, const Tensor& w, const Tensor& g
   const Activation activation = activation_option(ints, 1);
   const Device device("x", x);
   check_floats("x", x);
-  const auto [rows, depth] = check_rank("x", x, masked ? 3 : 2, masked ? "[E, M, P]" : "[M, P]");
+  const int depth = check_rank("x", x, masked ? 3 : 2, masked ? "[E, M, P]" : "[M, P]").width;
   const char* w_layout = trans_b ? "[E, N, P]" : "[E, P, N]";
   check_like_x(device, "w", w, x);
   check_weight_rank("w", w, 3, w_layout);
@@ -45,21 +89,9 @@ inline Tensor run_grouped_gemm(const Tensor& x, const Tensor& w, const Tensor& g
     refuse("w must have an even N for a gated activation, got ", columns);
   }
   check_bias(device, "bias", bias, x, experts, columns);
-  SegmentParams plan{
-      {}, static_cast<int>(experts), rows, masked ? static_cast<int>(x.shape()[1]) : -1};
-  const Tensor counts = checked_counts(device, given_counts, plan);
-
+  const GivenPlan plan(device, x, given_counts, experts);
   Tensor y = device.empty(grouped_gemm_shape(x.shape(), w.shape(), ints), x.dtype());
-  if (rows == 0) return y;
-  const Tensor storage =
-      allocate(device, {{&plan.starts, experts}, {&plan.counts, experts}, {&plan.tile_counter, 1}});
-  plan.given_counts = integers(counts);
-  plan.out = writable(y);
-  plan.width = y.shape().back();
-  device.launch(plan);
-  device.launch(GemmParams{floats(x), nullptr, floats(w), trans_b, floats(bias), activation,
-                           plan.out, Segments{plan.starts, plan.counts, plan.experts, rows},
-                           plan.tile_counter, depth, plan.width});
+  multiply_rows(device, plan, x, w, trans_b, bias, activation, y);
   return y;
 }
 

@@ -9,6 +9,11 @@ namespace paddle_moe {
 using IntOptions = std::vector<int>;
 using FloatOptions = std::vector<float>;
 
+inline std::vector<std::string> gradients_of(std::vector<std::string> names) {
+  for (std::string& name : names) name = paddle::Grad(name);
+  return names;
+}
+
 }  // namespace paddle_moe
 
 // The prefix keeps these apart from other libraries' ops in the same process.

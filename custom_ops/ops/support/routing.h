@@ -23,6 +23,11 @@ inline const bool* mask_data(const OptionalTensor& mask) {
   return mask ? static_cast<const bool*>(address(*mask)) : nullptr;
 }
 
+// The rows of a dense product on x [..., H].
+inline Segments every_token(const Tensor& x) {
+  return {nullptr, nullptr, 1, static_cast<int>(x.numel() / x.shape().back())};
+}
+
 // x [..., H] · weight [E,H]ᵀ + bias [E].
 struct Scoring {
   const Tensor& weight;

@@ -2,57 +2,11 @@
 #include <algorithm>
 
 #include "kernels/gemm/portable/portable.h"
-#include "kernels/gemm/portable/products.cuh"
+#include "kernels/gemm/portable/prefetch.cuh"
 #include "kernels/gemm/scheduler.cuh"
 
 namespace paddle_moe::portable {
 namespace {
-
-constexpr int kPack = 8;
-
-// Elements of a row in global memory. Those from `size` on read as zero.
-template <class T>
-struct Span {
-  const T* data;
-  int size;
-};
-
-// A [kRows,kColumns] operand on its way to shared memory, in registers while the last is
-// multiplied.
-template <class T, int kRows, int kColumns>
-class Prefetch {
-  static constexpr int kPacks = kRows * kColumns / kPack / kThreads;
-
- public:
-  template <class Locate>
-  __device__ void read(Locate&& locate) {
-#pragma unroll
-    for (int i = 0; i < kPacks; ++i) {
-      const Span<T> span = locate(row(i), column());
-      if (span.size >= kPack && rows_aligned(span.data, 0)) {
-        packs_[i] = *reinterpret_cast<const Pack<T, kPack>*>(span.data);
-      } else {
-        for (int j = 0; j < kPack; ++j) packs_[i].values[j] = j < span.size ? span.data[j] : T(0.f);
-      }
-    }
-  }
-
-  template <class U, int kStride>
-  __device__ void write(U (&shared)[kRows][kStride]) const {
-#pragma unroll
-    for (int i = 0; i < kPacks; ++i) {
-      Pack<U, kPack> converted;
-      for (int j = 0; j < kPack; ++j) converted.values[j] = static_cast<U>(packs_[i].values[j]);
-      *reinterpret_cast<Pack<U, kPack>*>(&shared[row(i)][column()]) = converted;
-    }
-  }
-
- private:
-  __device__ static int row(int i) { return (threadIdx.x + i * kThreads) / (kColumns / kPack); }
-  __device__ static int column() { return threadIdx.x % (kColumns / kPack) * kPack; }
-
-  Pack<T, kPack> packs_[kPacks];
-};
 
 template <class X, class W, bool kTransB>
 __device__ void multiply(const GemmParams& p, const Tile& tile,
@@ -110,9 +64,14 @@ __device__ void finish(const GemmParams& p, const Tile& tile, const Sums& sums) 
     };
     const float gate_bias = bias(0), up_bias = is_gated(kActivation) ? bias(1) : 0.f;
     for (int row = threadIdx.x / kFeatures; row < tile.rows; row += kThreads / kFeatures) {
+      const float gate = sums[row][column] + gate_bias;
       const float up = is_gated(kActivation) ? sums[row][column + kFeatures] + up_bias : 0.f;
-      store(p.out, p.out_row(tile.expert, tile.first_row + row) * p.features + feature,
-            activate<kActivation>(sums[row][column] + gate_bias, up));
+      const int64_t out_row = p.out_row(tile.expert, tile.first_row + row);
+      store(p.out, out_row * p.features + feature, activate<kActivation>(gate, up));
+      if (!p.pre_activation) continue;
+      const MutableFloats z{p.pre_activation, p.out.dtype};
+      store(z, out_row * p.columns() + feature, gate);
+      if (is_gated(kActivation)) store(z, out_row * p.columns() + p.features + feature, up);
     }
   });
 }

@@ -3,7 +3,7 @@
 
 #include <cuda.h>
 
-#include "kernels/gemm/gemm.h"
+#include "kernels/gemm/backward.h"
 #include "kernels/gemm/tiling.h"
 
 namespace paddle_moe::sm90 {
@@ -32,6 +32,7 @@ struct KernelParams {
   CUtensorMap out;
   GemmParams gemm;
   Tiling tiling;
+  bool gathered;
   int depth_steps;  // at least kMathGroups: each group stages its output in one step's slot
 };
 
@@ -46,7 +47,31 @@ MOE_HOST_DEVICE WeightBox weight_box(bool gated, int feature_tile, int box) {
   return gated ? WeightBox{(index >> 1) * kLine, box & 1} : WeightBox{index * kLine, 0};
 }
 
+// For the two GEMMs that write, or read and rewrite, the pre-activation. Each array has the gate
+// half and the up half.
+struct TrainingParams : KernelParams {
+  CUtensorMap z_in[2];   // only in the backward
+  CUtensorMap z_out[2];  // the pre-activation, or its gradient
+  Activation activation;
+  const float* row_weights;
+  float* dots;
+};
+
+struct WeightGradKernelParams {
+  CUtensorMap sorted;
+  CUtensorMap out;
+  WeightGradParams grad;
+  Tiling tiling;  // whose "rows" are the gathered operand's columns
+  int expert_tiles;
+};
+
 template <class T, bool kTransB>
 Status launch_gemm(const KernelParams& params, int blocks, const Gpu& gpu);
+
+template <class T, bool kBackward>
+Status launch_training_gemm(const TrainingParams& params, int blocks, const Gpu& gpu);
+
+template <class T>
+Status launch_weight_grad(const WeightGradKernelParams& params, int blocks, const Gpu& gpu);
 
 }  // namespace paddle_moe::sm90

@@ -20,6 +20,8 @@ struct FastMath {
     const float square = fminf(x * x, 49.f);
     return sigmoid(x * fmaf(fmaf(-7.03034e-4f, square, 7.401129e-2f), square, 1.5950158f));
   }
+
+  __device__ __forceinline__ static float exp(float x) { return __expf(x); }
 };
 
 template <class T>
@@ -52,27 +54,40 @@ __device__ __forceinline__ void add_bias(const GemmParams& p, const Tile& tile, 
   }
 }
 
-// Writes the tile's rows, 16 by 16 features an instruction. Those past `rows` hold stale sums,
-// which the store clips.
+// A lane's address when its warp moves 16 rows by its 16 features between sums and swizzled lines.
+__device__ __forceinline__ cute::uint128_t& lane_chunk(uint8_t (*lines)[kLineBytes],
+                                                       unsigned thread = threadIdx.x) {
+  const unsigned lane = thread % 32, warp = thread / 32 % 4;
+  return reinterpret_cast<cute::uint128_t&>(
+      lines[lane / 16 * 8 + lane % 8][16 * ((2 * warp + lane / 8 % 2) ^ (lane % 8))]);
+}
+
+// Writes value(i), for the eight sums that a thread has of 16 rows, with one line for each row.
+template <class T, class Value>
+__device__ __forceinline__ void write_rows(uint8_t (*lines)[kLineBytes], Value&& value) {
+  cute::SM90_U16x8_STSM_T::copy(pack<T>(value(0), value(1)), pack<T>(value(2), value(3)),
+                                pack<T>(value(4), value(5)), pack<T>(value(6), value(7)),
+                                lane_chunk(lines));
+}
+
+// Rows past `rows` hold stale sums, which the store clips.
 template <class T, Activation kActivation>
 __device__ __forceinline__ void stage(const Sums& sums, int rows, Slot& slot) {
-  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4;
-  const int lane_row = lane / 16 * 8 + lane % 8;
-  const int lane_byte = 16 * ((2 * warp + lane / 8 % 2) ^ (lane % 8));
 #pragma unroll
   for (int row = 0; row < kMaxRows; row += 16) {
     if (row % 32 == 0 && row >= rows) break;
 #pragma unroll
     for (int product = 0; product < (is_gated(kActivation) ? 1 : kProducts); ++product) {
-      const auto value = [&](int i) {
+      write_rows<T>(slot.out[product] + row, [&](int i) {
         return activate<kActivation, FastMath>(sums[product][row / 2 + i], sums[1][row / 2 + i]);
-      };
-      cute::SM90_U16x8_STSM_T::copy(
-          pack<T>(value(0), value(1)), pack<T>(value(2), value(3)), pack<T>(value(4), value(5)),
-          pack<T>(value(6), value(7)),
-          reinterpret_cast<cute::uint128_t&>(slot.out[product][row + lane_row][lane_byte]));
+      });
     }
   }
+}
+
+__device__ __forceinline__ void hand_to_storer(Shared& shared, int slot) {
+  cutlass::arch::fence_view_async_shared();
+  shared.staged[slot].arrive();
 }
 
 template <class T>
@@ -82,8 +97,7 @@ __device__ __forceinline__ void finish(const GemmParams& p, Shared& shared, cons
   with_activation(p.activation, [&](auto activation) {
     stage<T, decltype(activation)::value>(sums, tile.rows, shared.slots[slot]);
   });
-  cutlass::arch::fence_view_async_shared();
-  shared.staged[slot].arrive();
+  hand_to_storer(shared, slot);
 }
 
 }  // namespace paddle_moe::sm90

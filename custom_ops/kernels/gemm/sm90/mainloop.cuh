@@ -8,7 +8,6 @@ namespace paddle_moe::sm90 {
 
 using Sums = ProductSums[kProducts];
 
-constexpr int kMathThreads = kMathGroups * kGroupThreads;
 static_assert(kMathGroups == 2, "the hand-over of staging slots is written for two groups");
 
 // A group may write to its staging slot once the other has finished reading it.
@@ -45,53 +44,64 @@ __device__ __forceinline__ void multiply_step(uint32_t slot, int group, bool fir
   cute::warpgroup_commit_batch();
 }
 
-template <class T, bool kTransB, int kWidth>
-__device__ __forceinline__ void multiply_at_width(const KernelParams& p, Shared& shared, int group,
-                                                  SlotCursor cursor, Sums& sums) {
+// Calls issue_step(the slot's address, step) for each step. If kStages, it keeps the group's
+// staging slot, and end_tile() must follow.
+template <bool kStages, class IssueStep>
+__device__ __forceinline__ void walk_depth(Shared& shared, int group, SlotCursor cursor, int steps,
+                                           IssueStep&& issue_step) {
   const uint32_t slots = cute::cast_smem_ptr_to_uint(shared.slots);
-  __builtin_assume(p.depth_steps >= kMathGroups);
+  __builtin_assume(steps >= kMathGroups);
 #pragma unroll 1
-  for (int step = 0; step < p.depth_steps; ++step, ++cursor.count) {
+  for (int step = 0; step < steps; ++step, ++cursor.count) {
     wait(shared.loaded[cursor.index()], cursor.parity());
-    multiply_step<T, kTransB, kWidth>(slots + cursor.index() * sizeof(Slot), group, step == 0,
-                                      sums);
+    issue_step(slots + cursor.index() * sizeof(Slot), step);
     // While this group waits, the other keeps the tensor cores busy.
     cute::warpgroup_wait<0>();
-    if (step < p.depth_steps - kMathGroups + group) free_slot(shared, cursor.index());
-    if (group == 1 && step == p.depth_steps - kMathGroups) allow_staging(0);
+    if (!kStages || step < steps - kMathGroups + group) free_slot(shared, cursor.index());
+    if (kStages && group == 1 && step == steps - kMathGroups) allow_staging(0);
   }
 }
 
-// Picks the narrowest width that covers `rows`, by bisection.
-template <class T, bool kTransB, int kLeast = kRowStep, int kMost = kMaxRows>
-__device__ __forceinline__ void multiply_rows(const KernelParams& p, Shared& shared, int group,
-                                              SlotCursor cursor, int rows, Sums& sums) {
-  constexpr int kMiddle = (kLeast + kMost) / 2 / kRowStep * kRowStep;
-  if constexpr (kLeast == kMost) {
-    multiply_at_width<T, kTransB, kLeast>(p, shared, group, cursor, sums);
-  } else if (rows <= kMiddle) {
-    multiply_rows<T, kTransB, kLeast, kMiddle>(p, shared, group, cursor, rows, sums);
-  } else {
-    multiply_rows<T, kTransB, kMiddle + kRowStep, kMost>(p, shared, group, cursor, rows, sums);
-  }
-}
-
-// Afterwards the group owns staging_slot(cursor, group), and has freed the tile's other slots.
-template <class T, bool kTransB>
-__device__ __forceinline__ void multiply(const KernelParams& p, Shared& shared, int group,
-                                         SlotCursor& cursor, int rows, Sums& sums) {
-  multiply_rows<T, kTransB>(p, shared, group, cursor, rows, sums);
-  cursor.count += p.depth_steps;
-  if (group == 0) {
+// If kStages, the group then owns staging_slot(cursor, group), and has freed the tile's other
+// slots.
+template <bool kStages>
+__device__ __forceinline__ void end_tile(Shared& shared, int group, SlotCursor& cursor, int steps,
+                                         Sums& sums) {
+  cursor.count += steps;
+  if (kStages && group == 0) {
     free_slot(shared, staging_slot(cursor, 1));
     await_staging(0);
     allow_staging(1);  // only now, so that group 1 cannot allow this group twice in a row
-  } else {
+  } else if (kStages) {
     await_staging(1);
   }
   for (ProductSums& product : sums) {
     for (float& sum : product) cute::warpgroup_fence_operand(sum);
   }
+}
+
+// Calls f with the least multiple of kStep that covers `rows`, as a constant found by bisection.
+template <int kStep, int kLeast = kStep, int kMost = kMaxRows, class F>
+__device__ __forceinline__ void with_width(int rows, F&& f) {
+  constexpr int kMiddle = (kLeast + kMost) / 2 / kStep * kStep;
+  if constexpr (kLeast == kMost) {
+    f(std::integral_constant<int, kLeast>{});
+  } else if (rows <= kMiddle) {
+    with_width<kStep, kLeast, kMiddle>(rows, f);
+  } else {
+    with_width<kStep, kMiddle + kStep, kMost>(rows, f);
+  }
+}
+
+template <class T, bool kTransB, bool kStages>
+__device__ __forceinline__ void multiply(const KernelParams& p, Shared& shared, int group,
+                                         SlotCursor& cursor, int rows, Sums& sums) {
+  with_width<kRowStep>(rows, [&](auto width) {
+    walk_depth<kStages>(shared, group, cursor, p.depth_steps, [&](uint32_t slot, int step) {
+      multiply_step<T, kTransB, decltype(width)::value>(slot, group, step == 0, sums);
+    });
+  });
+  end_tile<kStages>(shared, group, cursor, p.depth_steps, sums);
 }
 
 }  // namespace paddle_moe::sm90

@@ -1,8 +1,10 @@
 // Shared memory, and the barriers by which the kernel's roles hand it to each other.
 #pragma once
 
-#include <cutlass/arch/barrier.h>
+#include <cutlass/arch/reg_reconfig.h>
 
+#include "kernels/common/launch.cuh"
+#include "kernels/gemm/sm90/barrier.cuh"
 #include "kernels/gemm/sm90/config.h"
 
 namespace paddle_moe::sm90 {
@@ -10,8 +12,11 @@ namespace paddle_moe::sm90 {
 constexpr int kGroupThreads = 128;
 constexpr int kGatherThreads = kGroupThreads;
 constexpr int kThreads = (kMathGroups + 2) * kGroupThreads;
+constexpr int kMathThreads = kMathGroups * kGroupThreads;
 
-using Barrier = cutlass::arch::ClusterTransactionBarrier;
+constexpr int kMathRegisters = 224;
+constexpr int kTransferRegisters = 32;
+static_assert((kMathGroups * kMathRegisters + 2 * kTransferRegisters) * kGroupThreads <= 64 * 1024);
 
 // A slot holds one depth step's operands. After a tile's last steps it holds one math group's
 // output instead, so that stores overlap the next tile without a buffer of their own.
@@ -21,6 +26,11 @@ union alignas(1024) Slot {
     uint8_t rows[kMaxRows][kLineBytes];
   };
   uint8_t out[kProducts][kMaxRows][kLineBytes];
+  struct {  // see training.cuh
+    uint8_t pieces[kWeightBoxes][3][kRowBox][kLineBytes];
+    float warp_dots[kMathThreads / 32][kRowBox];
+    float row_weights[kRowBox];
+  };
 };
 
 // The queue needs no "free" barriers. The loader announces tile n + 1 only after it has loaded
@@ -28,58 +38,70 @@ union alignas(1024) Slot {
 constexpr int kQueuedTiles = 4;
 static_assert(kSlots <= kMathGroups * (kQueuedTiles - 2));
 
+using SlotCursor = Cursor<kSlots>;
+
 struct Shared {
   Slot slots[kSlots];
   Tile tiles[kQueuedTiles];
+  Segment depths[kQueuedTiles];  // in a weight's gradient, the rows that a tile sums over
   Barrier announced[kQueuedTiles];
-  Barrier loaded[kSlots];  // the operands have arrived
-  Barrier staged[kSlots];  // a math group's output is ready to store
-  Barrier freed[kSlots];   // each math group is done with it
+  Barrier loaded[kSlots];    // the operands have arrived
+  Barrier staged[kSlots];    // a math group's output is ready to store
+  Barrier freed[kSlots];     // each math group is done with it
+  SlotCursor loader_cursor;  // between tiles, when the scheduler needs all the loader's registers
 
-  __device__ void init(bool gathered) {
+  __device__ void init(bool gathered, int staging_threads) {
     for (Barrier& barrier : announced) barrier.init(1);
     for (Barrier& barrier : loaded) barrier.init(gathered ? 1 + kGatherThreads : 1);
-    for (Barrier& barrier : staged) barrier.init(kGroupThreads);
+    for (Barrier& barrier : staged) barrier.init(staging_threads);
     for (Barrier& barrier : freed) barrier.init(kMathGroups);
+    loader_cursor = {};
     cutlass::arch::fence_barrier_init();
   }
 };
-static_assert(sizeof(Shared) <= 227 * 1024);
-
-__device__ __forceinline__ void wait(const Barrier& barrier, uint32_t parity) {
-#ifdef PADDLE_MOE_BOUNDED_WAITS  // for kernel work: a wrong barrier traps instead of hanging
-  for (int tries = 0; !barrier.try_wait(parity); ++tries) {
-    if (tries > 1 << 20) __trap();
-  }
-#else
-  barrier.wait(parity);
-#endif
-}
-
-// A role's place in a ring of barriers.
-template <int kSize>
-struct Cursor {
-  uint32_t count = 0;
-
-  __device__ int index() const { return count % kSize; }
-  __device__ uint32_t parity() const { return count / kSize % 2; }
-};
-
-using SlotCursor = Cursor<kSlots>;
+static_assert(sizeof(Shared) <= kHopperSharedBytes);
 
 // The slot that takes a math group's output, given the cursor after the tile's last step.
 __device__ __forceinline__ int staging_slot(SlotCursor end, int group) {
   return SlotCursor{end.count - kMathGroups + group}.index();
 }
 
-// Calls f with each tile that this block is given.
+// Calls f with each tile that this block is given, and with its depth if f takes that. Taken by
+// reference they stay in shared memory, which spares registers.
 template <class F>
 __device__ __forceinline__ void for_each_tile(Shared& shared, F&& f) {
   for (Cursor<kQueuedTiles> queue;; ++queue.count) {
     wait(shared.announced[queue.index()], queue.parity());
-    const Tile tile = shared.tiles[queue.index()];
+    const Tile& tile = shared.tiles[queue.index()];
     if (tile.expert < 0) return;
-    f(tile);
+    if constexpr (std::is_invocable_v<F, Tile>) {
+      f(tile);
+    } else {
+      f(tile, shared.depths[queue.index()]);
+    }
+  }
+}
+
+// Gives each warp its role: 0 to 7 are the two math groups, 8 loads, 9 stores and 12 to 15 gather.
+template <class Math, class Loader, class Storer, class Gatherer>
+__device__ __forceinline__ void run_roles(Math&& math, Loader&& loader, Storer&& storer,
+                                          Gatherer&& gatherer) {
+  // The shuffle shows the compiler that a warp's lanes agree.
+  const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
+  __syncthreads();
+  await_earlier_kernels();
+  if (warp < 4 * kMathGroups) {
+    cutlass::arch::warpgroup_reg_alloc<kMathRegisters>();
+    math(warp / 4);
+  } else {
+    cutlass::arch::warpgroup_reg_dealloc<kTransferRegisters>();
+    if (warp == 4 * kMathGroups) {
+      loader();
+    } else if (warp == 4 * kMathGroups + 1) {
+      storer();
+    } else if (warp >= 4 * (kMathGroups + 1)) {
+      gatherer(threadIdx.x % kGatherThreads);
+    }
   }
 }
 

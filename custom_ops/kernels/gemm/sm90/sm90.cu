@@ -1,4 +1,4 @@
-// The host's side of the kernel.
+// The host's side of the kernels.
 #include <algorithm>
 
 #include "kernels/common/dtype.cuh"
@@ -6,6 +6,52 @@
 #include "kernels/gemm/sm90/tensor_maps.cuh"
 
 namespace paddle_moe::sm90 {
+namespace {
+
+Status refused() { return {"grouped GEMM: the driver refused a TMA descriptor"}; }
+
+bool describe_gemm(KernelParams* p, const GemmParams& gemm) {
+  p->gemm = gemm;
+  p->gathered |= gemm.row_tokens != nullptr;
+  p->tiling = {kMaxRows, kRowStep, ceil_div(gemm.features, kWeightBoxes * kLine / gemm.halves())};
+  p->depth_steps = std::max(ceil_div(gemm.depth, kLine), kMathGroups);
+  const int rows = gemm.segments.rows;
+  return weight_map(&p->weights, gemm) &&
+         row_map(&p->out, gemm.out.data, rows, gemm.features, gemm.features) &&
+         (p->gathered || row_map(&p->x, gemm.x.data, rows, gemm.depth, gemm.depth));
+}
+
+bool describe_halves(CUtensorMap (&maps)[2], const void* z, const TrainingParams& p) {
+  const uint64_t features = p.gemm.features, halves = is_gated(p.activation) ? 2 : 1;
+  for (uint64_t half = 0; half < halves; ++half) {
+    const char* data = static_cast<const char*>(z) + half * features * kElementBytes;
+    if (!row_map(&maps[half], data, p.gemm.segments.rows, features, halves * features))
+      return false;
+  }
+  return true;
+}
+
+int blocks_for(const KernelParams& p, const Gpu& gpu) {
+  const Segments& segments = p.gemm.segments;
+  return std::min<long long>(p.tiling.most_tiles(segments.rows, segments.experts), gpu.sm_count);
+}
+
+template <bool kBackward>
+Status launch_training(const TrainingParams& p, const Gpu& gpu) {
+  const auto launch = p.gemm.x.dtype == DType::kFloat16 ? launch_training_gemm<half, kBackward>
+                                                        : launch_training_gemm<bfloat16, kBackward>;
+  return launch(p, blocks_for(p, gpu), gpu);
+}
+
+Status run_and_keep(const GemmParams& gemm, const Gpu& gpu) {
+  TrainingParams p{};
+  p.activation = gemm.activation;
+  if (!describe_gemm(&p, gemm) || !describe_halves(p.z_out, gemm.pre_activation, p))
+    return refused();
+  return launch_training<false>(p, gpu);
+}
+
+}  // namespace
 
 bool can_run(const GemmParams& p) {
   const DType dtype = p.x.dtype;
@@ -15,24 +61,57 @@ bool can_run(const GemmParams& p) {
          rows_aligned(p.out.data, p.features * kElementBytes);
 }
 
-Status run(const GemmParams& gemm, const Gpu& gpu) {
-  KernelParams p{};
-  p.gemm = gemm;
-  p.tiling = {kMaxRows, kRowStep, ceil_div(gemm.features, kWeightBoxes * kLine / gemm.halves())};
-  p.depth_steps = std::max(ceil_div(gemm.depth, kLine), kMathGroups);
+bool can_run(const InnerGradParams& p) {
+  return can_run(p.gemm) && rows_aligned(p.through.z.data, 0);
+}
 
-  const int rows = gemm.segments.rows;
-  if (!weight_map(&p.weights, gemm) || !row_map(&p.out, gemm.out.data, rows, gemm.features) ||
-      !(gemm.row_tokens || row_map(&p.x, gemm.x.data, rows, gemm.depth))) {
-    return {"grouped GEMM: the driver refused a TMA descriptor"};
-  }
-  const int blocks =
-      std::min<long long>(p.tiling.most_tiles(rows, gemm.segments.experts), gpu.sm_count);
+bool can_run(const WeightGradParams& p) {
+  return p.sorted.dtype != DType::kFloat32 && p.segments.rows > 0 &&
+         p.matrix_size() * p.segments.experts < int64_t{1} << 36 &&  // tiles count in 32 bits
+         rows_aligned(p.sorted.data, p.sorted_width * kElementBytes) &&
+         rows_aligned(p.gathered.data, p.gathered_width * kElementBytes);
+}
+
+Status run(const GemmParams& gemm, const Gpu& gpu) {
+  if (gemm.pre_activation) return run_and_keep(gemm, gpu);
+  KernelParams p{};
+  if (!describe_gemm(&p, gemm)) return refused();
   const auto launch =
       gemm.x.dtype == DType::kFloat16
           ? (gemm.trans_b ? launch_gemm<half, true> : launch_gemm<half, false>)
           : (gemm.trans_b ? launch_gemm<bfloat16, true> : launch_gemm<bfloat16, false>);
-  return launch(p, blocks, gpu);
+  return launch(p, blocks_for(p, gpu), gpu);
+}
+
+Status run(const InnerGradParams& grad, const Gpu& gpu) {
+  TrainingParams p{};
+  p.activation = grad.through.activation;
+  p.row_weights = grad.through.row_weights;
+  p.gathered = p.row_weights != nullptr;  // the gatherers bring the weights too
+  p.dots = grad.through.dots;
+  if (!describe_gemm(&p, grad.gemm) || !describe_halves(p.z_in, grad.through.z.data, p) ||
+      !describe_halves(p.z_out, grad.through.dz, p)) {
+    return refused();
+  }
+  return launch_training<true>(p, gpu);
+}
+
+Status run(const WeightGradParams& grad, const Gpu& gpu) {
+  WeightGradKernelParams p{};
+  p.grad = grad;
+  p.tiling = {kMaxRows, kLine, ceil_div(grad.sorted_width, kWeightBoxes * kLine)};
+  p.expert_tiles = p.tiling.tiles(grad.gathered_width);
+  const uint64_t experts = grad.segments.experts, size = grad.matrix_size();
+  const uint64_t width = grad.sorted_first ? grad.gathered_width : grad.sorted_width;
+  if (!row_map(&p.sorted, grad.sorted.data, grad.segments.rows, grad.sorted_width,
+               grad.sorted_width, kLine) ||
+      !encode(&p.out, grad.out.data,
+              {{width, 1, kLine}, {size / width, width, kLine}, {experts, size, 1}})) {
+    return refused();
+  }
+  const auto launch = grad.sorted.dtype == DType::kFloat16 ? launch_weight_grad<half>
+                                                           : launch_weight_grad<bfloat16>;
+  return launch(p, std::min<int64_t>(experts * p.expert_tiles, gpu.sm_count), gpu);
 }
 
 }  // namespace paddle_moe::sm90

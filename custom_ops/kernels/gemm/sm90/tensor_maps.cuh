@@ -77,13 +77,14 @@ inline bool matrix_map(CUtensorMap* map, const void* data, uint64_t rows, uint64
 //
 // The last dimension supplies the −kEdge rows, by overflowing 64 bits. Moving the base back would
 // be simpler, but it must be mapped memory: TMA touches it for a box wholly outside the tensor.
-inline bool row_map(CUtensorMap* map, const void* data, uint64_t rows, uint64_t width) {
+inline bool row_map(CUtensorMap* map, const void* data, uint64_t rows, uint64_t width,
+                    uint64_t stride, uint32_t box_rows = kRowBox) {
   constexpr uint64_t kOverflowingStride = (uint64_t{1} << 63) / kEdge;  // × kEdge × 2 bytes = 2⁶⁴
   return encode(map, data,
                 {{width, 1, kLine},
-                 {kEdge, width, kRowBox},
-                 {rows + 1, width, 1},
-                 {kEdge + 1, kOverflowingStride - width, 1}});
+                 {kEdge, stride, box_rows},
+                 {rows + 1, stride, 1},
+                 {kEdge + 1, kOverflowingStride - stride, 1}});
 }
 
 }  // namespace paddle_moe::sm90

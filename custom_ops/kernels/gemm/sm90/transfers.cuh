@@ -9,6 +9,13 @@
 
 namespace paddle_moe::sm90 {
 
+// A kernel may pass more slots through the ring after a tile's depth steps: see training.cuh.
+struct NoExtraSteps {
+  __device__ int count(const Tile&) const { return 0; }
+  __device__ void load(const Tile&, int, Slot&, Barrier&) const {}
+  __device__ void gather(const Tile&, int, Slot&, int) const {}
+};
+
 // Calls f(row in tile, coordinate 1, coordinate 2) for each box of a tile's rows. The coordinates
 // make TMA clip the last box at the tile's end: see row_map() in tensor_maps.cuh.
 template <class F>
@@ -25,8 +32,7 @@ template <bool kTransB>
 __device__ __forceinline__ void load_step(const KernelParams& p, const Tile& tile, int k,
                                           Slot& slot, Barrier& loaded) {
   constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-  const bool gathered = p.gemm.row_tokens != nullptr;
-  const int row_bytes = gathered ? 0 : ceil_div(tile.rows, kRowBox) * kRowBox * kLineBytes;
+  const int row_bytes = p.gathered ? 0 : ceil_div(tile.rows, kRowBox) * kRowBox * kLineBytes;
   loaded.arrive_and_expect_tx(sizeof slot.weights + row_bytes);
   auto* barrier = reinterpret_cast<uint64_t*>(&loaded);
 #pragma unroll
@@ -36,30 +42,36 @@ __device__ __forceinline__ void load_step(const KernelParams& p, const Tile& til
                                  kTransB ? k : feature, kTransB ? feature : half,
                                  kTransB ? half : k, tile.expert);
   }
-  if (gathered) return;
+  if (p.gathered) return;
   for_each_row_box(tile, [&](int row, int c1, int c2) {
     cute::SM90_TMA_LOAD_4D::copy(&p.x, barrier, kHint, slot.rows[row], k, c1, c2, +kEdge);
   });
 }
 
 // One warp. It claims each tile as late as it can, which balances the load between blocks.
-template <bool kTransB>
-__device__ __forceinline__ void run_loader(const KernelParams& p, Shared& shared) {
+template <bool kTransB, class Extra>
+__device__ __forceinline__ void run_loader(const KernelParams& p, Shared& shared,
+                                           const Extra& extra) {
   Scheduler scheduler;
-  SlotCursor cursor;
   int number = blockIdx.x;
-  for (Cursor<kQueuedTiles> queue;; ++queue.count, cursor.count += p.depth_steps) {
+  for (Cursor<kQueuedTiles> queue;; ++queue.count) {
     const Tile tile = scheduler.find(p.gemm.segments, p.tiling, number);
     if (cute::elect_one_sync()) {
       shared.tiles[queue.index()] = tile;
       shared.announced[queue.index()].arrive();
+      SlotCursor cursor = shared.loader_cursor;
 #pragma unroll 1
-      for (int step = 0; tile.expert >= 0 && step < p.depth_steps; ++step) {
-        const SlotCursor at{cursor.count + step};
-        wait(shared.freed[at.index()], at.parity() ^ 1);
-        load_step<kTransB>(p, tile, step * kLine, shared.slots[at.index()],
-                           shared.loaded[at.index()]);
+      for (int step = 0; tile.expert >= 0 && step < p.depth_steps; ++step, ++cursor.count) {
+        wait(shared.freed[cursor.index()], cursor.parity() ^ 1);
+        load_step<kTransB>(p, tile, step * kLine, shared.slots[cursor.index()],
+                           shared.loaded[cursor.index()]);
       }
+#pragma unroll 1
+      for (int step = 0; step < extra.count(tile); ++step, ++cursor.count) {
+        wait(shared.freed[cursor.index()], cursor.parity() ^ 1);
+        extra.load(tile, step, shared.slots[cursor.index()], shared.loaded[cursor.index()]);
+      }
+      shared.loader_cursor = cursor;
     }
     __syncwarp();
     if (tile.expert < 0) return;
@@ -84,19 +96,22 @@ __device__ __forceinline__ void copy_chunk(uint32_t target, const char* x, int t
 
 // Four warps copy each row's token straight from x, 8 threads to a line. Two are too few: beside
 // running wgmma, a warp issues only one copy in about 55 cycles.
-__device__ __forceinline__ void run_gatherer(const KernelParams& p, Shared& shared, int thread) {
+template <class Extra>
+__device__ __forceinline__ void run_gatherer(const KernelParams& p, Shared& shared, int thread,
+                                             const Extra& extra) {
   constexpr int kRowsPerPass = kGatherThreads / 8, kPasses = kMaxRows / kRowsPerPass;
   static_assert(kRowsPerPass % 8 == 0, "a thread keeps its place in the swizzle pattern");
   const int chunk = thread % 8, first_row = thread / 8, row_bytes = 2 * p.gemm.depth;
   const uint32_t first_target =
       cute::cast_smem_ptr_to_uint(&shared.slots[0].rows[first_row][16 * (chunk ^ first_row % 8)]);
   SlotCursor cursor;
-  for_each_tile(shared, [&](const Tile& tile) {
+  for_each_tile(shared, [&](Tile tile) {
     int tokens[kPasses];
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
       const int row = min(i * kRowsPerPass + first_row, tile.rows - 1);  // padding repeats the last
-      tokens[i] = p.gemm.row_tokens[tile.first_row + row];
+      tokens[i] =
+          p.gemm.row_tokens ? p.gemm.row_tokens[tile.first_row + row] : tile.first_row + row;
     }
 #pragma unroll 1
     for (int step = 0; step < p.depth_steps; ++step, ++cursor.count) {
@@ -116,36 +131,60 @@ __device__ __forceinline__ void run_gatherer(const KernelParams& p, Shared& shar
       cutlass::arch::cpasync_barrier_arrive_noinc(
           reinterpret_cast<uint64_t*>(&shared.loaded[cursor.index()]));
     }
+#pragma unroll 1
+    for (int step = 0; step < extra.count(tile); ++step, ++cursor.count) {
+      wait(shared.freed[cursor.index()], cursor.parity() ^ 1);
+      extra.gather(tile, step, shared.slots[cursor.index()], thread);
+      cutlass::arch::cpasync_barrier_arrive_noinc(
+          reinterpret_cast<uint64_t*>(&shared.loaded[cursor.index()]));
+    }
   });
 }
 
-// One warp. It stores each math group's staged output, then frees the slot in that group's name.
-__device__ __forceinline__ void run_storer(const KernelParams& p, Shared& shared) {
-  const bool gated = is_gated(p.gemm.activation);
-  SlotCursor cursor;
+// The storer's view of the staging barriers.
+struct StagedSlots {
   uint32_t parities = 0;  // a bit a slot, since slots are not staged in turn
-  for_each_tile(shared, [&](const Tile& tile) {
-    cursor.count += p.depth_steps;
+
+  __device__ void await(Shared& shared, int slot) {
+    wait(shared.staged[slot], parities >> slot & 1);
+    parities ^= 1 << slot;
+  }
+
+  // For each math group, has one lane call store(group, its staged slot), and then free the slot in
+  // that group's name. `end` is the cursor after the tile's last step.
+  template <class Store>
+  __device__ __forceinline__ void store_tile(Shared& shared, SlotCursor end, Store&& store) {
     for (int group = 0; group < kMathGroups; ++group) {
-      const int slot = staging_slot(cursor, group);
-      wait(shared.staged[slot], parities >> slot & 1);
-      parities ^= 1 << slot;
+      const int slot = staging_slot(end, group);
+      await(shared, slot);
       if (cute::elect_one_sync()) {
-        for (int product = 0; product < (gated ? 1 : kProducts); ++product) {
-          const int feature =
-              weight_box(gated, tile.feature_tile, group * kProducts + product).first_feature;
-          if (feature >= p.gemm.features) break;
-          for_each_row_box(tile, [&](int row, int c1, int c2) {
-            cute::SM90_TMA_STORE_4D::copy(&p.out, shared.slots[slot].out[product][row], feature, c1,
-                                          c2, +kEdge);
-          });
-        }
+        store(group, shared.slots[slot]);
         cute::tma_store_arrive();
         cute::tma_store_wait<0>();
         shared.freed[slot].arrive();
       }
       __syncwarp();
     }
+  }
+};
+
+// One warp.
+__device__ __forceinline__ void run_storer(const KernelParams& p, Shared& shared) {
+  const bool gated = is_gated(p.gemm.activation);
+  SlotCursor cursor;
+  StagedSlots staged;
+  for_each_tile(shared, [&](Tile tile) {
+    cursor.count += p.depth_steps;
+    staged.store_tile(shared, cursor, [&](int group, Slot& slot) {
+      for (int product = 0; product < (gated ? 1 : kProducts); ++product) {
+        const int feature =
+            weight_box(gated, tile.feature_tile, group * kProducts + product).first_feature;
+        if (feature >= p.gemm.features) break;
+        for_each_row_box(tile, [&](int row, int c1, int c2) {
+          cute::SM90_TMA_STORE_4D::copy(&p.out, slot.out[product][row], feature, c1, c2, +kEdge);
+        });
+      }
+    });
   });
 }
 

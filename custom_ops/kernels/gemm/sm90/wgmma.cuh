@@ -14,20 +14,19 @@ namespace paddle_moe::sm90 {
 
 namespace gmma = cute::SM90::GMMA;
 
-template <class T, int kWidth, gmma::Major kWeightMajor>
+template <class T, int kWidth, gmma::Major kMSide, gmma::Major kNSide = gmma::Major::K>
 struct Instruction;
 
-#define MOE_WIDTH(N)                                                   \
-  template <gmma::Major kMajor>                                        \
-  struct Instruction<half, N, kMajor>                                  \
-      : gmma::MMA_64x##N##x16_F32F16F16_SS<kMajor, gmma::Major::K> {}; \
-  template <gmma::Major kMajor>                                        \
-  struct Instruction<bfloat16, N, kMajor>                              \
-      : gmma::MMA_64x##N##x16_F32BF16BF16_SS<kMajor, gmma::Major::K> {};
+#define MOE_WIDTH(N)                                           \
+  template <gmma::Major kMSide, gmma::Major kNSide>            \
+  struct Instruction<half, N, kMSide, kNSide>                  \
+      : gmma::MMA_64x##N##x16_F32F16F16_SS<kMSide, kNSide> {}; \
+  template <gmma::Major kMSide, gmma::Major kNSide>            \
+  struct Instruction<bfloat16, N, kMSide, kNSide>              \
+      : gmma::MMA_64x##N##x16_F32BF16BF16_SS<kMSide, kNSide> {};
 // clang-format off
 MOE_WIDTH(16)  MOE_WIDTH(32)  MOE_WIDTH(48)  MOE_WIDTH(64)  MOE_WIDTH(80)  MOE_WIDTH(96)
 MOE_WIDTH(112) MOE_WIDTH(128) MOE_WIDTH(144) MOE_WIDTH(160) MOE_WIDTH(176) MOE_WIDTH(192)
-MOE_WIDTH(256)
 #undef MOE_WIDTH
 
 // One product's sums. Thread t of a warp holds, for each 8 rows j of the tile:
@@ -42,9 +41,11 @@ __device__ __forceinline__ void issue(uint64_t m_side, uint64_t n_side, float (&
   Mma::fma(m_side, n_side, sums[kIndex]..., static_cast<gmma::ScaleOut>(accumulate));
 }
 
-// Describes swizzled lines in shared memory, from an address in units of 16 bytes.
-__device__ __forceinline__ uint64_t describe(uint32_t address) {
+// Describes swizzled lines in shared memory, from an address in units of 16 bytes. An MN-major
+// operand wider than a line continues `box_bytes` on.
+__device__ __forceinline__ uint64_t describe(uint32_t address, int box_bytes = 0) {
   cute::GmmaDescriptor descriptor;
+  descriptor.bitfield.leading_byte_offset_ = box_bytes / 16;
   descriptor.bitfield.stride_byte_offset_ = 8 * kLineBytes / 16;
   descriptor.bitfield.layout_type_ = static_cast<uint8_t>(gmma::LayoutType::B128);
   return descriptor.desc_ | address;

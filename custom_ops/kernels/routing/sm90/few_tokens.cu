@@ -3,10 +3,12 @@
 // A cluster owns a few experts' logits, and each of its warps two adjacent lines of every
 // 8192 of the depth. A warp has all its loads in flight at once, straight into mma fragments: a dot
 // product does not mind the order of its terms, so a lane takes 16 adjacent bytes of both operands.
+#include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/mma_sm80.hpp>
 
 #include "kernels/common/launch.cuh"
-#include "kernels/routing/sm90/cluster_sum.cuh"
+#include "kernels/gemm/sm90/barrier.cuh"
+#include "kernels/routing/sm90/logits.cuh"
 #include "kernels/routing/sm90/score.h"
 
 namespace paddle_moe::sm90 {
@@ -18,6 +20,19 @@ constexpr int kCluster = 8;
 constexpr int kChunk = 32;  // of the depth: what the four lanes of a row load at once
 constexpr int kChunks = 4;
 constexpr int kWarpDepth = kChunks * kChunk;
+
+// An asynchronous store into block `rank`, which counts down its `inbox`. An ordinary store would
+// need a cluster-wide fence. `target` and `inbox` are this block's copies.
+__device__ __forceinline__ void send(float4 v, float4* target, Barrier& inbox, int rank) {
+  const auto remote = [&](void* local) {
+    return cute::set_block_rank(cute::cast_smem_ptr_to_uint(local), rank);
+  };
+  asm volatile(
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, "
+      "[%1];" ::"r"(remote(target)),
+      "r"(remote(&inbox)), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w)
+      : "memory");
+}
 
 template <class T>
 __device__ void multiply(const uint4 (&x)[2], const uint4& w, float4& d) {
@@ -35,7 +50,7 @@ __global__ __launch_bounds__(kThreads, 2) void few_tokens_kernel(const ScorePara
   static_assert(kFewTokens == 16 && kPieces <= kThreads);
   __shared__ float4 of_warps[kWarps][kPieces], of_blocks[kCluster][kShare];
   __shared__ uint64_t inbox_word;
-  Inbox& inbox = reinterpret_cast<Inbox&>(inbox_word);
+  Barrier& inbox = reinterpret_cast<Barrier&>(inbox_word);
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, rank = blockIdx.x;
   const int first_expert = blockIdx.y * kExperts;
 
@@ -52,7 +67,11 @@ __global__ __launch_bounds__(kThreads, 2) void few_tokens_kernel(const ScorePara
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(early),
                  "r"(min(2 * p.hidden, 1 << 15)));
   }
-  if (threadIdx.x == 0) open_inbox(inbox, sizeof of_blocks);
+  if (threadIdx.x == 0) {
+    inbox.init(1);
+    inbox.arrive_and_expect_tx(sizeof of_blocks);
+    cutlass::arch::fence_barrier_init();
+  }
   cute::cluster_arrive_relaxed();
   cute::cluster_wait();
   await_earlier_kernels();
@@ -86,7 +105,7 @@ __global__ __launch_bounds__(kThreads, 2) void few_tokens_kernel(const ScorePara
   }
   if (threadIdx.x >= 4 * kShare) return;
   const int piece = rank * kShare + threadIdx.x / 4, part = threadIdx.x % 4;
-  inbox.wait(0);
+  wait(inbox, 0);
   float sum = 0.f;
   for (const auto& pieces : of_blocks) sum += reinterpret_cast<const float*>(pieces)[threadIdx.x];
   store_logit(p, piece % 32 / 4 + part / 2 * 8,
@@ -103,10 +122,13 @@ Status launch_tiles(const ScoreParams& p, const Gpu& gpu) {
 
 }  // namespace
 
-// Narrow tiles use more SMs, until there are more blocks than SMs.
+// Narrow tiles use more SMs. Wide ones win where only they let every block have an SM of its own,
+// and where even two narrow blocks on each SM would not hold all the clusters.
 Status score_few_tokens(const ScoreParams& p, const Gpu& gpu) {
-  const bool narrow_fits = kCluster * ceil_div(p.experts, 16) <= gpu.sm_count;
-  return narrow_fits ? launch_tiles<16>(p, gpu) : launch_tiles<24>(p, gpu);
+  const auto blocks = [&](int tile) { return kCluster * ceil_div(p.experts, tile); };
+  const int alone = gpu.sm_count * 9 / 10;  // clusters cannot use every SM
+  const bool wide = (blocks(16) > alone && blocks(24) <= alone) || blocks(16) > 2 * alone;
+  return wide ? launch_tiles<24>(p, gpu) : launch_tiles<16>(p, gpu);
 }
 
 }  // namespace paddle_moe::sm90

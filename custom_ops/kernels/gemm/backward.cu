@@ -1,0 +1,86 @@
+#include <algorithm>
+
+#include "kernels/common/warp.cuh"
+#include "kernels/gemm/backend.h"
+#include "kernels/gemm/portable/portable.h"
+#include "kernels/gemm/sm90/sm90.h"
+#include "kernels/rows/combine.h"
+
+namespace paddle_moe {
+namespace {
+
+constexpr int kWarps = 8;
+
+// A tile's time grows with its expert's rows, so the longest go first and the short fill the tail.
+// A warp ranks one expert.
+__global__ void order_kernel(const Segments segments, Segment* order, int32_t* tile_counter) {
+  const int expert = blockIdx.x * kWarps + threadIdx.x / 32, lane = threadIdx.x % 32;
+  await_earlier_kernels();
+  if (expert >= segments.experts) return;
+  const int start = segments.start(expert), count = segments.count(expert);
+  int before = 0;
+  for (int e = lane; e < segments.experts; e += 32)
+    before += segments.count(e) > count || (segments.count(e) == count && e < expert);
+  before = warp_sum(before);
+  if (lane == 0) order[before] = {expert, start, count};
+  if (lane == 0 && expert == 0) *tile_counter = 0;
+}
+
+// One small matrix would leave most SMs idle, so its rows are cut into runs, whose results are
+// then summed. Returns the rows of a run.
+int split_rows(const WeightGradParams& p, const Gpu& gpu) {
+  constexpr int kLeastRows = 256, kStep = 64;
+  const int64_t tiles = int64_t{ceil_div(p.sorted_width, 256)} * ceil_div(p.gathered_width, 192);
+  const int rows = std::max(1, p.segments.rows);
+  const int splits = std::min<int64_t>(gpu.sm_count / tiles, rows / kLeastRows);
+  return splits < 2 ? rows : kStep * ceil_div(rows, kStep * splits);
+}
+
+Status multiply(const WeightGradParams& p, const Gpu& gpu) {
+  if constexpr (kBuiltForHopper) {
+    if (allows_hopper(gpu) && sm90::can_run(p)) return sm90::run(p, gpu);
+  }
+  return portable::run(p, gpu);
+}
+
+Status multiply_dense(const WeightGradParams& whole, const Gpu& gpu) {
+  WeightGradParams p = whole;
+  p.split_rows = split_rows(p, gpu);
+  if (!p.scratch) return multiply(p, gpu);
+  p.segments.experts = ceil_div(p.segments.rows, p.split_rows);
+  p.out.data = p.scratch;
+  if (const Status status = multiply(p, gpu); !status.ok()) return status;
+  CombineParams sum{{p.scratch, p.out.dtype}, {{}, 1, p.segments.experts}};
+  sum.out = whole.out;
+  sum.width = p.matrix_size();
+  return run(sum, gpu);
+}
+
+}  // namespace
+
+Status run(const InnerGradParams& params, const Gpu& gpu) {
+  if constexpr (kBuiltForHopper) {
+    if (allows_hopper(gpu) && sm90::can_run(params)) return sm90::run(params, gpu);
+  }
+  return run_in_turn(params, gpu);
+}
+
+size_t scratch_bytes(const WeightGradParams& p, const Gpu& gpu) {
+  if (p.segments.counts) return (p.segments.experts + 1) * sizeof(Segment);
+  const int splits = ceil_div(p.segments.rows, split_rows(p, gpu));
+  return splits < 2 ? 0 : splits * p.matrix_size() * size_of(p.out.dtype);
+}
+
+Status run(const WeightGradParams& params, const Gpu& gpu) {
+  if (!params.segments.counts) return multiply_dense(params, gpu);
+  WeightGradParams p = params;
+  auto* order = static_cast<Segment*>(p.scratch);
+  p.order = order;
+  p.tile_counter = reinterpret_cast<int32_t*>(order + p.segments.experts);
+  const Grid grid{dim3(ceil_div(p.segments.experts, kWarps)), 32 * kWarps};
+  const Status status =
+      launch("weight gradient", order_kernel, grid, gpu, p.segments, order, p.tile_counter);
+  return status.ok() ? multiply(p, gpu) : status;
+}
+
+}  // namespace paddle_moe

@@ -1,0 +1,63 @@
+// The two products that only the backward needs.
+#pragma once
+
+#include "kernels/gemm/gemm.h"
+#include "kernels/gradients/activation_grad.h"
+
+namespace paddle_moe {
+
+// g = dy[token of row] · w_outᵀ, and with it the activation's gradient. On Hopper g never leaves
+// the registers; elsewhere it passes through `gemm.out`.
+struct InnerGradParams {
+  GemmParams gemm;               // with trans_b, and no bias or activation
+  ActivationGradParams through;  // whose g and y are gemm.out
+};
+
+template <class Target>
+Status run_in_turn(const InnerGradParams& params, const Target& target) {
+  const Status status = run(params.gemm, target);
+  return status.ok() ? run(params.through, target) : status;
+}
+
+inline Status run(const InnerGradParams& p, const Cpu& cpu) { return run_in_turn(p, cpu); }
+Status run(const InnerGradParams& params, const Gpu& gpu);
+
+// An expert and its rows.
+struct alignas(16) Segment {
+  int expert, start, count;
+};
+
+// A weight's gradient: out[e] = Σ sorted[row] ⊗ gathered[token of row], over the expert's rows in a
+// fixed order. An expert with none gets zeros.
+struct WeightGradParams {
+  Floats sorted;  // [rows,sorted_width]; of gathered's dtype, or float32
+  int sorted_width = 0;
+  Floats gathered;  // [any,gathered_width]
+  int gathered_width = 0;
+  const int32_t* row_tokens = nullptr;  // [rows]; if absent, row r reads gathered[r]
+  Segments segments;
+  MutableFloats out;          // [E,gathered_width,sorted_width], of sorted's dtype
+  bool sorted_first = false;  // out is [E,sorted_width,gathered_width] instead
+  void* scratch = nullptr;    // scratch_bytes()
+
+  // Set by run() for its GPU kernels: the experts, longest first, and a counter of claimed tiles.
+  // Without them, "expert" s is the s-th run of `split_rows` rows.
+  const Segment* order = nullptr;
+  int32_t* tile_counter = nullptr;
+  int split_rows = 0;
+
+  MOE_HOST_DEVICE int64_t matrix_size() const { return int64_t{sorted_width} * gathered_width; }
+
+  MOE_HOST_DEVICE Segment segment(int index) const {
+    if (order) return order[index];
+    return {index, index * split_rows, lesser(split_rows, segments.rows - index * split_rows)};
+  }
+};
+
+inline size_t scratch_bytes(const WeightGradParams&, const Cpu&) { return 0; }
+size_t scratch_bytes(const WeightGradParams& params, const Gpu& gpu);
+
+Status run(const WeightGradParams& params, const Cpu& cpu);
+Status run(const WeightGradParams& params, const Gpu& gpu);
+
+}  // namespace paddle_moe

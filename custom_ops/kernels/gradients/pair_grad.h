@@ -1,0 +1,30 @@
+// The routing weights' gradient: a pair's parts of ⟨g, activation(z)⟩, plus ⟨dy[token],
+// b_out[expert]⟩. It is 0 for a pair with no row.
+#pragma once
+
+#include "kernels/common/dtype.h"
+#include "kernels/common/target.h"
+
+namespace paddle_moe {
+
+struct PairGradParams {
+  const float* dots;  // [parts,rows]
+  int parts;
+  int rows;
+  const int32_t* positions;  // [T,K]; if absent, a pair's index is its row
+  int pairs;
+  MutableFloats out;  // [T,K]
+
+  Floats b_out;  // [E,width], optional; the rest serve only it
+  Floats dy;     // [T,width]
+  Integers expert_ids;
+  int top_k = 0;
+  int width = 0;
+
+  MOE_HOST_DEVICE int row(int64_t pair) const { return positions ? positions[pair] : pair; }
+};
+
+Status run(const PairGradParams& params, const Cpu& cpu);
+Status run(const PairGradParams& params, const Gpu& gpu);
+
+}  // namespace paddle_moe

@@ -1,0 +1,82 @@
+// The step "plan" for the expert GEMMs.
+#pragma once
+
+#include <cmath>
+
+#include "kernels/rows/row_map.h"
+#include "ops/support/routing.h"
+
+namespace paddle_moe {
+
+// ⌈factor · count / experts⌉, up to `count`.
+inline int capacity_of(double factor, int count, int experts) {
+  // The factor was rounded to float32, which must not turn 1.1 · 100 / 10 into 12.
+  return lesser<double>(std::ceil(factor * count / experts * (1 - 0x1p-23)), count);
+}
+
+struct RowLimits {
+  float capacity_factor = 0;  // if positive, an expert keeps only its first capacity_of() pairs
+  int most_rows = INT32_MAX;  // a known bound on the pairs that have an expert
+};
+
+// What the GEMMs need of a plan. A dense product has only `segments`.
+struct Rows {
+  Segments segments;
+  const int32_t* tokens = nullptr;
+  const float* weights = nullptr;
+  int32_t* tile_counters = nullptr;
+
+  int32_t* tile_counter(int index) const { return tile_counters ? tile_counters + index : nullptr; }
+};
+
+class ExpertPlan {
+ public:
+  ExpertPlan(const Device& device, const Choices& choices, int experts, const RowLimits& limits,
+             bool with_weights = false) {
+    PlanParams plan = plan_of(choices.expert_ids, experts);
+    int64_t most = lesser(plan.pairs, limits.most_rows);
+    Tensor kept_ids;
+    if (limits.capacity_factor > 0) {
+      const int capacity = capacity_of(limits.capacity_factor, plan.pairs, experts);
+      most = lesser(most, int64_t{capacity} * experts);
+      kept_ids = drop_overflow(device, plan, capacity);
+      plan.expert_ids = integers(kept_ids);
+    }
+    int32_t* weight_words;
+    storage_ = allocate(device, {{&plan.positions, plan.pairs},
+                                 {&plan.row_tokens, most},
+                                 {&weight_words, with_weights ? most : 0},
+                                 {&plan.starts, experts},
+                                 {&plan.counts, experts},
+                                 {&plan.tile_counters, kTileCounters},
+                                 {&plan.scratch, plan.scratch_size()}});
+    if (with_weights) plan.row_weights = reinterpret_cast<float*>(weight_words);
+    plan.weights = floats(choices.weights);
+    device.launch(plan);
+    rows = {{plan.starts, plan.counts, experts, static_cast<int>(most)},
+            plan.row_tokens,
+            plan.row_weights,
+            plan.tile_counters};
+    map = {{plan.positions}, plan.pairs / plan.top_k, plan.top_k};
+  }
+
+  Rows rows;
+  RowMap map;
+
+ private:
+  // The ids, with −1 for each expert's pairs past its capacity.
+  static Tensor drop_overflow(const Device& device, PlanParams plan, int capacity) {
+    const Tensor kept_ids = device.empty({plan.pairs}, DataType::INT32);
+    const Tensor storage =
+        allocate(device, {{&plan.positions, plan.pairs}, {&plan.scratch, plan.scratch_size()}});
+    plan.within_expert = true;
+    plan.limit = capacity;
+    plan.kept_ids = int32s(kept_ids);
+    device.launch(plan);
+    return kept_ids;
+  }
+
+  Tensor storage_;
+};
+
+}  // namespace paddle_moe

@@ -1,0 +1,57 @@
+// The whole token-choice layer, for the ops `layer` and `trainable_layer`.
+// int options:   activation, the shared expert's activation, then route's
+// float options: route's scale, capacity factor (0: drop nothing)
+#pragma once
+
+#include "ops/support/experts.h"
+#include "ops/support/register.h"
+
+namespace paddle_moe {
+
+struct Layer {
+  Tensor router_weight, w_in, w_out;
+  OptionalTensor router_bias, b_in, b_out, shared_w_in, shared_w_out, shared_gate;
+  const IntOptions& ints;
+  const FloatOptions& reals;
+
+  static RouteOptions routing(const IntOptions& ints, const FloatOptions& reals) {
+    return route_options({ints.begin() + lesser<size_t>(2, ints.size()), ints.end()}, reals);
+  }
+
+  Scoring scoring() const { return {router_weight, router_bias}; }
+  FeedForward experts() const { return {w_in, w_out, b_in, b_out, activation_option(ints, 0)}; }
+  RowLimits limits() const { return {option(reals, 1, 0.f)}; }
+  SharedExpert shared() const {
+    return {*shared_w_in, *shared_w_out, shared_gate, activation_option(ints, 1)};
+  }
+
+  // Returns y, logits, weights and expert ids. If given, the last two get the pre-activations.
+  std::vector<Tensor> run(const Tensor& x, const OptionalTensor& selection_bias,
+                          const OptionalTensor& mask, Tensor* kept, Tensor* shared_kept) const {
+    const Device device("x", x);
+    check_floats("x", x);
+    const auto [tokens, hidden] = check_matrix("x", x);
+    check_weight_rank("w_in", w_in, 3, "[E, H, 2I] or [E, H, I]");
+    if (hidden != w_in.shape()[1]) {
+      refuse("x must have shape [..., H] with H = ", w_in.shape()[1], ", got ", text(x.shape()));
+    }
+    check_dtype("x", x, {w_in.dtype()}, " like the layer's experts");
+    const Selection selection{routing(ints, reals), selection_bias, mask};
+    scoring().check(device, "the router's weight", x);
+    selection.check(device, tokens, router_weight.shape()[0]);
+    experts().check(device, x, {router_weight.shape()[0]});
+
+    Addend addend;
+    if (shared_w_in || shared_w_out || shared_gate) {
+      if (!shared_w_in || !shared_w_out) refuse("a shared expert needs both w_in and w_out");
+      shared().check(device, x);
+      addend = shared().run(device, x, shared_kept);
+    }
+    const Tensor logits = scoring().run(device, x, DataType::FLOAT32);
+    const Choices choices = selection.run(device, logits);
+    const Tensor y = run_experts(device, x, choices, experts(), limits(), addend, kept);
+    return {y, logits, choices.weights, choices.expert_ids};
+  }
+};
+
+}  // namespace paddle_moe

@@ -1,0 +1,76 @@
+// What the trainable ops share. Each is its namesake with a gradient op, and differs in two ways
+// that Paddle forces. A gradient op cannot see that an input is frozen, so the caller says which
+// are. And it cannot have an optional output, nor under Paddle 2.6's `recompute` an optional input,
+// so the caller passes a one-element stand-in for what it leaves out. Both kinds of input get a
+// one-element gradient that means nothing.
+//
+// int options: the absent inputs and the frozen ones, a bit each; recompute; then the namesake's
+#pragma once
+
+#include "kernels/rows/combine.h"
+#include "ops/support/device.h"
+#include "ops/support/register.h"
+
+namespace paddle_moe {
+
+class Training {
+ public:
+  explicit Training(const IntOptions& ints)
+      : own(ints.begin() + lesser<size_t>(3, ints.size()), ints.end()),
+        absent_(option(ints, 0, 0)),
+        frozen_(option(ints, 1, 0)),
+        recompute_(option(ints, 2, 0)) {}
+
+  // `input` counts from 0, in the op's order.
+  OptionalTensor given(int input, const Tensor& tensor) const {
+    return absent_ >> input & 1 ? OptionalTensor() : OptionalTensor(tensor);
+  }
+
+  bool wants(int input) const { return !((absent_ | frozen_) >> input & 1); }
+
+  // Where the forward puts a pre-activation, and what the backward gets of it.
+  Tensor* keep_in(Tensor* z) const { return recompute_ ? nullptr : z; }
+  Tensor kept(const Tensor& z) const { return recompute_ ? Tensor() : z; }
+
+  const IntOptions own;
+
+ private:
+  int absent_, frozen_;
+  bool recompute_;
+};
+
+// Each tensor, or if it is undefined a stand-in of its partner's dtype.
+inline std::vector<Tensor> or_stand_ins(const Device& device,
+                                        std::initializer_list<std::pair<Tensor, Tensor>> pairs) {
+  std::vector<Tensor> tensors;
+  for (const auto& [tensor, like] : pairs)
+    tensors.push_back(tensor.defined() ? tensor : device.empty({1}, like.dtype()));
+  return tensors;
+}
+
+// a + b, as a new tensor of `shape` and `dtype`. With no b it converts a, and with neither it is
+// zero.
+inline Tensor sum_as(const Device& device, const Shape& shape, DataType dtype, const Tensor& a,
+                     const Tensor& b = {}) {
+  Tensor sum = device.empty(shape, dtype);
+  if (sum.numel() == 0) return sum;
+  CombineParams params{a.defined() ? floats(a) : Floats{nullptr, kernel_dtype(dtype)}};
+  params.width = shape.back();
+  params.map.tokens = sum.numel() / params.width;
+  params.map.choices = a.defined();
+  params.extra = b.defined() ? b.data() : nullptr;
+  params.out = writable(sum);
+  device.launch(params);
+  return sum;
+}
+
+// Checks an output's gradient, which a caller of backward() may have made.
+inline void check_gradient(const Device& device, const Tensor& dy, const Shape& shape,
+                           DataType dtype) {
+  const char* name = "the output's gradient";
+  device.check_here(name, dy);
+  check_dtype(name, dy, {dtype}, " like the output");
+  check_shape(name, dy, shape, "of the output");
+}
+
+}  // namespace paddle_moe

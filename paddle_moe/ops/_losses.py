@@ -1,0 +1,61 @@
+"""The router's auxiliary losses."""
+
+from __future__ import annotations
+
+from paddle import Tensor
+
+from ._call import call_op, untraced
+from ._options import _code, _finite_float
+
+
+@untraced
+def router_loss(
+    logits: Tensor,
+    expert_ids: Tensor | None = None,
+    *,
+    balance: float = 0.0,
+    sequence: float = 0.0,
+    z: float = 0.0,
+    scoring: str = "softmax",
+    mask: Tensor | None = None,
+) -> Tensor:
+    """balance · `load_balance_loss` + sequence · `sequence_loss` + z · `z_loss`, as one op.
+
+    Returns a float32 scalar, which is 0 if every token is padding.
+
+    Args:
+        logits: [..., S, E], for sequences of S tokens.
+        expert_ids: [..., S, K], from `route`. A token with no id in [0, E) is padding. Only the
+            z-loss does without them.
+        scoring: a token's probabilities are the "softmax" of its logits, or their "sigmoid" divided
+            by its sum over the experts.
+        mask: bool [..., S], false for padding.
+    """
+    weights = {"balance": balance, "sequence": sequence, "z": z}
+    floats = [_finite_float(name, weight) for name, weight in weights.items()]
+    ints = [_code("scoring", scoring, ("softmax", "sigmoid"))]
+    loss, summary = call_op("router_loss", [logits, expert_ids, mask], ints, floats)
+    summary.stop_gradient = True
+    return loss
+
+
+@untraced
+def load_balance_loss(
+    logits: Tensor, expert_ids: Tensor, *, scoring: str = "softmax", mask: Tensor | None = None
+) -> Tensor:
+    """E · Σₑ (mean probability of e) · (pairs of e per token): K if balanced. See `router_loss`."""
+    return router_loss(logits, expert_ids, balance=1.0, scoring=scoring, mask=mask)
+
+
+@untraced
+def sequence_loss(
+    logits: Tensor, expert_ids: Tensor, *, scoring: str = "softmax", mask: Tensor | None = None
+) -> Tensor:
+    """The mean over sequences of each one's `load_balance_loss` / K: 1 if balanced."""
+    return router_loss(logits, expert_ids, sequence=1.0, scoring=scoring, mask=mask)
+
+
+@untraced
+def z_loss(logits: Tensor, *, mask: Tensor | None = None) -> Tensor:
+    """The mean over tokens of logsumexp(logits)². See `router_loss`."""
+    return router_loss(logits, z=1.0, mask=mask)

@@ -1,0 +1,55 @@
+"""Chooses between an op and its trainable namesake. See custom_ops/ops/support/training.h."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import paddle
+from paddle import Tensor
+
+from ._call import call_op, check_tensors, declared_inputs, detached, untraced
+from ._options import flag
+
+
+@untraced
+def call_differentiable(
+    name: str,
+    inputs: Sequence[Tensor | None],
+    int_options: Sequence[int],
+    float_options: Sequence[float] = (),
+    *,
+    recompute: bool = False,
+    trainable_name: str | None = None,
+    differentiable_outputs: int = 1,
+) -> list[Tensor]:
+    """The op's outputs, and after them whatever it keeps for its gradient."""
+    recompute = flag("recompute", recompute)
+    eager = paddle.in_dynamic_mode()
+    frozen = [getattr(each, "stop_gradient", True) for each in inputs]
+    # A traced graph may be run with gradients later, so there only the inputs decide.
+    if (eager and not paddle.is_grad_enabled()) or all(frozen):
+        return call_op(name, inputs, int_options, float_options)
+
+    check_tensors(name, inputs)
+    trainable = "trainable_" + (trainable_name or name)
+    absent = [
+        given is None and not optional
+        for given, (_, optional) in zip(inputs, declared_inputs(trainable), strict=True)
+    ]
+    is_pir = not eager and paddle.framework.in_pir_mode()
+    if is_pir:  # or a weight that is unfrozen after tracing would get the one-element gradient
+        inputs = [detached(x) if x is not None and x.stop_gradient else x for x in inputs]
+    if any(absent):
+        stand_in = paddle.empty([1], "float32")
+        inputs = [stand_in if gone else each for gone, each in zip(absent, inputs, strict=True)]
+    # Paddle 2.6's static graphs give every input's gradient its full shape.
+    skips_frozen = eager or is_pir
+    options = [_bits(absent), _bits(frozen) if skips_frozen else 0, int(recompute), *int_options]
+    outputs = call_op(trainable, inputs, options, float_options)
+    for output in outputs[differentiable_outputs:]:
+        output.stop_gradient = True
+    return outputs
+
+
+def _bits(flags: Sequence[bool]) -> int:
+    return sum(each << place for place, each in enumerate(flags))
