@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import paddle
 import pytest
 
 from paddle_moe import cli, ops
@@ -46,6 +47,36 @@ def test_bench_does_not_time_a_wrong_result(monkeypatch, capsys, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def train(tmp_path, *options):
+    output = tmp_path / f"{len(options)}.json"
+    arguments = ["256,128,8,2", "--op", "train", "--tokens", "512", "--dtype", "bfloat16"]
+    assert cli.main(["bench", *arguments, "--no-peers", "--json", str(output), *options]) == 0
+    (result,) = json.loads(output.read_text())["results"]
+    return result
+
+
+def test_bench_reports_a_training_steps_work_and_memory(device, tmp_path, capsys):
+    r = train(tmp_path)
+    assert r["tflops"] * r["microseconds"] * 1e6 == pytest.approx(18 * 512 * 2 * 256 * 128)
+    x, z, weights = 2 * 512 * 256, 4 * 512 * 2 * 128, 6 * 8 * 256 * 128
+    assert x + z <= r["kept_bytes"] <= 1.1 * (x + z)
+    assert x + z + weights <= r["peak_bytes"] <= 4 * (x + z + weights)
+    assert capsys.readouterr().out.split()[-2:] == [
+        f"{r[name] / 1e6:.1f}" for name in ("kept_bytes", "peak_bytes")
+    ]
+    assert x <= train(tmp_path, "--recompute")["kept_bytes"] <= x + 0.1 * z
+
+
+@pytest.mark.parametrize("wrong", range(4), ids=["x", "router", "w_in", "w_out"])
+def test_bench_does_not_time_a_wrong_gradient(monkeypatch, capsys, wrong):
+    def spoiled(*arguments, grad=paddle.grad):
+        return [each * 1.01 if i == wrong else each for i, each in enumerate(grad(*arguments))]
+
+    monkeypatch.setattr(paddle, "grad", spoiled)
+    assert cli.main(["bench", SMALL, "--op", "train", "--device", "cpu"]) == 1
+    assert "off the reference by 1.0e-02" in capsys.readouterr().err
+
+
 def test_bench_keeps_earlier_results(tmp_path, capsys):
     output = tmp_path / "results.json"
     output.write_text("earlier")
@@ -59,6 +90,9 @@ def test_bench_keeps_earlier_results(tmp_path, capsys):
         (["llama"], "'llama' is neither H,I,E,K nor one of granite-1b"),
         (["64,32,8"], "neither H,I,E,K"),
         (["64,32,8,9"], "K must be from 1 to 8, got 9"),
+        ([SMALL, "--recompute"], "add --op train"),
+        (["64,32,8,1", "--op", "train"], "--op train needs K ≥ 2"),
+        ([SMALL, "--op", "train", "--tokens", "1"], "--op train needs 16 tokens"),
         ([SMALL, "--tokens", "0"], "--tokens must be from 1"),
     ],
 )

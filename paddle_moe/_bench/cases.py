@@ -45,6 +45,11 @@ def parse_shape(text: str) -> Shape:
 Calls = Sequence[Callable[[], Any]]
 
 
+class Memory(NamedTuple):
+    kept: int  # bytes held from forward to backward, x included
+    peak: int | None  # the most that a step adds to the parameters, x and dy, if it can be known
+
+
 @dataclass
 class Trial:
     """One configuration, ready to time. Its calls differ in their data, so that caches go cold."""
@@ -55,3 +60,4 @@ class Trial:
     bytes: float  # that one call must move
     copies: bool = False  # whether those bytes are written as well as read
     peers: dict[str, Callable[[], Calls]] = field(default_factory=dict)  # made only when timed
+    memory: Memory | None = None  # of a training step

@@ -19,26 +19,29 @@ from .. import __version__, _gpu, load_ops
 from .._dtypes import FLOATS
 from ..ops._options import positive_int
 from . import row_ops, timing
-from .cases import MODELS, Shape, Trial, parse_shape
+from .cases import MODELS, Trial, parse_shape
 from .data import Source
 from .products import ExpertChoiceWorkload, MaskedGemmWorkload, RouterWorkload
 from .report import CEILINGS, Ceilings, Result, table
 from .token_choice import ExpertsWorkload, LayerWorkload
+from .training import TrainWorkload
 
 
 class Workload(Protocol):
     def trial(self, tokens: int) -> Trial: ...
 
 
-_WORKLOADS: dict[str, Callable[[Shape, Source, float], Workload]] = {
+_WORKLOADS: dict[str, Callable[..., Workload]] = {
     "experts": ExpertsWorkload,
     "layer": LayerWorkload,
+    "train": TrainWorkload,
     "router": RouterWorkload,
     "expert-choice": ExpertChoiceWorkload,
     "masked-gemm": MaskedGemmWorkload,
     **{op: partial(row_ops.RowWorkload, op) for op in row_ops.OPS},
 }
 _TOLERANCES = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2}
+_GRADIENT_TOLERANCES = {"float32": 1e-4, "float16": 3e-3, "bfloat16": 1.5e-2}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,7 +55,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="OP",
         help=f"{', '.join(_WORKLOADS)} (default: experts)",
     )
-    add("--tokens", nargs="+", type=int, metavar="T", help="default: 1 to 8192, or to 512 on a CPU")
+    add(
+        "--tokens",
+        nargs="+",
+        type=int,
+        metavar="T",
+        help="default: 1 to 8192, or to 512 on a CPU; to train, only the most",
+    )
+    add("--recompute", action="store_true", help="train without keeping the pre-activation")
     add("--dtype", choices=FLOATS, help="default: bfloat16, or float32 on a CPU")
     add("--skew", type=float, default=0.0, help="0.4 loads experts as unevenly as a trained router")
     add("--device", choices=["cpu", "gpu"], help="default: Paddle's")
@@ -87,6 +97,8 @@ class _Bench:
             raise ValueError(f"--skew must be finite, got {arguments.skew}")
         if arguments.ceilings and not all(rate > 0 for rate in arguments.ceilings):
             raise ValueError(f"--ceilings must be positive, got {arguments.ceilings}")
+        if arguments.recompute and "train" not in arguments.op:
+            raise ValueError("--recompute changes only a training step: add --op train")
         if arguments.device:
             paddle.set_device(arguments.device)
         self.arguments = arguments
@@ -107,26 +119,32 @@ class _Bench:
             "device": self.device,
             "dtype": self.dtype,
             "skew": self.arguments.skew,
+            "recompute": self.arguments.recompute,
             "ceilings": self.ceilings._asdict() if self.ceilings else None,
         }
 
     def results(self) -> Iterator[Result]:
         groups = [(op, model) for op in self.arguments.op for model in self.shapes]
-        with tqdm(total=len(groups) * len(self.tokens), delay=2, leave=False) as progress:
+        total = sum(len(self._token_counts(op)) for op, _ in groups)
+        with tqdm(total=total, delay=2, leave=False) as progress:
             for op, model in groups:
                 progress.set_description(f"{op} {model}", refresh=False)
+                options = {"recompute": self.arguments.recompute} if op == "train" else {}
                 workload = _WORKLOADS[op](
-                    self.shapes[model], Source(self.dtype), self.arguments.skew
+                    self.shapes[model], Source(self.dtype), self.arguments.skew, **options
                 )
-                for tokens in self.tokens:
+                for tokens in self._token_counts(op):
                     yield self._measure(op, model, tokens, workload.trial(tokens))
                     progress.update()
                 del workload
                 if self.on_gpu:
                     paddle.device.cuda.empty_cache()
 
+    def _token_counts(self, op: str) -> list[int]:
+        return self.tokens[-1:] if op == "train" and not self.arguments.tokens else self.tokens
+
     def _measure(self, op: str, model: str, tokens: int, trial: Trial) -> Result:
-        if not trial.error <= _TOLERANCES[self.dtype]:
+        if not trial.error <= (_GRADIENT_TOLERANCES if op == "train" else _TOLERANCES)[self.dtype]:
             raise RuntimeError(
                 f"{op} on {model} at {tokens} tokens is off the reference by {trial.error:.1e}"
             )
@@ -138,9 +156,8 @@ class _Bench:
             share = max(tflops / most.tflops, tb_per_s / bandwidth)
         peers = {} if self.arguments.no_peers else dict(self._time_peers(trial))
         shape = self.shapes[model]._asdict()
-        return Result(
-            op, model, shape, tokens, elapsed, tflops, tb_per_s, share, trial.error, peers
-        )
+        rates, memory = (tflops, tb_per_s, share), trial.memory or ()
+        return Result(op, model, shape, tokens, elapsed, *rates, trial.error, peers, *memory)
 
     def _time_peers(self, trial: Trial) -> Iterator[tuple[str, float]]:
         time_calls = timing.time_torch_gpu if self.on_gpu else timing.time_cpu

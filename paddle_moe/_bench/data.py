@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 from dataclasses import dataclass
 from statistics import NormalDist
@@ -10,7 +11,7 @@ import numpy as np
 import paddle
 
 from .. import _gpu
-from .._dtypes import FLOATS, to_numpy, to_tensor
+from .._dtypes import FLOATS, float_name, to_numpy, to_tensor
 from . import driver
 
 _SLICE_OFFSET = 1021
@@ -80,7 +81,21 @@ def checked_rows(count: int) -> np.ndarray:
     return np.unique(np.linspace(0, count - 1, _CHECKED_ROWS).astype(int))
 
 
+def read_rows(tensor: paddle.Tensor, rows: np.ndarray) -> np.ndarray:
+    """Some rows of a tensor seen as a matrix, without bringing the rest to the host."""
+    dtype = np.dtype(FLOATS[float_name(tensor.dtype)])
+    size = tensor.shape[-1] * dtype.itemsize
+    read = driver.read if tensor.place.is_gpu_place() else ctypes.string_at
+    pieces = [read(tensor.data_ptr() + int(row) * size, size) for row in rows]
+    return np.frombuffer(b"".join(pieces), dtype).reshape(len(rows), -1).astype(np.float64)
+
+
 def worst_error(result: paddle.Tensor, rows: np.ndarray, expected: np.ndarray) -> float:
-    actual = to_numpy(result).reshape(-1, expected.shape[-1])[rows].astype(np.float64)
+    return relative_error(to_numpy(result).reshape(-1, expected.shape[-1])[rows], expected)
+
+
+def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
+    """That of the worst row."""
+    actual = actual.astype(np.float64)
     sizes = np.maximum(np.linalg.norm(expected, axis=1), np.finfo(np.float32).tiny)
     return float(np.max(np.linalg.norm(actual - expected, axis=1) / sizes))

@@ -29,6 +29,13 @@ def copy(target: int, source: int, size: int) -> None:
     _call("cuMemcpyDtoDAsync_v2", *addresses, c_size_t(size), c_void_p(paddle_stream()))
 
 
+def read(source: int, size: int) -> bytes:
+    paddle.device.synchronize()
+    target = ctypes.create_string_buffer(size)
+    _call("cuMemcpyDtoH_v2", target, c_void_p(source), c_size_t(size))
+    return target.raw
+
+
 class Event:
     def __init__(self) -> None:
         self._handle = c_void_p()

@@ -91,6 +91,14 @@ def grouped_mm_pipeline(
     return [partial(forward, *map(as_torch, routing)) for routing in routings]
 
 
+def plain_copy(size: int, count: int) -> Calls:
+    """`size` bytes from one buffer to another, which is the best that moving rows could do."""
+    import torch
+
+    sources = torch.randint(256, (count, size), dtype=torch.uint8, device="cuda")
+    return [partial(torch.empty_like(sources[0]).copy_, source) for source in sources]
+
+
 def linear(operands: Sequence[tuple[paddle.Tensor, paddle.Tensor]]) -> Calls:
     """cuBLAS, which writes the operands' dtype."""
     import torch
@@ -126,7 +134,7 @@ def expert_choice_pipeline(
 def _narrow_sonic_search() -> None:
     os.environ.setdefault("QUACK_COMPILE_WORKERS", "1")
     gemms = importlib.import_module("quack.gemm_interface")
-    for tuner in (gemms.gemm_tuned, gemms.gemm_gated_tuned):
+    for tuner in (gemms.gemm_tuned, gemms.gemm_gated_tuned, gemms.gemm_dgated_tuned):
         options = [(each, each.kwargs["config"]) for each in tuner.configs]
         tuner.configs = [
             each
@@ -147,6 +155,27 @@ def _narrow_sonic_search() -> None:
     ]
 
 
+def _sonic_forward(
+    x: TorchTensor,
+    router: TorchTensor,
+    w_in: TorchTensor,
+    w_out: TorchTensor,
+    *,
+    top_k: int,
+    inference: bool,
+) -> TorchTensor:
+    import sonicmoe
+    import torch
+    from sonicmoe.enums import ActivationType
+
+    _narrow_sonic_search()
+    first, second = w_in.permute(1, 2, 0), w_out.permute(1, 2, 0)
+    stream = torch.cuda.current_stream().cuda_stream
+    return sonicmoe.moe_TC_softmax_topk_layer(
+        x, router, first, None, second, None, top_k, stream, ActivationType.SWIGLU, inference
+    )[0]
+
+
 def sonic_layer(
     batches: Sequence[paddle.Tensor],
     router: paddle.Tensor,
@@ -154,18 +183,29 @@ def sonic_layer(
     w_out: paddle.Tensor,
     top_k: int,
 ) -> Calls:
-    import sonicmoe
+    parameters = as_torch(router), _output_major(w_in), _output_major(w_out)
+    forward = partial(_sonic_forward, top_k=top_k, inference=True)
+    return [partial(forward, as_torch(x), *parameters) for x in batches]
+
+
+def sonic_step(
+    batches: Sequence[paddle.Tensor],
+    dy: paddle.Tensor,
+    router: paddle.Tensor,
+    w_in: paddle.Tensor,
+    w_out: paddle.Tensor,
+    top_k: int,
+) -> Calls:
+    """Forward, then the gradients of x, the router and both weights."""
     import torch
-    from sonicmoe.enums import ActivationType
 
-    _narrow_sonic_search()
-    scores = as_torch(router)
-    first, second = (_output_major(stack).permute(1, 2, 0) for stack in (w_in, w_out))
+    parameters, d_y = (as_torch(router), _output_major(w_in), _output_major(w_out)), as_torch(dy)
 
-    def forward(x: TorchTensor) -> TorchTensor:
-        stream = torch.cuda.current_stream().cuda_stream
-        return sonicmoe.moe_TC_softmax_topk_layer(
-            x, scores, first, None, second, None, top_k, stream, ActivationType.SWIGLU, True
-        )
+    def step(x: TorchTensor) -> TorchTensor:
+        # Fresh leaves: autograd would tie old ones to the stream that they were first used on.
+        leaves = [each.detach().requires_grad_() for each in (x, *parameters)]
+        with torch.enable_grad():
+            y = _sonic_forward(*leaves, top_k=top_k, inference=False)
+            return torch.autograd.grad(y, leaves, d_y)
 
-    return [partial(forward, as_torch(x)) for x in batches]
+    return [partial(step, as_torch(x)) for x in batches]

@@ -10,21 +10,26 @@ import paddle
 
 from .. import ops
 from .._dtypes import to_numpy
+from . import peers
 from .cases import Shape, Trial
-from .data import Source, checked_rows, expert_bias, variants, worst_error
+from .data import Source, checked_rows, expert_bias, worst_error
 
 Call = Callable[[], paddle.Tensor]
+
+_BATCHES = 8
 
 
 class _Batch:
     """Tokens, their routing, and their rows in each layout. Each op is a method that returns its
     call, the rows of its result to check, and their values."""
 
-    def __init__(self, x: paddle.Tensor, logits: paddle.Tensor, top_k: int) -> None:
+    def __init__(
+        self, x: paddle.Tensor, exact_x: np.ndarray, logits: paddle.Tensor, top_k: int
+    ) -> None:
         self.x = x
         self.counts, self.weights, self.ids, self.offsets = ops.top_k_gating(logits, top_k)
         self.tokens = checked_rows(x.shape[0])
-        self.exact_x = to_numpy(x)[self.tokens].astype(np.float64)
+        self.exact_x = exact_x[self.tokens].astype(np.float64)
         counts, ids, offsets = map(to_numpy, (self.counts, self.ids, self.offsets))
         self.capacity = int(counts.max())
         last = self.tokens, -1  # the checked tokens' last choices
@@ -85,18 +90,14 @@ class RowWorkload:
 
     def trial(self, tokens: int) -> Trial:
         hidden, top_k = self.shape.hidden, self.shape.top_k
-        batches = [
-            _Batch(x, self.source.logits(tokens, self.bias), top_k)
-            for x in self.source.copies(2 * variants(tokens), tokens, hidden)[0]
-        ]
+        copies, exact_x = self.source.copies(_BATCHES, tokens, hidden)
+        batches = [_Batch(x, exact_x, self.source.logits(tokens, self.bias), top_k) for x in copies]
         prepared = [OPS[self.op](batch) for batch in batches]
         call, rows, expected = prepared[0]
         passes = 2 if self.op == "unpermute-backward" else 1  # it reads the rows, and writes theirs
         moved = (1 + passes * top_k) * tokens * hidden * self.source.itemsize
-        return Trial(
-            [each[0] for each in prepared],
-            worst_error(call(), rows, expected),
-            0,
-            moved,
-            copies=True,
-        )
+        error = worst_error(call(), rows, expected)
+        trial = Trial([each[0] for each in prepared], error, 0, moved, copies=True)
+        if peers.installed("torch"):
+            trial.peers["copy"] = partial(peers.plain_copy, moved // 2, _BATCHES)
+        return trial

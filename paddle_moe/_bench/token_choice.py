@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import paddle
@@ -57,10 +58,10 @@ class ExpertsWorkload:
 
 
 class LayerWorkload(ExpertsWorkload):
-    def __init__(self, shape: Shape, source: Source, skew: float) -> None:
+    def __init__(self, shape: Shape, source: Source, skew: float, **options: Any) -> None:
         super().__init__(shape, source, skew)
         with paddle.LazyGuard():
-            self.layer = MoELayer(*shape, source.dtype, renormalize=True)
+            self.layer = MoELayer(*shape, source.dtype, renormalize=True, **options)
         # Every token's first feature is 1, so that peers with no router bias get the skew too.
         router = source.normal(shape.experts, shape.hidden, scale=shape.hidden**-0.5).exact
         router[:, 0] = self.bias
@@ -68,6 +69,8 @@ class LayerWorkload(ExpertsWorkload):
         self.router._share_buffer_to(self.layer.router.weight)
         self.w_in.tensor._share_buffer_to(self.layer.experts.w_in)
         self.w_out.tensor._share_buffer_to(self.layer.experts.w_out)
+        for parameter in self.layer.parameters():
+            parameter.stop_gradient = True  # or the forward pass would prepare for a backward one
 
     def trial(self, tokens: int) -> Trial:
         count = variants(tokens)
