@@ -41,12 +41,13 @@ python: $(VENV)/has-test
 clean:
 	rm -rf .venv build
 
+# Most modules of these large packages are never imported, so compiling them all wastes minutes.
 $(VENV)/has-paddle:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet '$(PADDLE)' $(if $(PADDLE_INDEX),--index-url $(PADDLE_INDEX))
+	$(BIN)/pip install --quiet --no-compile '$(PADDLE)' $(if $(PADDLE_INDEX),--index-url $(PADDLE_INDEX))
 	touch $@
 
 .PRECIOUS: $(VENV)/has-%
 $(VENV)/has-%: $(VENV)/has-paddle pyproject.toml
-	$(BIN)/pip install --quiet --editable '.[$*]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[$*]'
 	touch $@
