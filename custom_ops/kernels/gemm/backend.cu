@@ -27,7 +27,11 @@ Status run(const GemmParams& params, const Gpu& gpu) {
   if constexpr (kBuiltForHopper) {
     if (allows_hopper(gpu) && sm90::can_run(params)) return sm90::run(params, gpu);
   }
-  return portable::run(params, gpu);
+  const Status status = portable::run(params, gpu);
+  if (!status.ok() || !params.quantized_out.values) return status;
+  const Floats out{params.out.data, params.out.dtype};
+  return run(QuantizeRowsParams{out, params.quantized_out, params.segments.rows, params.features},
+             gpu);
 }
 
 }  // namespace paddle_moe

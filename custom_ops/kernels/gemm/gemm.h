@@ -5,6 +5,7 @@
 #include "kernels/common/activation.h"
 #include "kernels/common/dtype.h"
 #include "kernels/common/target.h"
+#include "kernels/quant/rows.h"
 
 namespace paddle_moe {
 
@@ -41,6 +42,14 @@ struct GemmParams {
   // out[s]; 0 adds the bias.
   int split_depth = 0;
 
+  // Quantised weights lie in kernel_order(); w's dtype and trans_b then mean nothing. In FP8, x is
+  // e4m3 too, and `depth` is the length of the rows of both.
+  Format format = Format::kUnquantized;
+  const float* w_scales = nullptr;
+  const float* x_scales = nullptr;  // [any,⌈depth/128⌉], in FP8
+  Fp8Rows quantized_out;            // if given, the result goes here, and `out` is only scratch
+
+  MOE_HOST_DEVICE KernelOrder kernel_order() const { return {format, depth, features, halves()}; }
   MOE_HOST_DEVICE int halves() const { return is_gated(activation) ? 2 : 1; }
   MOE_HOST_DEVICE int64_t columns() const { return int64_t{features} * halves(); }  // N
   MOE_HOST_DEVICE int matrix(int expert) const { return split_depth ? 0 : expert; }

@@ -55,8 +55,8 @@ Status run_and_keep(const GemmParams& gemm, const Gpu& gpu) {
 
 bool can_run(const GemmParams& p) {
   const DType dtype = p.x.dtype;
-  return dtype != DType::kFloat32 && !p.split_depth && p.w.dtype == dtype && p.out.dtype == dtype &&
-         (!p.bias.data || p.bias.dtype == dtype) &&
+  return p.format == Format::kUnquantized && dtype != DType::kFloat32 && !p.split_depth &&
+         p.w.dtype == dtype && p.out.dtype == dtype && (!p.bias.data || p.bias.dtype == dtype) &&
          rows_aligned(p.x.data, p.depth * kElementBytes) && rows_aligned(p.w.data, 0) &&
          rows_aligned(p.out.data, p.features * kElementBytes);
 }

@@ -1,0 +1,71 @@
+// The quantised formats, and the order in which kernels read their weights.
+#pragma once
+
+#include "kernels/common/dtype.h"
+
+namespace paddle_moe {
+
+// Exported models store these numbers, and weights in the order that they name: only append.
+enum class Format { kUnquantized, kFp8, kInt8, kInt4, kCount };
+
+constexpr int kScaleBlock = 128;  // the inputs that share a scale; in FP8, the outputs too
+
+// FP8 rows, of weights and of activations, are padded with zeros to 16 bytes for TMA.
+MOE_HOST_DEVICE constexpr int fp8_width(int width) { return ceil_div(width, 16) * 16; }
+
+// One expert's matrix in kernel order. Gate and up are `halves` of `features` outputs each.
+//
+// FP8    values [half,feature,depth]              scales [half,feature/128,depth/128]
+// int8   values [half,feature/64,depth/64] boxes  scales [half,feature/64,1,64]
+// int4   the same                                 scales [half,feature/64,depth/128,64]
+//
+// A box holds 64 features by 64 inputs, in two's complement, as the 128 threads of a warpgroup want
+// them for wgmma. Zeros pad the features to 64 and the depth to 128.
+struct KernelOrder {
+  static constexpr int kBox = 64;
+
+  Format format;
+  int depth;  // in FP8 it includes the padding, if there is any
+  int features;
+  int halves;
+
+  MOE_HOST_DEVICE int bits() const { return format == Format::kInt4 ? 4 : 8; }
+  MOE_HOST_DEVICE int blocks() const { return ceil_div(depth, kScaleBlock); }
+  MOE_HOST_DEVICE int boxes() const { return ceil_div(features, kBox); }
+  MOE_HOST_DEVICE int box_bytes() const { return kBox * kBox * bits() / 8; }
+  MOE_HOST_DEVICE int feature_scales() const { return format == Format::kInt8 ? 1 : blocks(); }
+
+  MOE_HOST_DEVICE int64_t bytes() const {
+    return format == Format::kFp8 ? int64_t{halves} * features * depth : box_offset(halves, 0, 0);
+  }
+
+  MOE_HOST_DEVICE int64_t scales() const { return scale_index(halves, 0, 0); }
+
+  // In bytes, of the box that holds a weight.
+  MOE_HOST_DEVICE int64_t box_offset(int half, int feature, int k) const {
+    const int64_t strip = int64_t{half} * boxes() + feature / kBox;
+    return (strip * blocks() * (kScaleBlock / kBox) + k / kBox) * box_bytes();
+  }
+
+  // Where a weight's lowest bit lies.
+  MOE_HOST_DEVICE int64_t bit(int half, int feature, int k) const {
+    if (format == Format::kFp8) return 8 * ((int64_t{half} * features + feature) * depth + k);
+    // A thread widens 16 pairs of adjacent inputs. A pair lies alike in the two halves of a word.
+    const int thread = feature % kBox / 16 * 32 + feature % 8 * 4 + k % 8 / 2;
+    const int pair = k % kBox / 8 * 2 + feature % 16 / 8, word = pair * bits() / 16;
+    const int byte = (word / 4 * 128 + thread) * 16 + word % 4 * 4 + k % 2 * 2;
+    return 8 * (box_offset(half, feature, k) + byte) + pair * bits() % 16;
+  }
+
+  MOE_HOST_DEVICE int64_t scale_index(int half, int feature, int k) const {
+    const int block = format == Format::kInt8 ? 0 : k / kScaleBlock;
+    if (format == Format::kFp8) {
+      return (int64_t{half} * ceil_div(features, kScaleBlock) + feature / kScaleBlock) * blocks() +
+             block;
+    }
+    const int64_t strip = int64_t{half} * boxes() + feature / kBox;
+    return (strip * feature_scales() + block) * kBox + feature % kBox;
+  }
+};
+
+}  // namespace paddle_moe

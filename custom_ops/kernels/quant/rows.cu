@@ -1,0 +1,40 @@
+// Half a warp takes a few blocks, with all their loads in flight.
+#include "kernels/quant/rows.cuh"
+
+namespace paddle_moe {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kRows = 4;  // of each half warp
+
+// The grid is (blocks of a row) × (sets of kRows rows), flattened over half warps.
+template <class T>
+__global__ __launch_bounds__(kThreads) void quantize_rows_kernel(const QuantizeRowsParams p) {
+  const int blocks = ceil_div(p.width, kScaleBlock);
+  const int64_t half_warp = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / kBlockLanes;
+  const int64_t first_row = half_warp / blocks * kRows;
+  const int column = half_warp % blocks * kScaleBlock + threadIdx.x % kBlockLanes * kLaneValues;
+  await_earlier_kernels();
+  Pack<T, kLaneValues> values[kRows];
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) {
+    const int64_t row = lesser<int64_t>(first_row + i, p.rows - 1);
+    values[i] = read_lane_values(static_cast<const T*>(p.x.data) + row * p.width, column, p.width);
+  }
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) {
+    quantize_block(values[i], p.out, first_row + i < p.rows ? first_row + i : -1, column, p.width);
+  }
+}
+
+}  // namespace
+
+Status run(const QuantizeRowsParams& p, const Gpu& gpu) {
+  const int64_t half_warps = int64_t{ceil_div(p.rows, kRows)} * ceil_div(p.width, kScaleBlock);
+  const Grid grid{dim3(ceil_div(half_warps, kThreads / kBlockLanes)), kThreads};
+  return with_type(p.x.dtype, [&](auto type) {
+    return launch("quantising rows", quantize_rows_kernel<decltype(type)>, grid, gpu, p);
+  });
+}
+
+}  // namespace paddle_moe
