@@ -123,6 +123,19 @@ def grouped_gemm(
     return np.pad(y, [(0, len(x) - len(y)), (0, 0)])
 
 
+def _capacity(factor: float, pairs: int, experts: int) -> int:
+    """In decimal, so that a factor of 1.1 means 11/10 and not the float just above it."""
+    return math.ceil(Fraction(str(factor)) * pairs / experts)
+
+
+def within_capacity(expert_ids: ndarray, experts: int, capacity_factor: float | None) -> ndarray:
+    """The ids, with −1 for each pair past its expert's first ⌈factor · T·K / E⌉."""
+    if capacity_factor is None:
+        return expert_ids
+    capacity = _capacity(capacity_factor, expert_ids.size, experts)
+    return np.where(_plan(expert_ids, experts)[2] < capacity, expert_ids, -1)
+
+
 def fused_experts(
     x: ndarray,
     expert_ids: ndarray,
@@ -132,7 +145,10 @@ def fused_experts(
     b_in: ndarray | None = None,
     b_out: ndarray | None = None,
     activation: str | None = "swiglu",
+    *,
+    capacity_factor: float | None = None,
 ) -> ndarray:
+    expert_ids = within_capacity(expert_ids, len(w_in), capacity_factor)
     y = np.zeros(x.shape)
     for e in np.intersect1d(expert_ids, np.arange(len(w_in))):
         tokens, choices = np.nonzero(expert_ids == e)
@@ -241,15 +257,19 @@ def moe_gather(
     return _weighted_sum(moe_output, mapped_slots, scores) / divisor
 
 
+def _masked_slots(positions: ndarray, expert_ids: ndarray, experts: int, capacity: int) -> ndarray:
+    kept = (positions >= 0) & (expert_ids >= 0) & (expert_ids < experts)
+    return np.where(kept, expert_ids * capacity + positions, -1)
+
+
 def moe_deepgemm_permute(
     x: ndarray, topk_idx: ndarray, num_experts: int, max_tokens_per_expert: int
 ) -> tuple[ndarray, ndarray, ndarray]:
     capacity = max_tokens_per_expert
     counts, _, positions = _plan(topk_idx, num_experts)
     positions[positions >= capacity] = -1
-    rows = _copy_rows(
-        x, np.where(positions < 0, -1, topk_idx * capacity + positions), num_experts * capacity
-    )
+    slots = _masked_slots(positions, topk_idx, num_experts, capacity)
+    rows = _copy_rows(x, slots, num_experts * capacity)
     return rows.reshape(num_experts, capacity, x.shape[1]), np.minimum(counts, capacity), positions
 
 
@@ -273,8 +293,7 @@ def moe_deepgemm_depermute(
     ffn_out: ndarray, permute_indices_per_token: ndarray, topk_idx: ndarray, topk_weights: ndarray
 ) -> ndarray:
     experts, capacity, hidden = ffn_out.shape
-    kept = (permute_indices_per_token >= 0) & (topk_idx >= 0) & (topk_idx < experts)
-    slots = np.where(kept, topk_idx * capacity + permute_indices_per_token, -1)
+    slots = _masked_slots(permute_indices_per_token, topk_idx, experts, capacity)
     return _weighted_sum(ffn_out.reshape(-1, hidden), slots, topk_weights)
 
 
@@ -288,6 +307,20 @@ def expert_choice_route(
     token_ids = _best_first(p, capacity).astype(np.int32)
     weights = np.take_along_axis(p, token_ids, axis=2)
     return np.maximum(weights, 0), np.where(weights < 0, -1, token_ids)
+
+
+def _choosing_experts(
+    gate: ndarray, capacity: int | None, capacity_factor: float | None, mask: ndarray | None
+) -> ndarray:
+    """Expert ids shaped like the gate: e where expert e takes the token, else −1."""
+    _, length, experts = gate.shape
+    if capacity_factor is not None:
+        capacity = _capacity(capacity_factor, length, experts)
+    _, token_ids = expert_choice_route(gate, length // 16 if capacity is None else capacity, mask)
+    expert_ids = np.full(gate.shape, -1)
+    taken = sequence, expert, _ = np.nonzero(token_ids >= 0)
+    expert_ids[sequence, token_ids[taken], expert] = expert
+    return expert_ids
 
 
 def expert_choice(
@@ -304,13 +337,8 @@ def expert_choice(
     mask: ndarray | None = None,
     residual: bool = False,
 ) -> ndarray:
-    sequences, length, experts = gate.shape
-    if capacity_factor is not None:
-        capacity = math.ceil(Fraction(str(capacity_factor)) * length / experts)
-    _, token_ids = expert_choice_route(gate, length // 16 if capacity is None else capacity, mask)
-    expert_ids = np.full(gate.shape, -1)
-    taken = sequence, expert, _ = np.nonzero(token_ids >= 0)
-    expert_ids[sequence, token_ids[taken], expert] = expert
+    sequences, length, _ = gate.shape
+    expert_ids = _choosing_experts(gate, capacity, capacity_factor, mask)
     flat = [
         a.reshape(sequences * length, a.shape[2]) for a in (x, expert_ids, _softmax(_wide(gate)))
     ]

@@ -9,14 +9,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
 from . import reference
-from .reference import _erf, _linear, _plan, _sigmoid, _softmax, _wide
+from .reference import (
+    _choosing_experts,
+    _erf,
+    _linear,
+    _masked_slots,
+    _sigmoid,
+    _softmax,
+    _wide,
+    within_capacity,
+)
 
 Gradients = dict[str, ndarray]
 
@@ -164,14 +172,6 @@ def masked_grouped_gemm(
     return {**gradients, "x": dx}
 
 
-def within_capacity(expert_ids: ndarray, experts: int, capacity_factor: float | None) -> ndarray:
-    """The ids, with −1 for each pair past its expert's first ⌈factor · T·K / E⌉."""
-    if capacity_factor is None:
-        return expert_ids
-    capacity = math.ceil(Fraction(str(capacity_factor)) * expert_ids.size / experts)
-    return np.where(_plan(expert_ids, experts)[2] < capacity, expert_ids, -1)
-
-
 def fused_experts(
     dy: ndarray,
     x: ndarray,
@@ -243,11 +243,6 @@ def _of_sum(
     return d_rows.reshape(rows.shape), d_weights
 
 
-def _masked_slots(positions: ndarray, expert_ids: ndarray, shape: tuple[int, ...]) -> ndarray:
-    kept = (positions >= 0) & (expert_ids >= 0) & (expert_ids < shape[0])
-    return np.where(kept, expert_ids * shape[1] + positions, -1)
-
-
 def moe_scatter(
     dy: ndarray,
     activations: ndarray,
@@ -280,7 +275,7 @@ def moe_deepgemm_permute(
     dy: ndarray, x: ndarray, topk_idx: ndarray, num_experts: int, max_tokens_per_expert: int
 ) -> Gradients:
     positions = reference.moe_deepgemm_permute(x, topk_idx, num_experts, max_tokens_per_expert)[2]
-    return {"x": _of_copy(dy, _masked_slots(positions, topk_idx, dy.shape))}
+    return {"x": _of_copy(dy, _masked_slots(positions, topk_idx, *dy.shape[:2]))}
 
 
 def moe_deepgemm_depermute(
@@ -290,7 +285,7 @@ def moe_deepgemm_depermute(
     topk_idx: ndarray,
     topk_weights: ndarray,
 ) -> Gradients:
-    slots = _masked_slots(permute_indices_per_token, topk_idx, ffn_out.shape)
+    slots = _masked_slots(permute_indices_per_token, topk_idx, *ffn_out.shape[:2])
     d_rows, d_weights = _of_sum(dy, ffn_out, slots, topk_weights)
     return {"ffn_out": d_rows, "topk_weights": d_weights}
 
@@ -320,14 +315,7 @@ def expert_choice(
     mask: ndarray | None = None,
     residual: bool = False,
 ) -> Gradients:
-    _, length, experts = gate.shape
-    if capacity_factor is not None:
-        capacity = math.ceil(Fraction(str(capacity_factor)) * length / experts)
-    capacity = length // 16 if capacity is None else capacity
-    _, token_ids = reference.expert_choice_route(gate, capacity, mask)
-    taken = sequence, expert, _ = np.nonzero(token_ids >= 0)
-    expert_ids, p = np.full(gate.shape, -1), _softmax(_wide(gate))
-    expert_ids[sequence, token_ids[taken], expert] = expert
+    expert_ids, p = _choosing_experts(gate, capacity, capacity_factor, mask), _softmax(_wide(gate))
     d_rows, rows, ids, weights = map(_as_matrix, (dy, x, expert_ids, p))
     gradients = fused_experts(d_rows, rows, ids, weights, w_in, w_out, b_in, b_out, activation)
     gradients["gate"] = _through_softmax(gradients.pop("weights").reshape(p.shape), p)

@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 import pytest
 
-from paddle_moe import ops, reference
+from paddle_moe import MoELayer, ops, reference
 from paddle_moe._dtypes import FLOATS, to_numpy, to_tensor
 
 ROOT = Path(__file__).parent.parent
@@ -27,6 +27,8 @@ X_SLOTS = np.array([[4, 0], [1, 2], [5, 3]], np.int32)
 X_OFFSETS = np.array([[0, 0], [1, 0], [1, 1]], np.int32)
 
 each_dtype = pytest.mark.parametrize("dtype", list(FLOATS))
+each_half_dtype = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+each_route = pytest.mark.parametrize("composed", [False, True], ids=["one_op", "composed"])
 
 
 def normal(random, dtype, *shape, scale=1.0):
@@ -131,6 +133,15 @@ def randomize(layer, random):
         state[name] = normal(random, to_numpy(tensor).dtype.name, *shape, scale=scale)
         to_tensor(state[name])._share_buffer_to(tensor)
     return state
+
+
+def random_layer(random, sizes, composed=False, **options):
+    """An MoELayer of `sizes` (H, I, E, K) and its state. A hook makes it call its sublayers."""
+    layer = MoELayer(*sizes, **options)
+    state = randomize(layer, random)
+    if composed:
+        layer.router.register_forward_post_hook(lambda *_: None)
+    return layer, state
 
 
 class Graph:

@@ -5,7 +5,16 @@ import socket
 import numpy as np
 import paddle
 import pytest
-from support import assert_rows_close, assert_same_bits, call, normal, randomize, run_python
+from support import (
+    assert_rows_close,
+    assert_same_bits,
+    call,
+    each_route,
+    normal,
+    random_layer,
+    randomize,
+    run_python,
+)
 
 from paddle_moe import (
     ExpertChoiceLayer,
@@ -20,7 +29,7 @@ from paddle_moe import (
 from paddle_moe._dtypes import to_numpy, to_tensor
 from paddle_moe.layers import _moe
 
-each_route = pytest.mark.parametrize("composed", [False, True], ids=["one_op", "composed"])
+SIZES = 24, 16, 6, 2
 
 TWO_RANKS = """
 import sys, numpy as np, paddle_moe, paddle
@@ -34,18 +43,10 @@ np.save(f"{sys.argv[1]}/{rank}.npy", [router.selection_bias.numpy(), router.expe
 """
 
 
-def new_layer(random, composed=False, **options):
-    layer = MoELayer(24, 16, 6, 2, **options)
-    state = randomize(layer, random)
-    if composed:
-        layer.router.register_forward_post_hook(lambda *_: None)
-    return layer, state
-
-
 @each_route
 @pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
 def test_routing_and_its_loss(device, random, composed, scoring):
-    layer, state = new_layer(random, composed, scoring=scoring)
+    layer, state = random_layer(random, SIZES, composed, scoring=scoring)
     x, mask = normal(random, "float32", 3, 19, 24), random.random((3, 19)) < 0.7
     y, logits, ids = call(layer, x, mask=mask, return_routing=True)
     assert_same_bits(y, call(layer, x, mask=mask))
@@ -58,7 +59,7 @@ def test_routing_and_its_loss(device, random, composed, scoring):
 
 
 def test_the_loss_reaches_the_router_through_the_one_op(device, random):
-    layer, _ = new_layer(random)
+    layer, _ = random_layer(random, SIZES)
     x = normal(random, "float32", 19, 24)
     y, logits, ids = layer(to_tensor(x), return_routing=True)
     one = paddle.to_tensor(np.array(1, np.float32))
@@ -74,7 +75,7 @@ def test_the_loss_reaches_the_router_through_the_one_op(device, random):
 
 @each_route
 def test_load_adds_up_in_training_mode_only(device, random, composed):
-    layer, _ = new_layer(random, composed, count_load=True, capacity_factor=0.5)
+    layer, _ = random_layer(random, SIZES, composed, count_load=True, capacity_factor=0.5)
     expected = np.zeros(6, np.int64)
     for tokens in (111, 0, 19):
         x, mask = normal(random, "float32", tokens, 24), random.random(tokens) < 0.7
@@ -89,7 +90,7 @@ def test_load_adds_up_in_training_mode_only(device, random, composed):
 
 
 def test_counting_can_start_later(device, random):
-    layer, _ = new_layer(random)
+    layer, _ = random_layer(random, SIZES)
     x = normal(random, "float32", 19, 24)
     call(layer, x)
     assert layer.router.expert_load is None
@@ -101,7 +102,7 @@ def test_counting_can_start_later(device, random):
 @pytest.mark.gpu
 def test_the_load_moves_with_the_layer(device, random):
     paddle.set_device("cpu")
-    layer, _ = new_layer(random, selection_bias=True)
+    layer, _ = random_layer(random, SIZES, selection_bias=True)
     x = normal(random, "float32", 19, 24)
     ops.count_load_(layer.router.expert_load, to_tensor(np.zeros((19, 2), np.int32)))
     paddle.set_device("gpu")
@@ -112,8 +113,8 @@ def test_the_load_moves_with_the_layer(device, random):
 
 
 def test_one_call_updates_every_router_that_has_a_bias(device, random):
-    biased = [new_layer(random, selection_bias=True)[0] for _ in range(2)]
-    watched, _ = new_layer(random, count_load=True)
+    biased = [random_layer(random, SIZES, selection_bias=True)[0] for _ in range(2)]
+    watched, _ = random_layer(random, SIZES, count_load=True)
     model = paddle.nn.Sequential(*biased, watched, biased[0])
     call(model, normal(random, "float32", 111, 24))
     expected = [
@@ -159,7 +160,7 @@ def test_ranks_balance_on_their_summed_load(tmp_path):
 
 @each_route
 def test_an_expert_keeps_its_first_tokens(device, random, composed):
-    layer, state = new_layer(random, composed, capacity_factor=0.8)
+    layer, state = random_layer(random, SIZES, composed, capacity_factor=0.8)
     x = normal(random, "float32", 37, 24)
     weights, ids = reference.route(reference.router_gemm(x, state["router.weight"]), 2)
     for expert in range(6):

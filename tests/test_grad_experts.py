@@ -12,7 +12,13 @@ from gradient_support import (
     ragged_step,
     shared_step,
 )
-from support import ACTIVATIONS, assert_rows_close, call, each_dtype, multiplying_experts, normal
+from support import (
+    ACTIVATIONS,
+    assert_matches_reference,
+    each_dtype,
+    multiplying_experts,
+    normal,
+)
 
 from paddle_moe import ops, reference, reference_gradients
 
@@ -95,10 +101,9 @@ def test_a_zero_weight_still_gets_its_gradient(device, random):
 @pytest.mark.parametrize("factor", [0.5, 1.1, 100.0])
 def test_capacity_factor(device, random, dtype, factor):
     dy, case = experts_step(random, dtype, 150, 72, 40, 6, 2, bias=True)
-    kept = reference_gradients.within_capacity(case["expert_ids"], 6, factor)
+    kept = reference.within_capacity(case["expert_ids"], 6, factor)
     assert (kept < 0).any() == (factor < 100)
-    y = call(ops.fused_experts, **case, capacity_factor=factor)
-    assert_rows_close(y, reference.fused_experts(**{**case, "expert_ids": kept}))
+    assert_matches_reference("fused_experts", **case, capacity_factor=factor)
     found = check(dtype, dy, {**case, "capacity_factor": factor})
     assert not found["weights"][kept < 0].any()
 

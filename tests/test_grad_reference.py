@@ -60,9 +60,9 @@ def test_fused_experts(random, activation):
 
 
 def test_capacity_keeps_each_experts_first_pairs():
-    kept = reference_gradients.within_capacity(IDS, 4, 0.8)
+    kept = reference.within_capacity(IDS, 4, 0.8)
     assert kept.tolist() == [[0, 3], [3, -1], [1, 1], [4, 0], [-1, -1]]
-    assert (reference_gradients.within_capacity(IDS, 4, 0.81) == IDS).all()
+    assert (reference.within_capacity(IDS, 4, 0.81) == IDS).all()
 
 
 @pytest.mark.parametrize("extras", [{}, {"gate": (1, 3), "add_to": (5, 3)}], ids=["plain", "gated"])
@@ -159,8 +159,8 @@ def test_moe_layer(random, capacity_factor):
     def forward(x, **state):
         logits = reference.router_gemm(x, state["router.weight"], bias=state["router.bias"])
         weights, ids = reference.route(logits, 2, selection_bias=bias, **routing)
-        ids = reference_gradients.within_capacity(ids, 4, capacity_factor)
-        y = reference.fused_experts(x, ids, weights, **part("experts", state))
+        experts = part("experts", state)
+        y = reference.fused_experts(x, ids, weights, **experts, capacity_factor=capacity_factor)
         return reference.shared_expert(x, **part("shared_expert", state), add_to=y)
 
     def backward(dy):

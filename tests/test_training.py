@@ -9,7 +9,15 @@ import pytest
 from paddle.amp.auto_cast import amp_initialize
 from paddle.distributed.fleet.utils import recompute
 from paddle.nn import functional
-from support import assert_rows_close, assert_same_bits, call, normal, randomize
+from support import (
+    assert_rows_close,
+    assert_same_bits,
+    call,
+    each_half_dtype,
+    each_route,
+    normal,
+    random_layer,
+)
 
 from paddle_moe import (
     ExpertChoiceLayer,
@@ -30,16 +38,10 @@ EVERYTHING = {
     "shared_gate": True,
 }
 IS_PADDLE_2 = paddle.__version__.startswith("2.")
-each_route = pytest.mark.parametrize("composed", [False, True], ids=["one_op", "composed"])
-each_half_dtype = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 
 
 def new_layer(random, composed=False, **options):
-    layer = MoELayer(16, 8, 6, 2, **{**EVERYTHING, **options})
-    randomize(layer, random)
-    if composed:
-        layer.router.register_forward_post_hook(lambda *_: None)
-    return layer
+    return random_layer(random, (16, 8, 6, 2), composed, **{**EVERYTHING, **options})[0]
 
 
 def trainable(array):

@@ -15,7 +15,6 @@ from .._dtypes import FLOATS, float_name, to_numpy, to_tensor
 from . import driver
 
 _SLICE_OFFSET = 1021
-_CHECKED_ROWS = 4
 
 
 @dataclass
@@ -77,8 +76,8 @@ def variants(tokens: int) -> int:
     return 8 if tokens <= 16 else 1
 
 
-def checked_rows(count: int) -> np.ndarray:
-    return np.unique(np.linspace(0, count - 1, _CHECKED_ROWS).astype(int))
+def checked_rows(count: int, size: int = 4) -> np.ndarray:
+    return np.unique(np.linspace(0, count - 1, size).astype(int))
 
 
 def read_rows(tensor: paddle.Tensor, rows: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from .. import reference_gradients
 from .._dtypes import to_numpy, to_tensor
 from . import memory, peers
 from .cases import Memory, Shape, Trial
-from .data import Source, Values, read_rows, relative_error, variants
+from .data import Source, Values, checked_rows, read_rows, relative_error, variants
 from .token_choice import LayerWorkload, Routing
 
 _CHECKED = 16  # tokens, and features of an expert
@@ -32,10 +32,6 @@ class _RestOfModel(PyLayer):
         return context.dy
 
 
-def _spaced(count: int) -> np.ndarray:
-    return np.unique(np.linspace(0, count - 1, _CHECKED).astype(int))
-
-
 def _block_error(actual: np.ndarray, expected: np.ndarray) -> float:
     return relative_error(actual.reshape(1, -1), expected.reshape(1, -1))
 
@@ -44,7 +40,7 @@ class TrainWorkload(LayerWorkload):
     def __init__(self, shape: Shape, source: Source, skew: float, recompute: bool = False) -> None:
         if shape.top_k == 1:
             raise ValueError("--op train needs K ≥ 2: one renormalised weight has no gradient")
-        super().__init__(shape, source, skew, **({"recompute": True} if recompute else {}))
+        super().__init__(shape, source, skew, recompute=recompute)
         layer = self.layer
         self.parameters = [layer.router.weight, layer.experts.w_in, layer.experts.w_out]
         for parameter in self.parameters:
@@ -61,7 +57,8 @@ class TrainWorkload(LayerWorkload):
         arrays[:, :, 0] = 1
         # Only the checked tokens have the last features, so they alone make the router's gradient
         # there.
-        arrays[0, np.setdiff1d(np.arange(tokens), _spaced(tokens)), self.last_features] = 0
+        unchecked = np.setdiff1d(np.arange(tokens), checked_rows(tokens, _CHECKED))
+        arrays[0, unchecked, self.last_features] = 0
         batches, dy = [to_tensor(x) for x in arrays], self.source.normal(tokens, self.shape.hidden)
         with paddle.no_grad():
             routings = [self.layer.router(x) for x in batches]
@@ -97,7 +94,7 @@ class TrainWorkload(LayerWorkload):
         self, gradients: list[paddle.Tensor], x: np.ndarray, dy: np.ndarray, routing: Routing
     ) -> float:
         dx, d_router, dw_in, dw_out = gradients
-        rows = _spaced(len(x))
+        rows = checked_rows(len(x), _CHECKED)
         state = {
             "router.weight": to_numpy(self.router),
             "experts.w_in": self.w_in.exact,
@@ -129,7 +126,7 @@ class TrainWorkload(LayerWorkload):
     ) -> list[float]:
         """A feature's weight gradients depend on no other feature: check a narrow expert's."""
         hidden, inner = self.shape.hidden, self.shape.inner
-        inputs, features = _spaced(hidden), _spaced(inner)
+        inputs, features = checked_rows(hidden, _CHECKED), checked_rows(inner, _CHECKED)
         columns = np.concatenate([features, inner + features])
         w_in, w_out = self.w_in.exact[expert][:, columns], self.w_out.exact[expert][features]
         expected = reference_gradients.fused_experts(

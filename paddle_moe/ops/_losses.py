@@ -5,7 +5,7 @@ from __future__ import annotations
 from paddle import Tensor
 
 from ._call import call_op, untraced
-from ._options import _code, _finite_float
+from ._options import _finite_float, scoring_code
 
 
 @untraced
@@ -33,8 +33,9 @@ def router_loss(
     """
     weights = {"balance": balance, "sequence": sequence, "z": z}
     floats = [_finite_float(name, weight) for name, weight in weights.items()]
-    ints = [_code("scoring", scoring, ("softmax", "sigmoid"))]
-    loss, summary = call_op("router_loss", [logits, expert_ids, mask], ints, floats)
+    loss, summary = call_op(
+        "router_loss", [logits, expert_ids, mask], [scoring_code(scoring)], floats
+    )
     summary.stop_gradient = True
     return loss
 

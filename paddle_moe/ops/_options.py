@@ -30,6 +30,10 @@ def activation_code(activation: str | None) -> int:
     return _code("activation", activation, _ACTIVATIONS)
 
 
+def scoring_code(scoring: str) -> int:
+    return _code("scoring", scoring, ("softmax", "sigmoid"))
+
+
 def check_act_type(act_type: str) -> str:
     _code("act_type", act_type, ("gelu", "relu"))
     return act_type
@@ -93,7 +97,7 @@ def route_options(
 ) -> tuple[list[int], list[float]]:
     ints = [
         positive_int("top_k", top_k, MAX_CHOICES),
-        _code("scoring", scoring, ("softmax", "sigmoid")),
+        scoring_code(scoring),
         int(flag("renormalize", renormalize)),
         positive_int("num_groups", num_groups, MAX_EXPERTS),
         positive_int("top_groups", top_groups, num_groups),
