@@ -33,9 +33,8 @@ def router_loss(
     """
     weights = {"balance": balance, "sequence": sequence, "z": z}
     floats = [_finite_float(name, weight) for name, weight in weights.items()]
-    loss, summary = call_op(
-        "router_loss", [logits, expert_ids, mask], [scoring_code(scoring)], floats
-    )
+    ints = [scoring_code(scoring)]
+    loss, summary = call_op("router_loss", [logits, expert_ids, mask], ints, floats)
     summary.stop_gradient = True
     return loss
 

@@ -1,0 +1,306 @@
+"""Inference on up to 128 tokens in half precision, which Hopper runs as one persistent kernel.
+
+Its tiles have 64 or 128 features, and 16, 32 or 64 rows of one expert. It walks the depth in steps
+of 128 and splits that of the second product. The sizes here lie on both sides of those edges.
+"""
+
+import numpy as np
+import paddle
+import pytest
+from support import (
+    ACTIVATIONS,
+    Graph,
+    assert_matches_reference,
+    assert_rows_close,
+    assert_same_bits,
+    call,
+    each_half_dtype,
+    experts_case,
+    normal,
+    random_layer,
+    random_routing,
+)
+from test_layers import EVERYTHING, expected_output
+
+from paddle_moe import ops, reference
+from paddle_moe._dtypes import FLOATS, to_numpy, to_tensor
+
+TOKEN_COUNTS = [1, 2, 16, 17, 33, 64, 65, 128, 129]
+WIDTHS = [8, 72, 136, 200]
+LONG = 4104
+MATRICES = ("w_in", "w_out", "b_in", "b_out")
+SHARED = {"shared_intermediate_size": 200}
+GATED_SHARED = {"shared_intermediate_size": 8, "shared_gate": True}
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    """A layer whose parameters want gradients would run its training kernels."""
+    with paddle.no_grad():
+        yield
+
+
+def check_experts(case):
+    return assert_matches_reference("fused_experts", **case)
+
+
+def check_layer(random, dtype, tokens, sizes, options, mask=None):
+    layer, state = random_layer(random, sizes, dtype=dtype, **options)
+    x = normal(random, dtype, tokens, sizes[0])
+    y = call(layer, x, mask=mask)
+    assert_rows_close(y, expected_output(state, x, sizes[3], options, mask))
+    return y
+
+
+@each_half_dtype
+@pytest.mark.parametrize("tokens", TOKEN_COUNTS)
+def test_token_counts(device, random, dtype, tokens):
+    check_experts(experts_case(random, dtype, tokens, 136, 200, 12, 3))
+
+
+@pytest.mark.parametrize("top_k", [1, 2])
+@pytest.mark.parametrize("tokens", TOKEN_COUNTS)
+def test_one_expert_takes_every_choice_beside_nan_experts(device, random, tokens, top_k):
+    """A tile that overhangs its expert's matrix must not read the neighbour's."""
+    case = experts_case(random, "bfloat16", tokens, 72, 136, 3, top_k, bias=True)
+    case["expert_ids"][:] = 1
+    for name in MATRICES:
+        case[name][[0, 2]] = np.nan
+    check_experts(case)
+
+
+def test_the_most_rows_that_one_expert_can_get(device, random):
+    case = experts_case(random, "bfloat16", 128, 8, 8, 128, 128)
+    case["expert_ids"][:] = 127
+    check_experts(case)
+
+
+@each_half_dtype
+def test_groups_of_every_width_in_one_call(device, random, dtype):
+    counts = [1, 15, 16, 17, 0, 31, 32, 33, 63, 64, 65, 128, 47]
+    case = experts_case(random, dtype, 128, 136, 72, len(counts), 4, bias=True)
+    ids = random.permutation(np.repeat(np.arange(len(counts), dtype=np.int32), counts))
+    check_experts({**case, "expert_ids": ids.reshape(128, 4)})
+
+
+@pytest.mark.parametrize("tokens", [1, 17])
+def test_a_token_chooses_one_expert_twice(device, random, tokens):
+    case = experts_case(random, "bfloat16", tokens, 72, 136, 6, 4, bias=True)
+    case["expert_ids"][:, 3] = case["expert_ids"][:, 0]
+    check_experts(case)
+
+
+@pytest.mark.parametrize("share", [0.5, 1.0], ids=["some", "all"])
+@pytest.mark.parametrize("tokens", [1, 17, 128])
+def test_invalid_ids_add_nothing(device, random, tokens, share):
+    case = experts_case(random, "bfloat16", tokens, 136, 200, 6, 4, bias=True)
+    invalid = random.permutation(np.arange(tokens * 4) < share * tokens * 4).reshape(tokens, 4)
+    case["expert_ids"][invalid] = random.choice([-1, 6, 2**16 + 1, -(2**31)], invalid.sum())
+    case["weights"][invalid] = np.nan
+    assert not check_experts(case)[invalid.all(axis=1)].any()
+
+
+@each_half_dtype
+@pytest.mark.parametrize("weights_dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("tokens", [1, 65])
+def test_int64_ids_and_weights_of_either_half_dtype(device, random, dtype, weights_dtype, tokens):
+    case = experts_case(random, dtype, tokens, 72, 72, 6, 3)
+    case["expert_ids"] = case["expert_ids"].astype(np.int64)
+    case["expert_ids"][-1, 1] += 2**32  # valid, if it were cut to 32 bits
+    case["weights"] = case["weights"].astype(FLOATS[weights_dtype])
+    check_experts(case)
+
+
+@pytest.mark.parametrize("tokens", [1, 128])
+@pytest.mark.parametrize(
+    ("experts", "top_k"), [(1, 1), (33, 33), (128, 128), (1025, 7), (4096, 1), (4096, 128)]
+)
+class TestExpertAndChoiceCounts:
+    def test_routing_given(self, device, random, tokens, experts, top_k):
+        case = experts_case(random, "bfloat16", tokens, 16, 8, experts, top_k)
+        case["expert_ids"][-1, -1] = experts - 1
+        check_experts(case)
+
+    def test_layer(self, device, random, tokens, experts, top_k):
+        check_layer(random, "bfloat16", tokens, (16, 8, experts, top_k), {})
+
+
+@pytest.mark.parametrize("tokens", [2, 65])
+@pytest.mark.parametrize(
+    ("hidden", "inner"),
+    [*((h, i) for h in WIDTHS for i in WIDTHS), (256, 128), (8, LONG), (72, LONG), (LONG, 8)],
+)
+def test_widths(device, random, tokens, hidden, inner):
+    check_experts(experts_case(random, "bfloat16", tokens, hidden, inner, 3, 2))
+
+
+def test_more_tiles_than_the_gpu_has_blocks(device, random):
+    check_experts(experts_case(random, "bfloat16", 64, 264, 264, 96, 8))
+
+
+@pytest.mark.parametrize("absent", [None, "b_in", "b_out"])
+@pytest.mark.parametrize("tokens", [1, 33])
+def test_a_bias_is_added_once_to_a_split_depth(device, random, tokens, absent):
+    case = experts_case(random, "float16", tokens, 72, LONG, 2, 2, bias=True)
+    check_experts({name: value for name, value in case.items() if name != absent})
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("tokens", [1, 17])
+def test_activations(device, random, activation, tokens):
+    case = experts_case(random, "float16", tokens, 72, 200, 2, 2, activation, bias=True)
+    case["b_in"][:, ::7] *= 8  # past the limits of clamped_swiglu
+    check_experts(case)
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+@pytest.mark.parametrize(("tokens", "token"), [(2, 0), (2, 1), (17, 0), (17, 16), (128, 64)])
+def test_a_bad_token_reaches_no_other_token_and_no_later_call(
+    device, random, tokens, token, poison
+):
+    case = experts_case(random, "bfloat16", tokens, 72, 136, 3, 2)
+    clean, x = call(ops.fused_experts, **case), case["x"].copy()
+    x[token] = poison
+    y = call(ops.fused_experts, **{**case, "x": x})
+    assert np.isnan(y[token].astype(np.float32)).all()
+    assert_same_bits(np.delete(y, token, axis=0), np.delete(clean, token, axis=0))
+    assert_same_bits(call(ops.fused_experts, **case), clean)
+
+
+@pytest.mark.parametrize("tokens", TOKEN_COUNTS)
+@pytest.mark.parametrize(
+    "options", [SHARED, GATED_SHARED, EVERYTHING], ids=["shared", "gated", "all"]
+)
+def test_layer_token_counts(device, random, tokens, options):
+    check_layer(random, "bfloat16", tokens, (136, 72, 12, 3), options)
+
+
+@pytest.mark.parametrize("tokens", [1, 65])
+@pytest.mark.parametrize(("inner", "shared"), [(8, LONG), (LONG, 8)])
+def test_shared_and_routed_experts_of_unlike_depths(device, random, tokens, inner, shared):
+    options = {"shared_intermediate_size": shared, "shared_gate": True, "bias": True}
+    check_layer(random, "float16", tokens, (72, inner, 3, 2), options)
+
+
+@pytest.mark.parametrize("group_score", ["top2", "max"])
+@pytest.mark.parametrize("tokens", [1, 17, 128])
+def test_layer_selects_within_groups(device, random, tokens, group_score):
+    routing = {"scoring": "sigmoid", "renormalize": True, "scale": 2.5}
+    routing |= {"num_groups": 8, "top_groups": 3, "group_score": group_score}
+    layer, state = random_layer(
+        random, (72, 8, 256, 8), dtype="bfloat16", selection_bias=True, **routing
+    )
+    x = normal(random, "bfloat16", tokens, 72)
+    y, logits, ids = call(layer, x, return_routing=True)
+    assert_rows_close(logits, reference.router_gemm(x, state["router.weight"]))
+    bias = state["router.selection_bias"]
+    weights, expected_ids = reference.route(logits, 8, selection_bias=bias, **routing)
+    assert np.array_equal(ids, expected_ids)
+    matrices = state["experts.w_in"], state["experts.w_out"]
+    assert_rows_close(y, reference.fused_experts(x, ids, weights, *matrices))
+    assert_same_bits(call(layer, x), y)
+
+
+@pytest.mark.parametrize("options", [{"bias": True}, EVERYTHING], ids=["routed", "all"])
+@pytest.mark.parametrize(("tokens", "real"), [(1, 0), (17, 0), (17, 1), (128, 65)])
+def test_padding_gets_only_the_shared_expert(device, random, options, tokens, real):
+    mask = random.permutation(np.arange(tokens) < real)
+    y = check_layer(random, "float16", tokens, (136, 72, 12, 3), options, mask)
+    assert y[~mask].any() == ("shared_intermediate_size" in options)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_nan_token_stays_contained_in_a_layer(device, random, masked):
+    layer, state = random_layer(random, (72, 136, 12, 3), dtype="bfloat16", **EVERYTHING)
+    x = normal(random, "bfloat16", 17, 72)
+    x[0] = np.nan
+    y = call(layer, x, mask=np.arange(17) > 0 if masked else None)
+    assert np.isnan(y[0].astype(np.float32)).all()
+    assert_rows_close(y[1:], expected_output(state, x[1:], 3, EVERYTHING))
+
+
+@pytest.mark.parametrize("tokens", [1, 33])
+def test_split_sums_give_the_same_bits_on_every_run(device, random, tokens):
+    layer, _ = random_layer(random, (72, 1032, 12, 8), dtype="float16", **SHARED)
+    x = normal(random, "float16", tokens, 72)
+    first = call(layer, x)
+    for _ in range(20):
+        assert_same_bits(call(layer, x), first)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 17, 128])
+def test_graph_follows_new_routings(device, random, tokens):
+    """The replays go from many groups to one, to none, and back."""
+    case = experts_case(random, "bfloat16", tokens, 136, 520, 24, 4, bias=True)
+    matrices = [to_tensor(case[name]) for name in MATRICES]
+    inputs = case["x"], case["expert_ids"], case["weights"]
+    with Graph(lambda *given: ops.fused_experts(*given, *matrices), *inputs) as graph:
+        for only_id in (None, 23, -1, None, None):
+            x = normal(random, "bfloat16", tokens, 136)
+            ids, weights = random_routing(random, tokens, 24, 4)
+            if only_id is not None:
+                ids[:] = only_id
+            expected = reference.fused_experts(x, ids, weights, *(case[n] for n in MATRICES))
+            assert_rows_close(graph.replay(x, ids, weights), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 17, 128])
+def test_graph_of_chained_layers_follows_new_tokens_and_masks(device, random, tokens):
+    """Each call reads what the one before wrote, in memory that earlier ones used as scratch."""
+    layer, _ = random_layer(random, (136, 520, 12, 3), dtype="bfloat16", **EVERYTHING)
+
+    def chain(x, mask):
+        return layer(layer(layer(x, mask), mask), mask)
+
+    with Graph(chain, normal(random, "bfloat16", tokens, 136), np.ones(tokens, bool)) as graph:
+        for share in (1, 0.5, 0, 1):
+            x, mask = normal(random, "bfloat16", tokens, 136), random.random(tokens) < share
+            expected = x
+            for _ in range(3):
+                expected = call(layer, expected, mask)
+            assert_same_bits(graph.replay(x, mask), expected)
+
+
+def decode_steps(random):
+    """A layer with work for every block of the GPU, and batches of several sizes with their y."""
+    layer, state = random_layer(random, (264, 520, 32, 4), dtype="bfloat16", **SHARED)
+    steps = []
+    for tokens in (1, 128, 2, 65, 17):
+        x = normal(random, "bfloat16", tokens, 264)
+        y = call(layer, x)
+        assert_rows_close(y, expected_output(state, x, 4, SHARED))
+        steps.append((to_tensor(x), y))
+    return layer, steps
+
+
+@pytest.mark.gpu
+def test_hundreds_of_calls_back_to_back(device, random):
+    layer, steps = decode_steps(random)
+    results = [(layer(x), expected) for x, expected in steps * 120]
+    for y, expected in results:
+        assert_same_bits(to_numpy(y), expected)
+
+
+@pytest.mark.gpu
+def test_two_streams_decode_at_once_beside_a_prefill(device, random):
+    """Blocks that waited for others that the GPU has no room to start would hang here."""
+    layer, steps = decode_steps(random)
+    prompt = to_tensor(normal(random, "bfloat16", 4096, 264))
+    prefill = [(prompt, to_numpy(layer(prompt)))]
+    work = [(paddle.device.Stream(), each) for each in (steps * 8, steps[::-1] * 8, prefill * 12)]
+    source, target = paddle.empty([1 << 26], "float32"), paddle.empty([1 << 26], "float32")
+    for _ in range(2):  # the second round finds its memory already allocated
+        # The calls queue up behind these copies, or each would end before the next was made.
+        for _ in range(400):
+            target.copy_(source, False)
+        results = []
+        for stream, batches in work:
+            stream.wait_stream(paddle.device.current_stream())
+            with paddle.device.stream_guard(stream):
+                results += [(layer(x), expected) for x, expected in batches]
+        for stream, _ in work:
+            stream.synchronize()
+        for y, expected in results:
+            assert_same_bits(to_numpy(y), expected)
