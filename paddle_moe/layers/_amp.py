@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import paddle
-from paddle import Tensor
 from paddle.nn import Layer
 
 from .._dtypes import float_name
@@ -15,6 +14,7 @@ _core: Any = paddle.base.core
 _IS_PADDLE_2 = not hasattr(_core, "_get_amp_attrs")
 # Paddle's flag for a layer that `paddle.amp.decorate` may cast. Paddle 2.6 misspells it.
 _MAY_CAST = "_cast_to_low_precison" if _IS_PADDLE_2 else "_cast_to_low_precision"
+_amp_state = paddle.base.framework._dygraph_tracer if _IS_PADDLE_2 else _core._get_amp_attrs
 _CASTING_LEVELS = (_core.AmpLevel.O1, _core.AmpLevel.O2)
 
 
@@ -27,12 +27,20 @@ def keeps_float32(layer: Layer) -> bool:
 
 
 @untraced
-def auto_cast(*tensors: Tensor | None) -> list[Any]:
-    """The tensors, in the dtype of the enclosing `paddle.amp.auto_cast` if there is one."""
-    state = paddle.base.framework._dygraph_tracer() if _IS_PADDLE_2 else _core._get_amp_attrs()
-    if state is None or state._amp_level not in _CASTING_LEVELS:
-        return list(tensors)
-    return [_cast(each, state._amp_dtype) for each in tensors]
+def amp_dtype() -> str | None:
+    """The dtype of the enclosing `paddle.amp.auto_cast`, if there is one."""
+    state = _amp_state()
+    # Outside it the dtype is float32, which is much quicker to ask for than the level.
+    if state is None or state._amp_dtype == "float32" or state._amp_level not in _CASTING_LEVELS:
+        return None
+    return state._amp_dtype
+
+
+@untraced
+def auto_cast(*tensors: Any) -> list[Any]:
+    """The tensors, in `amp_dtype` if there is one."""
+    dtype = amp_dtype()
+    return list(tensors) if dtype is None else [_cast(each, dtype) for each in tensors]
 
 
 def _cast(tensor: Any, dtype: str) -> Any:

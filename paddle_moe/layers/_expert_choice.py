@@ -13,6 +13,7 @@ from ..ops._options import MAX_EXPERTS, check_act_type, positive_float, positive
 from ._amp import auto_cast
 from ._experts import Experts
 from ._parameters import new_bias, new_matrix
+from ._stock import is_stock
 
 
 class _Scorer(Layer):
@@ -62,13 +63,11 @@ class ExpertChoiceLayer(Layer):
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """x and the result are [B, S, H]. `mask` [B, S] is false for padding."""
-        experts = self.experts
-        logits = self.router(x)
-        x, w_in, w_out, b_in, b_out = auto_cast(
-            x, experts.w_in, experts.w_out, experts.b_in, experts.b_out
-        )
+        router, experts = self.router, self.experts
+        cast, w_in, w_out, b_in, b_out = auto_cast(x, *experts._weights())
+        logits = router(cast if is_stock(router, _Scorer) else x)
         return ops.expert_choice(
-            x,
+            cast,
             logits,
             w_in,
             w_out,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from paddle import Tensor
 from paddle.nn import Layer
 
@@ -81,8 +83,11 @@ class Experts(_FeedForward):
         self.b_in = new_bias(self, [experts, self.w_in.shape[-1]]) if bias else None
         self.b_out = new_bias(self, [experts, self.hidden_size]) if bias else None
 
+    def _weights(self) -> list[Any]:
+        return [self.w_in, self.w_out, self.b_in, self.b_out]
+
     def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
-        x, w_in, w_out, b_in, b_out = auto_cast(x, self.w_in, self.w_out, self.b_in, self.b_out)
+        x, w_in, w_out, b_in, b_out = auto_cast(x, *self._weights())
         return ops.fused_experts(
             x,
             expert_ids,
@@ -114,8 +119,11 @@ class SharedExpert(_FeedForward):
         gate = flag("gate", gate)
         self.gate = new_matrix(self, [1, self.hidden_size], self.hidden_size) if gate else None
 
+    def _weights(self) -> list[Any]:
+        return [self.w_in, self.w_out, self.gate]
+
     def forward(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
-        x, w_in, w_out, gate, add_to = auto_cast(x, self.w_in, self.w_out, self.gate, add_to)
+        x, w_in, w_out, gate, add_to = auto_cast(x, *self._weights(), add_to)
         return ops.shared_expert(
             x,
             w_in,

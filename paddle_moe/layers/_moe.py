@@ -5,17 +5,19 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from paddle import LazyGuard, Tensor
+from paddle import LazyGuard, Tensor, in_dynamic_mode
 from paddle.nn import Layer
 
 from .._dtypes import DTypeLike, float_name
 from ..checkpoints import read_layer
 from ..ops._layer import whole_layer
-from ..ops._options import activation_code, flag, positive_int
+from ..ops._options import flag, positive_int
 from ._amp import auto_cast, keep_float32
 from ._experts import Experts, SharedExpert
 from ._fill import fill_state
+from ._inference import infer
 from ._router import Router
+from ._stock import cast_once, is_stock
 
 
 class MoELayer(Layer):
@@ -142,57 +144,47 @@ class MoELayer(Layer):
         Returns y, or with `return_routing` y, the router's float32 logits [..., E] and its expert
         ids [..., K], from which `router.loss` makes the auxiliary loss.
         """
-        return_routing = flag("return_routing", return_routing)
-        router, experts, shared = self.router, self.experts, self.shared_expert
-        stock_shared = shared is None or _is_stock(shared, SharedExpert)
-        if _is_stock(router, Router) and _is_stock(experts, Experts) and stock_shared:
-            y, logits, expert_ids = self._forward_as_one_op(x, mask, return_routing)
-            return (y, logits, expert_ids) if return_routing else y
-
-        # A replaced router need only take the options that are in use.
-        options = {} if mask is None else {"mask": mask}
-        if return_routing:
-            weights, expert_ids, logits = router(x, return_logits=True, **options)
-        else:
-            weights, expert_ids = router(x, **options)
-        y = experts(x, expert_ids, weights)
-        if shared is not None:
-            y = shared(x, add_to=y) if stock_shared else y + shared(x)
+        if return_routing is not False:
+            return_routing = flag("return_routing", return_routing)
+        outputs = infer(self, x, mask) if in_dynamic_mode() else None
+        if outputs is None:
+            outputs = self._forward_in_general(x, mask, return_routing)
+        y, logits, _, expert_ids = outputs
         return (y, logits, expert_ids) if return_routing else y
 
-    def _forward_as_one_op(
-        self, x: Tensor, mask: Tensor | None, logits_gradient: bool
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def _forward_in_general(self, x: Tensor, mask: Tensor | None, with_logits: bool) -> list[Any]:
+        router, experts, shared = sublayers = self.router, self.experts, self.shared_expert
+        stock_shared = shared is None or is_stock(shared, SharedExpert)
+        if is_stock(router, Router) and is_stock(experts, Experts) and stock_shared:
+            return self._forward_as_one_op(x, mask, with_logits)
+
+        kinds = Router, Experts, SharedExpert
+        for_router, for_experts, for_shared = cast_once(x, sublayers, kinds)
+        # A replaced router need only take the options that are in use.
+        options = {} if mask is None else {"mask": mask}
+        logits = None
+        if with_logits:
+            weights, expert_ids, logits = router(for_router, return_logits=True, **options)
+        else:
+            weights, expert_ids = router(for_router, **options)
+        y = experts(for_experts, expert_ids, weights)
+        if shared is not None:
+            y = shared(for_shared, add_to=y) if stock_shared else y + shared(for_shared)
+        return [y, logits, weights, expert_ids]
+
+    def _forward_as_one_op(self, x: Tensor, mask: Tensor | None, with_logits: bool) -> list[Any]:
         router, experts, shared = self.router, self.experts, self.shared_expert
         router_weight, router_bias = router._cast_parameters()
-        x, w_in, w_out, b_in, b_out = auto_cast(
-            x, experts.w_in, experts.w_out, experts.b_in, experts.b_out
-        )
+        x, w_in, w_out, b_in, b_out = auto_cast(x, *experts._weights())
         inputs = [x, router_weight, w_in, w_out, router_bias, router.selection_bias, mask]
         inputs += [b_in, b_out]
-        inputs += (
-            [None] * 3 if shared is None else auto_cast(shared.w_in, shared.w_out, shared.gate)
-        )
-        activations = [
-            activation_code(experts.activation),
-            activation_code(None if shared is None else shared.activation),
-        ]
-        y, logits, _, expert_ids = whole_layer(
+        inputs += [None] * 3 if shared is None else auto_cast(*shared._weights())
+        shared_activation = None if shared is None else shared.activation
+        outputs = whole_layer(
             inputs,
-            activations,
-            router._options(),
-            capacity_factor=experts.capacity_factor,
+            [experts.activation, shared_activation, experts.capacity_factor, *router._settings()],
             recompute=experts._recomputes(),
-            logits_gradient=logits_gradient,
+            logits_gradient=with_logits,
         )
-        router._count(expert_ids)
-        return y, logits, expert_ids
-
-
-def _is_stock(layer: Layer, kind: type[Layer]) -> bool:
-    """Whether skipping the call to this sublayer skips none of the user's code."""
-    return (
-        type(layer) is kind
-        and len(layer._forward_pre_hooks) + len(layer._forward_post_hooks) == 0
-        and "forward" not in layer.__dict__
-    )
+        router._count(outputs[3])
+        return outputs

@@ -67,8 +67,9 @@ class Router(Layer):
         if flag("count_load", count_load) or selection_bias:
             self._start_counting(None)
 
-    def _options(self) -> tuple[list[int], list[float]]:
-        return route_options(
+    def _settings(self) -> tuple[Any, ...]:
+        """The arguments of `route_options`."""
+        return (
             self.top_k,
             self.scoring,
             self.renormalize,
@@ -80,7 +81,7 @@ class Router(Layer):
 
     def _check_options(self) -> None:
         """The op would refuse the same, but only at the first call."""
-        self._options()
+        route_options(*self._settings())
         group_size, left_over = divmod(self.num_experts, self.num_groups)
         if left_over:
             raise ValueError(

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
+from paddle import Tensor
 from paddle.base.dygraph.base import _convert_into_variable
 from paddle.base.layer_helper import LayerHelper
 from paddle.utils.cpp_extension.extension_utils import parse_op_info
@@ -22,17 +23,24 @@ untraced = paddle.jit.marker.unified if hasattr(paddle.jit, "marker") else paddl
 @untraced
 def call_op(
     name: str,
-    inputs: Sequence[paddle.Tensor | None],
+    inputs: Sequence[Tensor | None],
     int_options: Sequence[int],
     float_options: Sequence[float] = (),
-) -> list[paddle.Tensor]:
+) -> list[Tensor]:
     check_tensors(name, inputs)
-    op, options = _PREFIX + name, (list(int_options), list(float_options))
     if paddle.in_dynamic_mode():
-        return list(paddle.base.core.eager._run_custom_op(op, *inputs, *options))
+        return eager_op(name)(*inputs, int_options, float_options)
+    op, options = _PREFIX + name, (list(int_options), list(float_options))
     if paddle.framework.in_pir_mode():
         return list(paddle._C_ops._run_custom_op(op, *inputs, *options))
     return _append_to_program(op, inputs, options)
+
+
+@functools.cache
+def eager_op(name: str) -> Callable[..., list[Tensor]]:
+    """Takes the inputs, which it does not check, and then the two lists of options."""
+    load_ops()
+    return functools.partial(paddle.base.core.eager._run_custom_op, _PREFIX + name)
 
 
 @functools.cache
@@ -43,9 +51,32 @@ def declared_inputs(name: str) -> list[tuple[str, bool]]:
     return [(each.partition("@")[0], "@OPTIONAL" in each) for each in inputs]
 
 
+@functools.cache
+def _places(name: str) -> tuple[list[int], list[int]]:
+    """Those of the required inputs, and those of the optional ones."""
+    inputs = list(enumerate(declared_inputs(name)))
+    return (
+        [place for place, (_, optional) in inputs if not optional],
+        [place for place, (_, optional) in inputs if optional],
+    )
+
+
 def check_tensors(op: str, inputs: Sequence[Any]) -> None:
+    """This cannot wait until the op refuses: a None crashes it, and an unfilled option passes."""
+    required, optional = _places(op)
+    for place in required:
+        if not isinstance(inputs[place], Tensor):
+            return _check_in_full(op, inputs)
+    for place in optional:
+        given = inputs[place]
+        if given is not None and not (isinstance(given, Tensor) and given._is_initialized()):
+            return _check_in_full(op, inputs)
+    return None
+
+
+def _check_in_full(op: str, inputs: Sequence[Any]) -> None:
     eager = paddle.in_dynamic_mode()
-    kinds = paddle.Tensor if eager else (paddle.Tensor, paddle.static.Variable, paddle.pir.Value)
+    kinds = Tensor if eager else (Tensor, paddle.static.Variable, paddle.pir.Value)
     for (name, optional), given in zip(declared_inputs(op), inputs, strict=True):
         if optional and given is None:
             continue
@@ -55,7 +86,7 @@ def check_tensors(op: str, inputs: Sequence[Any]) -> None:
             _check_may_be_left_out(name, given, inputs)
 
 
-def _check_may_be_left_out(name: str, tensor: paddle.Tensor, inputs: Sequence[Any]) -> None:
+def _check_may_be_left_out(name: str, tensor: Tensor, inputs: Sequence[Any]) -> None:
     """Paddle hands the op an optional input that holds no memory as if it were None."""
     if 0 not in tensor.shape:
         raise ValueError(

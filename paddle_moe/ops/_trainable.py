@@ -24,18 +24,17 @@ def call_differentiable(
 ) -> list[Tensor]:
     """The op's outputs, and after them whatever it keeps for its gradient."""
     recompute = flag("recompute", recompute)
-    eager = paddle.in_dynamic_mode()
-    frozen = [getattr(each, "stop_gradient", True) for each in inputs]
-    # A traced graph may be run with gradients later, so there only the inputs decide.
-    if (eager and not paddle.is_grad_enabled()) or all(frozen):
+    if not wants_gradient(inputs):
         return call_op(name, inputs, int_options, float_options)
 
-    check_tensors(name, inputs)
+    eager = paddle.in_dynamic_mode()
+    frozen = [getattr(each, "stop_gradient", True) for each in inputs]
     trainable = "trainable_" + (trainable_name or name)
     absent = [
         given is None and not optional
         for given, (_, optional) in zip(inputs, declared_inputs(trainable), strict=True)
     ]
+    check_tensors(name, inputs)  # by the plain op's rules: its namesake lets fewer be None
     is_pir = not eager and paddle.framework.in_pir_mode()
     if is_pir:  # or a weight that is unfrozen after tracing would get the one-element gradient
         inputs = [detached(x) if x is not None and x.stop_gradient else x for x in inputs]
@@ -49,6 +48,14 @@ def call_differentiable(
     for output in outputs[differentiable_outputs:]:
         output.stop_gradient = True
     return outputs
+
+
+def wants_gradient(inputs: Sequence[Tensor | None]) -> bool:
+    for each in inputs:
+        if each is not None and not getattr(each, "stop_gradient", True):
+            # A traced graph may be run with gradients later, so there only the inputs decide.
+            return not paddle.in_dynamic_mode() or paddle.is_grad_enabled()
+    return False
 
 
 def _bits(flags: Sequence[bool]) -> int:

@@ -1,0 +1,77 @@
+"""`MoELayer`'s shortcut for plain eager inference, where host time bounds decoding.
+
+It reads Paddle's registries directly, because `Layer.__getattr__` takes a microsecond a name, and
+keeps nothing that could go stale. It declines whatever is unusual or wrong, and the general route
+then serves or refuses that.
+"""
+
+# ruff: noqa: SIM401  `get` would evaluate its default, which is the slow look-up.
+
+from __future__ import annotations
+
+import functools
+
+from paddle import Tensor, is_grad_enabled
+from paddle.jit.sot.psdb import in_sot
+from paddle.nn import Layer
+
+from ..ops._call import eager_op
+from ..ops._layer import layer_options
+from ._amp import amp_dtype
+from ._experts import Experts, SharedExpert
+from ._router import Router
+from ._stock import is_stock
+
+_options = functools.lru_cache(typed=True)(layer_options)
+
+
+def infer(layer: Layer, x: Tensor, mask: Tensor | None) -> list[Tensor] | None:
+    """In dynamic mode. Returns y, logits, weights and expert ids, or None to decline."""
+    if in_sot() or amp_dtype():
+        return None
+    try:
+        sublayers = layer._sub_layers
+        router, experts = sublayers["router"], sublayers["experts"]
+        shared = sublayers["shared_expert"] if "shared_expert" in sublayers else layer.shared_expert
+        if not (is_stock(router, Router) and is_stock(experts, Experts)):
+            return None
+        routing, weights = router._parameters, experts._parameters
+        required = x, routing["weight"], weights["w_in"], weights["w_out"]
+        optional: tuple[Tensor | None, ...] = (
+            routing["bias"] if "bias" in routing else router.bias,
+            router._buffers["selection_bias"],
+            mask,
+            weights["b_in"] if "b_in" in weights else experts.b_in,
+            weights["b_out"] if "b_out" in weights else experts.b_out,
+        )
+        if shared is None:
+            optional += None, None, None
+            shared_activation = None
+        elif is_stock(shared, SharedExpert):
+            weights = shared._parameters
+            gate = weights["gate"] if "gate" in weights else shared.gate
+            optional += weights["w_in"], weights["w_out"], gate
+            shared_activation = shared.activation
+        else:
+            return None
+        options = _options(
+            experts.activation, shared_activation, experts.capacity_factor, *router._settings()
+        )
+    except (KeyError, TypeError):  # a member of another kind, or a setting that has no hash
+        return None
+
+    frozen = True
+    for each in required:
+        if not isinstance(each, Tensor):
+            return None
+        frozen = frozen and each.stop_gradient
+    for each in optional:
+        if each is not None:
+            if not (isinstance(each, Tensor) and each._is_initialized()):
+                return None
+            frozen = frozen and each.stop_gradient
+    if not frozen and is_grad_enabled():
+        return None
+    outputs = eager_op("layer")(*required, *optional, *options)
+    router._count(outputs[3])
+    return outputs
