@@ -9,14 +9,8 @@ namespace paddle_moe::fused_experts {
 Tensor run(const Tensor& x, const Tensor& expert_ids, const Tensor& weights, const Tensor& w_in,
            const Tensor& w_out, const OptionalTensor& b_in, const OptionalTensor& b_out,
            const IntOptions& ints, const FloatOptions& reals, Tensor* kept) {
-  const Device device("x", x);
-  check_floats("x", x);
-  const int tokens = check_matrix("x", x).rows;
   const FeedForward experts{w_in, w_out, b_in, b_out, activation_option(ints, 0)};
-  const int num_experts = experts.check_stacked(device, x);
-  check_pair_integers(device, "expert_ids", expert_ids, tokens, lesser(num_experts, kMaxChoices));
-  check_pair_weights(device, "weights", weights, expert_ids.shape());
-  return run_experts(device, x, {weights, expert_ids}, experts, {option(reals, 0, 0.f)}, {}, kept);
+  return check_and_run_experts(x, {weights, expert_ids}, experts, option(reals, 0, 0.f), kept);
 }
 
 std::vector<Tensor> forward(const Tensor& x, const Tensor& expert_ids, const Tensor& weights,

@@ -22,8 +22,7 @@ std::vector<Shape> infer_shapes(const Shape& x, const Shape& router_weight, cons
                                 const OptionalShape&, const OptionalShape&, const OptionalShape&,
                                 const OptionalShape&, const OptionalShape&, const OptionalShape&,
                                 const IntOptions& ints, const FloatOptions& reals) {
-  const Shape choices = with_last(x, Layer::routing(ints, reals).top_k);
-  return {x, with_last(x, axis(router_weight, 0)), choices, choices};
+  return Layer::shapes(x, router_weight, ints, reals);
 }
 
 std::vector<DataType> infer_dtypes(const DataType& x, const DataType&, const DataType&,
@@ -32,7 +31,7 @@ std::vector<DataType> infer_dtypes(const DataType& x, const DataType&, const Dat
                                    const OptionalDataType&, const OptionalDataType&,
                                    const OptionalDataType&, const OptionalDataType&,
                                    const OptionalDataType&) {
-  return {x, DataType::FLOAT32, DataType::FLOAT32, DataType::INT32};
+  return Layer::dtypes(x);
 }
 
 }  // namespace paddle_moe::layer

@@ -6,19 +6,7 @@ namespace paddle_moe::shared_expert {
 
 Tensor run(const Tensor& x, const Tensor& w_in, const Tensor& w_out, const OptionalTensor& gate,
            const OptionalTensor& add_to, const IntOptions& ints, Tensor* kept) {
-  const Device device("x", x);
-  check_floats("x", x);
-  check_matrix("x", x);
-  const SharedExpert expert{w_in, w_out, gate, activation_option(ints, 0)};
-  expert.check(device, x);
-  CombineParams routed;
-  if (add_to) {
-    check_like_x(device, "add_to", *add_to, x);
-    check_shape("add_to", *add_to, x.shape(), "[..., H]");
-    routed.rows = floats(add_to);
-    routed.map.choices = 1;
-  }
-  return combine(device, x, routed, expert.run(device, x, kept));
+  return check_and_run_shared(x, {w_in, w_out, gate, activation_option(ints, 0)}, add_to, kept);
 }
 
 std::vector<Tensor> forward(const Tensor& x, const Tensor& w_in, const Tensor& w_out,

@@ -112,20 +112,18 @@ std::vector<Shape> infer_shapes(const Shape& x, const Shape& router_weight, cons
                                 const OptionalShape&, const Shape&, const Shape&,
                                 const Shape& shared_w_in, const Shape&, const Shape&,
                                 const IntOptions& ints, const FloatOptions& reals) {
-  const Shape choices = with_last(x, Layer::routing(Training(ints).own, reals).top_k);
-  return {x,
-          with_last(x, axis(router_weight, 0)),
-          choices,
-          choices,
-          kept_shape(w_in),
-          kept_shape(shared_w_in)};
+  std::vector<Shape> shapes = Layer::shapes(x, router_weight, Training(ints).own, reals);
+  shapes.insert(shapes.end(), {kept_shape(w_in), kept_shape(shared_w_in)});
+  return shapes;
 }
 
 std::vector<DataType> infer_dtypes(const DataType& x, const DataType&, const DataType&,
                                    const DataType&, const DataType&, const OptionalDataType&,
                                    const OptionalDataType&, const DataType&, const DataType&,
                                    const DataType&, const DataType&, const DataType&) {
-  return {x, DataType::FLOAT32, DataType::FLOAT32, DataType::INT32, x, x};
+  std::vector<DataType> dtypes = Layer::dtypes(x);
+  dtypes.insert(dtypes.end(), {x, x});
+  return dtypes;
 }
 
 }  // namespace paddle_moe::trainable_layer

@@ -4,8 +4,14 @@ from ._expert_choice import expert_choice, expert_choice_route, moe
 from ._experts import fused_experts, grouped_gemm, shared_expert
 from ._load import balance_bias_, count_load_
 from ._losses import load_balance_loss, router_loss, sequence_loss, z_loss
-from ._masked import masked_grouped_gemm, moe_deepgemm_depermute, moe_deepgemm_permute
+from ._masked import (
+    masked_grouped_gemm,
+    moe_deepgemm_depermute,
+    moe_deepgemm_permute,
+    quantize_rows,
+)
 from ._permute import permute, unpermute, unpermute_backward
+from ._quantized_weight import QuantizedWeight, quantize_weight
 from ._routing import route, router_gemm
 from ._scatter import moe_gather, moe_scatter, top_k_gating
 
@@ -15,6 +21,7 @@ dsv3_router_gemm = router_gemm
 fused_ec_moe = moe
 
 __all__ = [
+    "QuantizedWeight",
     "balance_bias_",
     "count_load_",
     "deepgemm_depermute",
@@ -32,6 +39,8 @@ __all__ = [
     "moe_gather",
     "moe_scatter",
     "permute",
+    "quantize_rows",
+    "quantize_weight",
     "route",
     "router_gemm",
     "router_loss",

@@ -5,7 +5,9 @@ from __future__ import annotations
 from paddle import Tensor
 
 from ._call import untraced
+from ._inference import call_for_inference
 from ._options import activation_code, capacity_option, flag
+from ._quantized_weight import QuantizedWeight, matrix_options
 from ._trainable import call_differentiable
 
 
@@ -14,8 +16,8 @@ def fused_experts(
     x: Tensor,
     expert_ids: Tensor,
     weights: Tensor,
-    w_in: Tensor,
-    w_out: Tensor,
+    w_in: Tensor | QuantizedWeight,
+    w_out: Tensor | QuantizedWeight,
     b_in: Tensor | None = None,
     b_out: Tensor | None = None,
     activation: str | None = "swiglu",
@@ -35,10 +37,18 @@ def fused_experts(
         activation: swiglu, geglu or clamped_swiglu (gated); gelu, gelu_tanh, relu, silu or None.
         capacity_factor: an expert keeps only its first ⌈factor · T · K / E⌉ pairs, in token order.
         recompute: keep no pre-activation for the backward, which then repeats the first product.
+
+    w_in and w_out may both be a `QuantizedWeight` of one format, for inference: a backward pass
+    then raises. In FP8, the input of each product is quantised too, as by `quantize_rows`.
     """
+    ints, reals = [activation_code(activation)], [capacity_option(capacity_factor)]
+    if isinstance(w_in, QuantizedWeight) or isinstance(w_out, QuantizedWeight):
+        ints = [*matrix_options(w_in, w_out, activation), *ints]
+        inputs = [x, expert_ids, weights, w_in.values, w_out.values, b_in, b_out]
+        inputs += [w_in.scales, w_out.scales]
+        return call_for_inference("quantized_experts", inputs, ints, reals)[0]
     inputs = [x, expert_ids, weights, w_in, w_out, b_in, b_out]
-    options = [activation_code(activation)], [capacity_option(capacity_factor)]
-    return call_differentiable("fused_experts", inputs, *options, recompute=recompute)[0]
+    return call_differentiable("fused_experts", inputs, ints, reals, recompute=recompute)[0]
 
 
 @untraced
@@ -65,8 +75,8 @@ def grouped_gemm(
 @untraced
 def shared_expert(
     x: Tensor,
-    w_in: Tensor,
-    w_out: Tensor,
+    w_in: Tensor | QuantizedWeight,
+    w_out: Tensor | QuantizedWeight,
     *,
     gate: Tensor | None = None,
     add_to: Tensor | None = None,
@@ -76,8 +86,12 @@ def shared_expert(
     """add_to + σ(x · gateᵀ) · act(x · w_in) · w_out, for an expert that takes every token.
 
     x and add_to are [..., H], w_in [H, 2I] or [H, I], w_out [I, H] and gate [1, H].
-    `recompute` is as in `fused_experts`.
+    `recompute` and quantised weights are as in `fused_experts`.
     """
-    inputs = [x, w_in, w_out, gate, add_to]
     options = [activation_code(activation)]
+    if isinstance(w_in, QuantizedWeight) or isinstance(w_out, QuantizedWeight):
+        options = [*matrix_options(w_in, w_out, activation, shared=True), *options]
+        inputs = [x, w_in.values, w_out.values, gate, add_to, w_in.scales, w_out.scales]
+        return call_for_inference("quantized_shared_expert", inputs, options)[0]
+    inputs = [x, w_in, w_out, gate, add_to]
     return call_differentiable("shared_expert", inputs, options, recompute=recompute)[0]

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from paddle import Tensor
 
+from .._dtypes import DTypeLike
 from ._call import call_op, untraced
-from ._options import MAX_EXPERTS, activation_code, flag, int_in_range, positive_int
+from ._inference import call_for_inference
+from ._options import MAX_EXPERTS, activation_code, dtype_code, flag, int_in_range, positive_int
 from ._trainable import call_differentiable
 
 _MASKED = 1  # for the trainable op, which serves both layouts
@@ -31,24 +33,57 @@ def moe_deepgemm_permute(
 
 
 @untraced
+def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    """x [..., P] in FP8: e4m3 values as uint8 [..., P], and float32 scales [..., ⌈P/128⌉].
+
+    Each 128 values of a row share a scale, their greatest magnitude / 448, which multiplies them.
+    """
+    values, scales = call_for_inference("quantize_rows", [x], [])
+    values.stop_gradient = True
+    return values, scales
+
+
+@untraced
 def masked_grouped_gemm(
-    x: Tensor,
-    w: Tensor,
+    x: Tensor | tuple[Tensor, Tensor],
+    w: Tensor | tuple[Tensor, Tensor],
     counts: Tensor,
     trans_b: bool = False,
     *,
     bias: Tensor | None = None,
     activation: str | None = None,
+    out_dtype: DTypeLike = None,
 ) -> Tensor:
     """`grouped_gemm` on the first counts[e] rows of each x[e], for x [E, M, P].
 
     Spare rows are not read, and in the result they hold anything.
+
+    In FP8, for inference, x and w are each a pair (values, scales), as in DeepGEMM. Values are
+    float8_e4m3fn or uint8. x has scales [E, M, ⌈P/128⌉], as from `quantize_rows`; w is [E, N, P],
+    so `trans_b` is true, with scales [E, ⌈N/128⌉, ⌈P/128⌉]. The result and the bias have
+    `out_dtype`, by default bfloat16.
     """
+    if isinstance(x, tuple) or isinstance(w, tuple):
+        if not flag("trans_b", trans_b):
+            raise ValueError("trans_b must be True in FP8, where w is [E, N, P]")
+        dtype = dtype_code("out_dtype", "bfloat16" if out_dtype is None else out_dtype)
+        inputs = [*_fp8_pair("x", x), *_fp8_pair("w", w), counts, bias]
+        options = [activation_code(activation), dtype]
+        return call_for_inference("fp8_masked_gemm", inputs, options)[0]
+    if out_dtype is not None:
+        raise ValueError(f"out_dtype must be None unless x and w are FP8 pairs, got {out_dtype}")
     options = [int(flag("trans_b", trans_b)), activation_code(activation), _MASKED]
     inputs = [x, w, counts, bias]
     return call_differentiable(
         "masked_grouped_gemm", inputs, options, trainable_name="grouped_gemm"
     )[0]
+
+
+def _fp8_pair(argument: str, pair: object) -> tuple[Tensor, ...]:
+    if not isinstance(pair, tuple) or len(pair) != 2:
+        came = f"{len(pair)} items" if isinstance(pair, tuple) else type(pair).__name__
+        raise TypeError(f"in FP8, {argument} must be a tuple (values, scales), got {came}")
+    return pair
 
 
 @untraced

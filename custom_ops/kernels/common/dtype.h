@@ -7,7 +7,7 @@
 
 namespace paddle_moe {
 
-// Only rows/ takes FP8.
+// FP8 is for rows/, and for x in a GEMM on FP8 weights.
 enum class DType { kFloat32, kFloat16, kBfloat16, kFloat8E4m3, kFloat8E5m2 };
 
 MOE_HOST_DEVICE constexpr int size_of(DType dtype) {

@@ -5,13 +5,14 @@
 
 #include "kernels/cpu/floats.h"
 #include "kernels/cpu/parallel.h"
+#include "kernels/cpu/widen.h"
 #include "kernels/gemm/tiling.h"
 
 namespace paddle_moe {
 namespace {
 
 constexpr int kTileRows = 256;
-// Half-precision weights are widened this many features at a time, which keeps them in cache.
+// Other weights than float32 are widened this many features at a time, which keeps them in cache.
 constexpr int kWidenedFeatures = 128;
 
 // A tile's `size` features from `first`; if gated, their gate columns and then their up columns.
@@ -19,12 +20,24 @@ struct Columns {
   int64_t first, size;
 };
 
+bool is_quantized(const GemmParams& p) { return p.format != Format::kUnquantized; }
+bool needs_widening(const GemmParams& p) { return is_quantized(p) || p.w.dtype != DType::kFloat32; }
+
+void read_token(const GemmParams& p, int64_t token, float* x) {
+  cpu::read(p.x, token * p.depth, p.depth, x);
+  if (p.format != Format::kFp8) return;
+  const float* scales = p.x_scales + token * ceil_div(p.depth, kScaleBlock);
+  for (int k = 0; k < p.depth; ++k) x[k] *= scales[k / kScaleBlock];
+}
+
 std::vector<float> widen_weights(const GemmParams& p, int expert, Columns columns) {
   const int64_t base = expert * p.columns() * p.depth, width = columns.size * p.halves();
   std::vector<float> w(width * p.depth);
   for (int64_t half = 0; half < p.halves(); ++half) {
     const int64_t from = half * p.features + columns.first, to = half * columns.size;
-    if (p.trans_b) {
+    if (is_quantized(p)) {
+      cpu::widen_quantized(p, expert, half, columns.first, columns.size, &w[to * p.depth]);
+    } else if (p.trans_b) {
       cpu::read(p.w, base + from * p.depth, columns.size * p.depth, &w[to * p.depth]);
     } else {
       for (int k = 0; k < p.depth; ++k) {
@@ -40,13 +53,13 @@ void multiply(const GemmParams& p, const Cpu& cpu, const Tile& tile, Columns col
   std::vector<float> x(tile.rows * depth), sums(tile.rows * width), bias(width), widened;
   for (int i = 0; i < tile.rows; ++i) {
     const int row = tile.first_row + i;
-    cpu::read(p.x, (p.row_tokens ? p.row_tokens[row] : row) * depth, depth, &x[i * depth]);
+    read_token(p, p.row_tokens ? p.row_tokens[row] : row, &x[i * depth]);
   }
-  if (p.w.dtype != DType::kFloat32) widened = widen_weights(p, tile.expert, columns);
+  if (needs_widening(p)) widened = widen_weights(p, tile.expert, columns);
   const float* w = widened.empty()
                        ? static_cast<const float*>(p.w.data) + tile.expert * p.columns() * depth
                        : widened.data();
-  cpu.matmul(x.data(), w, sums.data(), tile.rows, width, depth, p.trans_b);
+  cpu.matmul(x.data(), w, sums.data(), tile.rows, width, depth, p.trans_b || is_quantized(p));
 
   for (int64_t half = 0; p.bias.data && half < p.halves(); ++half) {
     cpu::read(p.bias, tile.expert * p.columns() + half * p.features + columns.first, columns.size,
@@ -71,7 +84,7 @@ void multiply(const GemmParams& p, const Cpu& cpu, const Tile& tile, Columns col
 }  // namespace
 
 Status run(const GemmParams& p, const Cpu& cpu) {
-  const int tile_features = p.w.dtype == DType::kFloat32 ? p.features : kWidenedFeatures;
+  const int tile_features = needs_widening(p) ? kWidenedFeatures : p.features;
   const Tiling tiling{kTileRows, 1, ceil_div(p.features, tile_features)};
   std::vector<Tile> tiles;
   for (int e = 0; e < p.segments.experts; ++e) {
@@ -80,10 +93,13 @@ Status run(const GemmParams& p, const Cpu& cpu) {
       tiles.push_back(tiling.tile(e, start, count, i));
     }
   }
-  return cpu::parallel_for(tiles.size(), 1, [&](int64_t index, int64_t) {
+  const Status status = cpu::parallel_for(tiles.size(), 1, [&](int64_t index, int64_t) {
     const int first = tiles[index].feature_tile * tile_features;
     multiply(p, cpu, tiles[index], {first, lesser(tile_features, p.features - first)});
   });
+  if (!status.ok() || !p.quantized_out.values) return status;
+  const Floats out{p.out.data, p.out.dtype};
+  return run(QuantizeRowsParams{out, p.quantized_out, p.segments.rows, p.features}, cpu);
 }
 
 }  // namespace paddle_moe

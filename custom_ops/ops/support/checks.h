@@ -1,6 +1,7 @@
 // Argument checks. Each failure reaches Python as a ValueError that names the argument.
 #pragma once
 
+#include <algorithm>
 #include <initializer_list>
 #include <sstream>
 #include <string>
@@ -56,14 +57,48 @@ inline void check_integers(const char* name, const Tensor& tensor) {
 // Kernels index with 32 bits along any one axis, and compute byte offsets within a row in them.
 constexpr int64_t kMaxWidth = 1 << 28;
 
+// A shape of up to four axes. Checks use these and Tensor::dims(), because a Shape allocates.
+struct Sizes {
+  Sizes(std::initializer_list<int64_t> given) {
+    for (int64_t size : given) sizes[rank++] = size;
+  }
+
+  Shape shape() const { return {sizes, sizes + rank}; }
+
+  int64_t sizes[4];
+  int rank = 0;
+};
+
+constexpr int kUnstacked = 0;  // the experts of a weight that has no axis for them
+
+inline Sizes stacked(int experts, std::initializer_list<int64_t> matrix) {
+  if (experts == kUnstacked) return matrix;
+  Sizes stack{experts};
+  for (int64_t size : matrix) stack.sizes[stack.rank++] = size;
+  return stack;
+}
+
+inline bool has_shape(const Tensor& tensor, const Sizes& expected) {
+  const auto& dims = tensor.dims();
+  return std::equal(dims.Get(), dims.Get() + dims.size(), expected.sizes,
+                    expected.sizes + expected.rank);
+}
+
+// The size of the last axis, or of one `before` it.
+inline int64_t last_size(const Tensor& tensor, int before = 0) {
+  const auto& dims = tensor.dims();
+  return dims[dims.size() - 1 - before];
+}
+
 // `layout` is how the docs write the shape, such as "[E, H, 2I]".
-inline void check_weight_rank(const char* name, const Tensor& tensor, size_t rank,
+inline void check_weight_rank(const char* name, const Tensor& tensor, int rank,
                               const char* layout) {
-  const Shape shape = tensor.shape();
-  bool valid = shape.size() == rank;
-  for (int64_t size : shape) valid = valid && size >= 1 && size <= kMaxWidth;
+  const auto& dims = tensor.dims();
+  bool valid = dims.size() == rank;
+  for (int i = 0; valid && i < rank; ++i) valid = dims[i] >= 1 && dims[i] <= kMaxWidth;
   if (!valid) {
-    refuse(name, " must have shape ", layout, " with sizes from 1 to 2^28, got ", text(shape));
+    refuse(name, " must have shape ", layout, " with sizes from 1 to 2^28, got ",
+           text(tensor.shape()));
   }
 }
 
@@ -72,6 +107,22 @@ inline void check_shape(const char* name, const Tensor& tensor, const Shape& exp
   if (tensor.shape() != expected) {
     refuse(name, " must have shape ", layout, " = ", text(expected), ", got ",
            text(tensor.shape()));
+  }
+}
+
+inline void check_shape(const char* name, const Tensor& tensor, const Sizes& expected,
+                        const char* layout) {
+  if (!has_shape(tensor, expected)) check_shape(name, tensor, expected.shape(), layout);
+}
+
+inline void check_shape(const char* name, const Tensor& tensor,
+                        std::initializer_list<int64_t> expected, const char* layout) {
+  check_shape(name, tensor, Sizes(expected), layout);
+}
+
+inline void check_hidden(const Tensor& x, int64_t hidden) {
+  if (last_size(x) != hidden) {
+    refuse("x must have shape [..., H] with H = ", hidden, ", got ", text(x.shape()));
   }
 }
 
@@ -88,18 +139,18 @@ struct Matrix {
 };
 
 inline Matrix check_matrix(const char* name, const Tensor& tensor) {
-  const Shape shape = tensor.shape();
-  if (shape.empty() || shape.back() < 1 || shape.back() > kMaxWidth) {
-    refuse(name, " must have a last axis of size 1 to 2^28, got shape ", text(shape));
+  const int64_t width = tensor.dims().size() > 0 ? last_size(tensor) : 0;
+  if (width < 1 || width > kMaxWidth) {
+    refuse(name, " must have a last axis of size 1 to 2^28, got shape ", text(tensor.shape()));
   }
-  const int64_t rows = tensor.numel() / shape.back();
+  const int64_t rows = tensor.numel() / width;
   if (rows > INT32_MAX) refuse(name, " must have fewer than 2^31 rows, got ", rows);
-  return {static_cast<int>(rows), static_cast<int>(shape.back())};
+  return {static_cast<int>(rows), static_cast<int>(width)};
 }
 
 // The same, for a tensor that must have `rank` axes.
-inline Matrix check_rank(const char* name, const Tensor& tensor, size_t rank, const char* layout) {
-  if (tensor.shape().size() != rank) {
+inline Matrix check_rank(const char* name, const Tensor& tensor, int rank, const char* layout) {
+  if (tensor.dims().size() != rank) {
     refuse(name, " must have shape ", layout, ", got ", text(tensor.shape()));
   }
   return check_matrix(name, tensor);
@@ -121,6 +172,16 @@ inline Shape with_last(Shape shape, int64_t size) {
 template <class T>
 T option(const std::vector<T>& options, size_t index, T fallback) {
   return index < options.size() ? options[index] : fallback;
+}
+
+inline std::vector<int> options_from(const std::vector<int>& options, size_t first) {
+  return {options.begin() + lesser(first, options.size()), options.end()};
+}
+
+inline DataType dtype_option(const std::vector<int>& options, size_t index) {
+  constexpr DataType kDtypes[] = {DataType::FLOAT32, DataType::FLOAT16, DataType::BFLOAT16};
+  check_range("the dtype's code", option(options, index, 0), 0, 2);
+  return kDtypes[option(options, index, 0)];
 }
 
 }  // namespace paddle_moe

@@ -18,6 +18,8 @@ inline DType kernel_dtype(DataType dtype) {
 // Paddle may refuse to give the address of an empty tensor.
 inline void* address(const Tensor& t) { return t.numel() ? const_cast<void*>(t.data()) : nullptr; }
 inline int32_t* int32s(const Tensor& t) { return static_cast<int32_t*>(address(t)); }
+inline uint8_t* uint8s(const Tensor& t) { return static_cast<uint8_t*>(address(t)); }
+inline float* float32s(const Tensor& t) { return static_cast<float*>(address(t)); }
 inline Floats floats(const Tensor& t) { return {address(t), kernel_dtype(t.dtype())}; }
 inline Floats floats(const OptionalTensor& t) { return t ? floats(*t) : Floats{}; }
 inline MutableFloats writable(Tensor& t) { return {address(t), kernel_dtype(t.dtype())}; }

@@ -90,7 +90,7 @@ class RoutedBackward {
   RoutedBackward(const Device& device, const Tensor& x, const Tensor& dy, const Choices& choices,
                  const FeedForward& experts, const Tensor& kept, const RowLimits& limits,
                  const Wanted& wants)
-      : device_(device), x_(x), plan_(device, choices, experts.w_in.shape()[0], limits, true) {
+      : device_(device), x_(x), plan_(device, choices, experts.stack(), limits, true) {
     grads = row_gradients(device, experts, x, dy, kept, plan_.rows, wants);
     dx_rows_ = std::exchange(grads.x, Tensor());
     if (!wants.weights) return;
@@ -124,7 +124,7 @@ inline ExpertGradients shared_gradients(const Device& device, const SharedExpert
                                         const Tensor& x, const Tensor& dy, const Tensor& kept,
                                         const Wanted& wants) {
   const OptionalTensor none;
-  const FeedForward matrices{expert.w_in, expert.w_out, none, none, expert.activation};
+  const FeedForward matrices = expert.matrices();
   Rows rows{every_token(x)};
   if (!expert.gate) return row_gradients(device, matrices, x, dy, kept, rows, wants);
   const Scoring scoring{*expert.gate, none};

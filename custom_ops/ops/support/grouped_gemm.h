@@ -72,6 +72,12 @@ inline Shape grouped_gemm_shape(const Shape& x, const Shape& w, const IntOptions
   return with_last(x, columns > 0 && is_gated(activation_option(ints, 1)) ? columns / 2 : columns);
 }
 
+inline void check_halves(int64_t columns, Activation activation) {
+  if (is_gated(activation) && columns % 2 != 0) {
+    refuse("w must have an even N for a gated activation, got ", columns);
+  }
+}
+
 inline Tensor run_grouped_gemm(const Tensor& x, const Tensor& w, const Tensor& given_counts,
                                const OptionalTensor& bias, const IntOptions& ints, bool masked) {
   const bool trans_b = option(ints, 0, 0);
@@ -85,9 +91,7 @@ inline Tensor run_grouped_gemm(const Tensor& x, const Tensor& w, const Tensor& g
   const int64_t experts = (masked ? x : w).shape()[0], columns = w.shape()[trans_b ? 1 : 2];
   check_range("the number of experts", experts, 1, kMaxExperts);
   check_shape("w", w, {experts, trans_b ? columns : depth, trans_b ? depth : columns}, w_layout);
-  if (is_gated(activation) && columns % 2 != 0) {
-    refuse("w must have an even N for a gated activation, got ", columns);
-  }
+  check_halves(columns, activation);
   check_bias(device, "bias", bias, x, experts, columns);
   const GivenPlan plan(device, x, given_counts, experts);
   Tensor y = device.empty(grouped_gemm_shape(x.shape(), w.shape(), ints), x.dtype());

@@ -1,4 +1,4 @@
-// The whole token-choice layer, for the ops `layer` and `trainable_layer`.
+// The whole token-choice layer, for the ops `layer`, `trainable_layer` and `quantized_layer`.
 // int options:   activation, the shared expert's activation, then route's
 // float options: route's scale, capacity factor (0: drop nothing)
 #pragma once
@@ -13,16 +13,31 @@ struct Layer {
   OptionalTensor router_bias, b_in, b_out, shared_w_in, shared_w_out, shared_gate;
   const IntOptions& ints;
   const FloatOptions& reals;
+  Quantization quantization = {}, shared_quantization = {};
 
   static RouteOptions routing(const IntOptions& ints, const FloatOptions& reals) {
-    return route_options({ints.begin() + lesser<size_t>(2, ints.size()), ints.end()}, reals);
+    return route_options(options_from(ints, 2), reals);
+  }
+
+  // Of run()'s results.
+  static std::vector<Shape> shapes(const Shape& x, const Shape& router_weight,
+                                   const IntOptions& ints, const FloatOptions& reals) {
+    const Shape choices = with_last(x, routing(ints, reals).top_k);
+    return {x, with_last(x, axis(router_weight, 0)), choices, choices};
+  }
+
+  static std::vector<DataType> dtypes(DataType x) {
+    return {x, DataType::FLOAT32, DataType::FLOAT32, DataType::INT32};
   }
 
   Scoring scoring() const { return {router_weight, router_bias}; }
-  FeedForward experts() const { return {w_in, w_out, b_in, b_out, activation_option(ints, 0)}; }
+  FeedForward experts() const {
+    return {w_in, w_out, b_in, b_out, activation_option(ints, 0), quantization};
+  }
   RowLimits limits() const { return {option(reals, 1, 0.f)}; }
   SharedExpert shared() const {
-    return {*shared_w_in, *shared_w_out, shared_gate, activation_option(ints, 1)};
+    return {*shared_w_in, *shared_w_out, shared_gate, activation_option(ints, 1),
+            shared_quantization};
   }
 
   // Returns y, logits, weights and expert ids. If given, the last two get the pre-activations.
@@ -30,16 +45,18 @@ struct Layer {
                           const OptionalTensor& mask, Tensor* kept, Tensor* shared_kept) const {
     const Device device("x", x);
     check_floats("x", x);
-    const auto [tokens, hidden] = check_matrix("x", x);
-    check_weight_rank("w_in", w_in, 3, "[E, H, 2I] or [E, H, I]");
-    if (hidden != w_in.shape()[1]) {
-      refuse("x must have shape [..., H] with H = ", w_in.shape()[1], ", got ", text(x.shape()));
+    const int tokens = check_matrix("x", x).rows;
+    if (experts().is_quantized()) {
+      check_hidden(x, quantization.hidden);
+    } else {
+      check_weight_rank("w_in", w_in, 3, "[E, H, 2I] or [E, H, I]");
+      check_hidden(x, w_in.dims()[1]);
+      check_dtype("x", x, {w_in.dtype()}, " like the layer's experts");
     }
-    check_dtype("x", x, {w_in.dtype()}, " like the layer's experts");
     const Selection selection{routing(ints, reals), selection_bias, mask};
     scoring().check(device, "the router's weight", x);
-    selection.check(device, tokens, router_weight.shape()[0]);
-    experts().check(device, x, {router_weight.shape()[0]});
+    selection.check(device, tokens, router_weight.dims()[0]);
+    experts().check(device, x, router_weight.dims()[0]);
 
     Addend addend;
     if (shared_w_in || shared_w_out || shared_gate) {

@@ -43,7 +43,7 @@ inline void check_pair_weights(const Device& device, const char* name, const Ten
 // A plan with its inputs set.
 inline PlanParams plan_of(const Tensor& expert_ids, int experts) {
   return {integers(expert_ids), static_cast<int>(expert_ids.numel()),
-          static_cast<int>(expert_ids.shape().back()), experts};
+          static_cast<int>(last_size(expert_ids)), experts};
 }
 
 // Points each array into one allocation, which the result keeps.

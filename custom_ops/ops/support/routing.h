@@ -25,7 +25,7 @@ inline const bool* mask_data(const OptionalTensor& mask) {
 
 // The rows of a dense product on x [..., H].
 inline Segments every_token(const Tensor& x) {
-  return {nullptr, nullptr, 1, static_cast<int>(x.numel() / x.shape().back())};
+  return {nullptr, nullptr, 1, static_cast<int>(x.numel() / last_size(x))};
 }
 
 // x [..., H] · weight [E,H]ᵀ + bias [E].
@@ -37,20 +37,20 @@ struct Scoring {
     device.check_here(name, weight);
     check_dtype(name, weight, {x.dtype(), DataType::FLOAT32});
     check_weight_rank(name, weight, 2, "[E, H]");
-    check_shape(name, weight, {weight.shape()[0], x.shape().back()}, "[E, H]");
+    check_shape(name, weight, {weight.dims()[0], last_size(x)}, "[E, H]");
     if (!bias) return;
     device.check_here("the router's bias", *bias);
     check_floats("the router's bias", *bias);
-    check_shape("the router's bias", *bias, {weight.shape()[0]}, "[E]");
+    check_shape("the router's bias", *bias, {weight.dims()[0]}, "[E]");
   }
 
   Tensor run(const Device& device, const Tensor& x, DataType dtype) const {
-    const Shape shape = weight.shape();
-    Tensor logits = device.empty(with_last(x.shape(), shape[0]), dtype);
+    const int experts = weight.dims()[0];
+    Tensor logits = device.empty(with_last(x.shape(), experts), dtype);
     if (x.numel() == 0) return logits;
     const auto [tokens, hidden] = check_matrix("x", x);
     ScoreParams score{floats(x), floats(weight), floats(bias), writable(logits),
-                      nullptr,   tokens,         hidden,       static_cast<int>(shape[0])};
+                      nullptr,   tokens,         hidden,       experts};
     const Tensor scratch = device.provide_scratch(&score);
     device.launch(score);
     return logits;

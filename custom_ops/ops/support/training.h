@@ -16,7 +16,7 @@ namespace paddle_moe {
 class Training {
  public:
   explicit Training(const IntOptions& ints)
-      : own(ints.begin() + lesser<size_t>(3, ints.size()), ints.end()),
+      : own(options_from(ints, 3)),
         absent_(option(ints, 0, 0)),
         frozen_(option(ints, 1, 0)),
         recompute_(option(ints, 2, 0)) {}

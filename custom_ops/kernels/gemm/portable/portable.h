@@ -8,4 +8,7 @@ namespace paddle_moe::portable {
 Status run(const GemmParams& params, const Gpu& gpu);
 Status run(const WeightGradParams& params, const Gpu& gpu);
 
+// The part of run() for quantised weights.
+Status run_quantized(const GemmParams& params, const Gpu& gpu);
+
 }  // namespace paddle_moe::portable

@@ -26,7 +26,8 @@ class Prefetch {
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
       const Span<T> span = locate(row(i), column());
-      if (span.size >= kPack && rows_aligned(span.data, 0)) {
+      if (span.size >= kPack &&
+          reinterpret_cast<uintptr_t>(span.data) % alignof(Pack<T, kPack>) == 0) {
         packs_[i] = *reinterpret_cast<const Pack<T, kPack>*>(span.data);
       } else {
         for (int j = 0; j < kPack; ++j) packs_[i].values[j] = j < span.size ? span.data[j] : T(0.f);

@@ -1,0 +1,202 @@
+"""Weights in FP8, int8 and int4."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from paddle import Tensor
+
+from .._dtypes import DTypeLike
+from ._call import call_op, check_tensors, untraced
+from ._options import (
+    GATED_ACTIVATIONS,
+    MAX_EXPERTS,
+    dtype_code,
+    flag,
+    format_code,
+    positive_int,
+)
+
+# As in kernels/quant/format.h.
+_SCALE_BLOCK = 128
+_BOX = 64
+_FP8_ALIGNMENT = 16
+_MAX_WIDTH = 2**28
+
+
+class Shapes(NamedTuple):
+    values: tuple[int, ...]
+    scales: tuple[int, ...]
+
+
+class QuantizedWeight:
+    """An experts' matrix [E, in, out], or a shared expert's [in, out], in "fp8", "int8" or "int4".
+
+    Make one with `quantize_weight` or `from_stored`. The constructor only wraps its arguments.
+
+    Attributes:
+        values, scales: uint8 and float32, in the order that the kernels read. Save `stored()`.
+        shape: that of the unquantised weight.
+        gated: whether `out` is a gate half and an up half, which share no scale.
+    """
+
+    def __init__(
+        self,
+        values: Tensor,
+        scales: Tensor,
+        format: str,
+        shape: Sequence[int],
+        gated: bool = False,
+    ) -> None:
+        self._options = _checked_options(format, shape, gated)
+        self.values, self.scales = values, scales
+        self.format, self.shape, self.gated = format, tuple(map(int, shape)), bool(gated)
+
+    def __repr__(self) -> str:
+        return f"QuantizedWeight({self.format!r}, shape={list(self.shape)}, gated={self.gated})"
+
+    @staticmethod
+    def from_stored(
+        values: Tensor, scales: Tensor, format: str, shape: Sequence[int], *, gated: bool = False
+    ) -> QuantizedWeight:
+        """The inverse of `stored`. FP8 values may also be float8_e4m3fn, and the others int8."""
+        ordered = _convert("order_weight", [values, scales], _checked_options(format, shape, gated))
+        return QuantizedWeight(ordered[0], ordered[1], format, shape, gated)
+
+    def stored(self) -> tuple[Tensor, Tensor]:
+        """Values (uint8) and scales (float32) in the form that every release reads on every card.
+
+        A weight is its value times its scale. For a gated weight, F = out / 2; otherwise F = out.
+
+        | Format | Values                          | Scales                              |
+        | fp8    | e4m3 [E, out, in]               | [E, out / F · ⌈F/128⌉, ⌈in/128⌉]    |
+        | int8   | two's complement [E, out, in]   | [E, out, 1]                         |
+        | int4   | the same, [E, out, ⌈in/2⌉]      | [E, out, ⌈in/128⌉]                  |
+
+        In int4, the even input is in a byte's low four bits. A shared expert has no axis E.
+        """
+        values, scales = _convert("store_weight", [self.values, self.scales], self._options)
+        return values, scales
+
+    def dequantize(self, dtype: DTypeLike = "float32") -> Tensor:
+        """Each value times its scale, as a tensor of `shape`."""
+        options = [*self._options, dtype_code("dtype", dtype)]
+        return _convert("dequantize_weight", [self.values, self.scales], options)[0]
+
+    @staticmethod
+    def stored_shapes(format: str, shape: Sequence[int], *, gated: bool = False) -> Shapes:
+        """The shapes of what `stored` returns."""
+        _checked_options(format, shape, gated)
+        *stack, depth, outputs = shape
+        halves, blocks = 1 + gated, _ceil_div(depth, _SCALE_BLOCK)
+        rows = halves * _ceil_div(outputs // halves, _SCALE_BLOCK) if format == "fp8" else outputs
+        return Shapes(
+            (*stack, outputs, _ceil_div(depth, 2) if format == "int4" else depth),
+            (*stack, rows, 1 if format == "int8" else blocks),
+        )
+
+    @staticmethod
+    def kernel_shapes(format: str, shape: Sequence[int], *, gated: bool = False) -> Shapes:
+        """The shapes of `values` and `scales`."""
+        _checked_options(format, shape, gated)
+        *stack, depth, outputs = shape
+        halves, blocks = 1 + gated, _ceil_div(depth, _SCALE_BLOCK)
+        features = outputs // halves
+        if format == "fp8":
+            return Shapes(
+                (*stack, halves, features, _ceil_div(depth, _FP8_ALIGNMENT) * _FP8_ALIGNMENT),
+                (*stack, halves, _ceil_div(features, _SCALE_BLOCK), blocks),
+            )
+        strips, codes = (*stack, halves, _ceil_div(features, _BOX)), _BOX * blocks * _SCALE_BLOCK
+        if format == "int8":
+            return Shapes((*strips, codes), (*strips, _BOX))
+        return Shapes((*strips, codes // 2), (*strips, _BOX * blocks))
+
+
+def quantize_weight(w: Tensor, format: str, *, gated: bool = False) -> QuantizedWeight:
+    """Quantises w [E, in, out] or [in, out], symmetrically, rounding to nearest even.
+
+    Args:
+        format: "fp8" is e4m3 with a scale for each 128 × 128 block. "int8" is ±127 with a scale for
+            each output. "int4" is −8 to 7 with a scale for each output and 128 inputs; the weight
+            furthest from zero becomes −8, so a scale may be negative.
+        gated: true for the w_in of a gated activation.
+
+    NaN or infinity in w raises ValueError, except on the GPU: there it makes its scale NaN.
+    """
+    check_tensors("quantize_weight", [w])
+    values, scales = _convert("quantize_weight", [w], _checked_options(format, w.shape, gated))
+    return QuantizedWeight.from_stored(values, scales, format, w.shape, gated=gated)
+
+
+def matrix_options(
+    w_in: object, w_out: object, activation: str | None, *, shared: bool = False
+) -> list[int]:
+    """Checks that two weights make a quantised feed-forward block. Returns its format, H and I."""
+    owner = "the shared expert's " if shared else ""
+    if not (isinstance(w_in, QuantizedWeight) and isinstance(w_out, QuantizedWeight)):
+        raise TypeError(
+            f"{owner}w_in and w_out must both be quantised or neither, "
+            f"got {type(w_in).__name__} and {type(w_out).__name__}"
+        )
+    if w_in.format != w_out.format:
+        raise ValueError(
+            f"{owner}w_in and w_out must have one format, got {w_in.format} and {w_out.format}"
+        )
+    gated = activation in GATED_ACTIVATIONS
+    if w_in.gated != gated:
+        raise ValueError(
+            f"{owner}w_in must be quantised with gated={gated} for the activation {activation}"
+        )
+    if w_out.gated:
+        raise ValueError(f"{owner}w_out must be quantised with gated=False")
+    *stack, inner, hidden = w_out.shape
+    if bool(stack) == shared:
+        layout = "[I, H]" if shared else "[E, I, H]"
+        raise ValueError(f"{owner}w_out must have shape {layout}, got {list(w_out.shape)}")
+    if w_in.shape != (expected := (*stack, hidden, inner * (1 + gated))):
+        raise ValueError(
+            f"{owner}w_in must have shape {list(expected)} to match w_out {list(w_out.shape)}, "
+            f"got {list(w_in.shape)}"
+        )
+    return [w_in._options[0], hidden, inner]
+
+
+def layer_options(
+    experts: tuple[QuantizedWeight, QuantizedWeight, str | None],
+    shared: tuple[QuantizedWeight, QuantizedWeight, str | None] | None = None,
+) -> list[int]:
+    """The int options of `quantized_layer` that come before those of `layer`.
+
+    Each argument is w_in, w_out and the activation. Without `shared`, the shared expert is absent
+    or unquantised. The result depends on no tensor, so it may be kept.
+    """
+    of_shared = [0, 0, 0] if shared is None else matrix_options(*shared, shared=True)
+    return [*matrix_options(*experts), *of_shared]
+
+
+def _checked_options(format: str, shape: Sequence[int], gated: bool) -> list[int]:
+    """The int options of custom_ops/ops/quantized_weight.cc."""
+    code = format_code(format)
+    if len(shape) not in (2, 3):
+        raise ValueError(f"a weight must have shape [E, in, out] or [in, out], got {list(shape)}")
+    experts = positive_int("the number of experts", shape[0], MAX_EXPERTS) if len(shape) == 3 else 0
+    depth = positive_int("a weight's inputs", shape[-2], _MAX_WIDTH)
+    outputs = positive_int("a weight's outputs", shape[-1], _MAX_WIDTH)
+    if flag("gated", gated) and outputs % 2:
+        raise ValueError(f"a gated weight must have an even last size, got {list(shape)}")
+    return [code, experts, depth, outputs, int(gated)]
+
+
+@untraced
+def _convert(op: str, inputs: Sequence[Tensor], options: Sequence[int]) -> list[Tensor]:
+    """The results are constants, like a weight that was loaded."""
+    outputs: list[Tensor] = call_op(op, inputs, options)
+    for output in outputs:
+        output.stop_gradient = True
+    return outputs
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
