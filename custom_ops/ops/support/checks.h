@@ -9,6 +9,7 @@
 
 #include "kernels/common/dtype.h"
 #include "paddle/phi/api/all.h"
+#include "paddle/phi/core/dense_tensor.h"
 #include "paddle/phi/core/enforce.h"
 
 namespace paddle_moe {

@@ -6,7 +6,6 @@
 
 #include "kernels/common/target.h"
 #include "ops/support/checks.h"
-#include "paddle/phi/core/dense_tensor.h"
 
 namespace paddle_moe {
 
