@@ -14,16 +14,22 @@ int capacity(int length, int experts, const IntOptions& ints, const FloatOptions
   return factor > 0 ? capacity_of(factor, length, experts) : length / 16;
 }
 
+ExpertChoiceParams checked_choice(const Device& device, const Tensor& gate,
+                                  const OptionalTensor& mask, const IntOptions& ints,
+                                  const FloatOptions& reals) {
+  ExpertChoiceParams choice = expert_choice_of(device, gate, mask);
+  choice.capacity = capacity(choice.length, choice.experts, ints, reals);
+  return choice;
+}
+
 // The selection as the choices of fused_experts.
 struct Routing {
   Choices choices;
   RowLimits limits;
 
-  Routing(const Device& device, const Tensor& gate, const OptionalTensor& mask,
-          const IntOptions& ints, const FloatOptions& reals) {
-    ExpertChoiceParams choice = expert_choice_of(device, gate, mask);
-    choice.capacity = capacity(choice.length, choice.experts, ints, reals);
-    choices.expert_ids = device.empty(gate.shape(), DataType::INT32);
+  Routing(const Device& device, ExpertChoiceParams choice) {
+    choices.expert_ids =
+        device.empty({choice.sequences, choice.length, choice.experts}, DataType::INT32);
     choice.expert_ids = int32s(choices.expert_ids);
     choices.weights = choose_tokens(device, choice);
     limits.most_rows = choice.sequences * choice.experts * choice.capacity;
@@ -38,8 +44,10 @@ Tensor run(const Tensor& x, const Tensor& gate, const Tensor& w_in, const Tensor
   check_rank("x", x, 3, "[B, S, H]");
   const FeedForward experts{w_in, w_out, b_in, b_out, activation_option(ints, 0)};
   check_shape("gate", gate, with_last(x.shape(), experts.check_stacked(device, x)), "[B, S, E]");
-  const Routing routing(device, gate, mask, ints, reals);
+  const ExpertChoiceParams choice = checked_choice(device, gate, mask, ints, reals);
   const Addend residual{option(ints, 1, 0) ? x : Tensor()};
+  if (choice.capacity == 0) return combine(device, x, {}, residual);
+  const Routing routing(device, choice);
   return run_experts(device, x, routing.choices, experts, routing.limits, residual, kept);
 }
 
@@ -86,26 +94,19 @@ std::vector<Tensor> backward(const Tensor& x, const Tensor& gate, const Tensor& 
   const Training training(ints);
   const Device device("x", x);
   check_gradient(device, dy, x.shape(), x.dtype());
-  const expert_choice::Routing routing(device, gate, training.given(kMask, mask), training.own,
-                                       reals);
-  const OptionalTensor first = training.given(kBIn, b_in), second = training.given(kBOut, b_out);
-  RoutedBackward routed(device, x, dy, routing.choices,
-                        {w_in, w_out, first, second, activation_option(training.own, 0)},
-                        training.kept(z), routing.limits,
-                        {training.wants(kX), training.wants(kGate), training.wants(kWIn),
-                         training.wants(kWOut), training.wants(kBIn), training.wants(kBOut)});
+  const expert_choice::Routing routing(
+      device, expert_choice::checked_choice(device, gate, training.given(kMask, mask), training.own,
+                                            reals));
+  const TrainableExperts experts(training, kWIn, w_in, w_out, b_in, b_out);
+  RoutedBackward routed(device, x, dy, routing.choices, experts.matrices(), training.kept(z),
+                        routing.limits, experts.wanted(training.wants(kX), training.wants(kGate)));
   routed.finish(option(training.own, 1, 0) ? dy : Tensor());
   const ExpertGradients& d = routed.grads;
   const Tensor dgate = training.wants(kGate)
                            ? logits_gradient(device, gate, routing.choices.expert_ids, d.weights,
                                              kPlainSoftmax, gate.dtype())
                            : Tensor();
-  return or_stand_ins(device, {{d.x, x},
-                               {dgate, gate},
-                               {d.w_in, w_in},
-                               {d.w_out, w_out},
-                               {d.b_in, b_in},
-                               {d.b_out, b_out}});
+  return experts.results(device, d, x, {dgate, gate});
 }
 
 std::vector<Shape> infer_shapes(const Shape& x, const Shape&, const Shape& w_in, const Shape&,

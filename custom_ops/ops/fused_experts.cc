@@ -56,20 +56,12 @@ std::vector<Tensor> backward(const Tensor& x, const Tensor& expert_ids, const Te
   const Training training(ints);
   const Device device("x", x);
   check_gradient(device, dy, x.shape(), x.dtype());
-  const OptionalTensor first = training.given(kBIn, b_in), second = training.given(kBOut, b_out);
-  RoutedBackward routed(device, x, dy, {weights, expert_ids},
-                        {w_in, w_out, first, second, activation_option(training.own, 0)},
-                        training.kept(z), {option(reals, 0, 0.f)},
-                        {training.wants(kX), training.wants(kWeights), training.wants(kWIn),
-                         training.wants(kWOut), training.wants(kBIn), training.wants(kBOut)});
+  const TrainableExperts experts(training, kWIn, w_in, w_out, b_in, b_out);
+  RoutedBackward routed(device, x, dy, {weights, expert_ids}, experts.matrices(), training.kept(z),
+                        {option(reals, 0, 0.f)},
+                        experts.wanted(training.wants(kX), training.wants(kWeights)));
   routed.finish();
-  const ExpertGradients& d = routed.grads;
-  return or_stand_ins(device, {{d.x, x},
-                               {d.weights, weights},
-                               {d.w_in, w_in},
-                               {d.w_out, w_out},
-                               {d.b_in, b_in},
-                               {d.b_out, b_out}});
+  return experts.results(device, routed.grads, x, {routed.grads.weights, weights});
 }
 
 std::vector<Shape> infer_shapes(const Shape& x, const Shape&, const Shape&, const Shape& w_in,

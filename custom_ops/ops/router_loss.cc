@@ -46,9 +46,8 @@ std::vector<Tensor> forward(const Tensor& logits, const OptionalTensor& expert_i
 std::vector<Tensor> backward(const Tensor& logits, const Tensor& summary, const Tensor& d_loss,
                              const IntOptions& ints, const FloatOptions& reals) {
   const Device device("logits", logits);
-  device.check_here("the loss's gradient", d_loss);
-  check_dtype("the loss's gradient", d_loss, {DataType::FLOAT32});
-  check_range("the size of the loss's gradient", d_loss.numel(), 1, 1);
+  // A scalar's gradient may come as [1].
+  check_gradient(device, d_loss, Shape(d_loss.dims().size(), 1), DataType::FLOAT32);
   LossInputs in = checked_inputs(logits, ints, reals);
   in.summary = int32s(summary);
   Tensor d_logits = device.empty(logits.shape(), logits.dtype());

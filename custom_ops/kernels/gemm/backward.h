@@ -10,7 +10,7 @@ namespace paddle_moe {
 // the registers; elsewhere it passes through `gemm.out`.
 struct InnerGradParams {
   GemmParams gemm;               // with trans_b, and no bias or activation
-  ActivationGradParams through;  // whose g and y are gemm.out
+  ActivationGradParams through;  // whose g is gemm.out, as is y if it is wanted
 };
 
 template <class Target>

@@ -68,12 +68,6 @@ struct Sort {
         storage, bytes, keys, tokens, entries, lists, offsets, offsets + 1, 0, 32,
         static_cast<cudaStream_t>(gpu.stream));
   }
-
-  size_t cub_bytes(const Gpu& gpu) {
-    size_t bytes = 0;
-    sort(nullptr, bytes, gpu);  // an error here recurs in the real call
-    return bytes;
-  }
 };
 
 __global__ void write_keys_kernel(const ExpertChoiceParams p, Sort sort) {
@@ -102,7 +96,9 @@ Grid grid_of(int64_t threads) {
 size_t scratch_bytes(const ExpertChoiceParams& p, const Gpu& gpu) {
   if (p.length <= kLongestCounted) return 0;
   Sort sort(p);
-  return sort.own_bytes() + sort.cub_bytes(gpu);
+  size_t cub_bytes = 0;
+  sort.sort(nullptr, cub_bytes, gpu);  // an error here recurs in the real call
+  return sort.own_bytes() + cub_bytes;
 }
 
 Status run(const ExpertChoiceParams& p, const Gpu& gpu) {
@@ -115,7 +111,7 @@ Status run(const ExpertChoiceParams& p, const Gpu& gpu) {
     return launch(name, count_ranks_kernel, grid_of(lists * kThreads), gpu, p);
 
   Sort sort(p);
-  size_t bytes = sort.cub_bytes(gpu);
+  size_t bytes = SIZE_MAX;  // CUB only checks that it has enough, and got what it asked for
   const Status written = launch(name, write_keys_kernel, grid_of(sort.entries), gpu, p, sort);
   if (!written.ok()) return written;
   if (const cudaError_t error = sort.sort(sort.rest, bytes, gpu)) return to_status(error, name);

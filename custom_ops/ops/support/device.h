@@ -128,4 +128,13 @@ class Device {
   int previous_gpu_ = 0;
 };
 
+// Checks an output's gradient, which a caller of backward() may have made.
+inline void check_gradient(const Device& device, const Tensor& dy, const Shape& shape,
+                           DataType dtype, const char* name = "the output's gradient",
+                           const char* layout = "of the output") {
+  device.check_here(name, dy);
+  check_dtype(name, dy, {dtype}, " like the output");
+  check_shape(name, dy, shape, layout);
+}
+
 }  // namespace paddle_moe

@@ -1,15 +1,10 @@
 // The steps "plan", "expert GEMMs" and "combine", for routed and for shared experts.
 #pragma once
 
-#include "kernels/rows/combine.h"
+#include "ops/support/combine.h"
 #include "ops/support/feed_forward.h"
 
 namespace paddle_moe {
-
-// What is added to each token: a shared expert's output, or x. Either tensor may be undefined.
-struct Addend {
-  Tensor rows, gate_logits;
-};
 
 struct SharedExpert {
   const Tensor& w_in;
@@ -36,21 +31,6 @@ struct SharedExpert {
             gate ? Scoring{*gate, {}}.run(device, x, DataType::FLOAT32) : Tensor()};
   }
 };
-
-// Completes `params`, which describes the routed rows, and runs it. Returns a tensor like x.
-inline Tensor combine(const Device& device, const Tensor& x, CombineParams params,
-                      const Addend& addend) {
-  Tensor y = device.empty(x.shape(), x.dtype());
-  if (x.numel() == 0) return y;
-  params.extra = addend.rows.defined() ? addend.rows.data() : nullptr;
-  params.extra_logits = addend.gate_logits.defined() ? addend.gate_logits.data<float>() : nullptr;
-  params.out = writable(y);
-  params.width = last_size(x);
-  params.rows.dtype = params.out.dtype;
-  params.map.tokens = x.numel() / params.width;
-  device.launch(params);
-  return y;
-}
 
 inline Tensor run_experts(const Device& device, const Tensor& x, const Choices& choices,
                           const FeedForward& experts, const RowLimits& limits, const Addend& addend,

@@ -40,7 +40,7 @@ inline ExpertGradients row_gradients(const Device& device, const FeedForward& ex
                                rows.weights,
                                experts.activation,
                                address(dz),
-                               address(activated),
+                               wants.w_out ? address(activated) : nullptr,
                                nullptr,
                                segments.rows,
                                experts.inner()};
@@ -116,6 +116,44 @@ class RoutedBackward {
   const Tensor& x_;
   ExpertPlan plan_;
   Tensor dx_rows_;
+};
+
+// The inputs w_in, w_out, b_in and b_out of a trainable op, which lie in that order from `first`.
+// The op's first option is the activation.
+class TrainableExperts {
+ public:
+  TrainableExperts(const Training& training, int first, const Tensor& w_in, const Tensor& w_out,
+                   const Tensor& b_in, const Tensor& b_out)
+      : training_(training),
+        first_(first),
+        inputs_{w_in, w_out, b_in, b_out},
+        biases_{training.given(first + 2, b_in), training.given(first + 3, b_out)} {}
+
+  FeedForward matrices() const {
+    return {inputs_[0], inputs_[1], biases_[0], biases_[1], activation_option(training_.own, 0)};
+  }
+
+  Wanted wanted(bool x, bool weights) const {
+    const auto wants = [&](int i) { return training_.wants(first_ + i); };
+    return {x, weights, wants(0), wants(1), wants(2), wants(3)};
+  }
+
+  // The gradient op's outputs. `routing` is a gradient and its input.
+  std::vector<Tensor> results(const Device& device, const ExpertGradients& d, const Tensor& x,
+                              const std::pair<Tensor, Tensor>& routing) const {
+    return or_stand_ins(device, {{d.x, x},
+                                 routing,
+                                 {d.w_in, inputs_[0]},
+                                 {d.w_out, inputs_[1]},
+                                 {d.b_in, inputs_[2]},
+                                 {d.b_out, inputs_[3]}});
+  }
+
+ private:
+  const Training& training_;
+  int first_;
+  Tensor inputs_[4];
+  OptionalTensor biases_[2];
 };
 
 // The backward of SharedExpert::run(). `weights` stands for the gate, which is a router of one

@@ -16,9 +16,3 @@ inline int check_load(const Tensor& load) {
 }
 
 }  // namespace paddle_moe
-
-// Every output is an input, so Paddle infers their shapes and dtypes itself.
-#define PADDLE_MOE_IN_PLACE_OP(name)                                                 \
-  PD_BUILD_OP(static_op_paddle_moe_##name)                                           \
-      .Attrs({"int_options: std::vector<int>", "float_options: std::vector<float>"}) \
-      .SetKernelFn(PD_KERNEL(paddle_moe::name::forward))

@@ -16,16 +16,22 @@ inline std::vector<std::string> gradients_of(std::vector<std::string> names) {
 
 }  // namespace paddle_moe
 
-// The prefix keeps these apart from other libraries' ops in the same process.
-#define PADDLE_MOE_OP(name)                                                          \
-  PD_BUILD_OP(static_op_paddle_moe_##name)                                           \
-      .Attrs({"int_options: std::vector<int>", "float_options: std::vector<float>"}) \
-      .SetKernelFn(PD_KERNEL(paddle_moe::name::forward))                             \
-      .SetInferShapeFn(PD_INFER_SHAPE(paddle_moe::name::infer_shapes))               \
+#define PADDLE_MOE_ATTRS {"int_options: std::vector<int>", "float_options: std::vector<float>"}
+
+// The prefix keeps these apart from other libraries' ops in the same process. Where every output is
+// an input, Paddle infers their shapes and dtypes itself.
+#define PADDLE_MOE_IN_PLACE_OP(name)       \
+  PD_BUILD_OP(static_op_paddle_moe_##name) \
+      .Attrs(PADDLE_MOE_ATTRS)             \
+      .SetKernelFn(PD_KERNEL(paddle_moe::name::forward))
+
+#define PADDLE_MOE_OP(name)                                            \
+  PADDLE_MOE_IN_PLACE_OP(name)                                         \
+      .SetInferShapeFn(PD_INFER_SHAPE(paddle_moe::name::infer_shapes)) \
       .SetInferDtypeFn(PD_INFER_DTYPE(paddle_moe::name::infer_dtypes))
 
 // Paddle infers a gradient's shape and dtype only if its tensor is an input of this op too.
-#define PADDLE_MOE_GRAD_OP(name)                                                     \
-  PD_BUILD_GRAD_OP(static_op_paddle_moe_##name)                                      \
-      .Attrs({"int_options: std::vector<int>", "float_options: std::vector<float>"}) \
+#define PADDLE_MOE_GRAD_OP(name)                \
+  PD_BUILD_GRAD_OP(static_op_paddle_moe_##name) \
+      .Attrs(PADDLE_MOE_ATTRS)                  \
       .SetKernelFn(PD_KERNEL(paddle_moe::name::backward))

@@ -80,9 +80,7 @@ struct RowSum {
   // Returns the gradient of the rows, then that of `weights` if the sum has any.
   std::vector<Tensor> backward(const Device& device, const Tensor& dy,
                                const Tensor& weights = {}) const {
-    device.check_here("dy", dy);
-    check_dtype("dy", dy, {rows.dtype()}, " like the rows");
-    check_shape("dy", dy, {params.map.tokens, rows.shape().back()}, "[T, H]");
+    check_gradient(device, dy, {params.map.tokens, last_size(rows)}, rows.dtype(), "dy", "[T, H]");
     check_positions(true);
     SpreadParams copy{{address(dy), params.rows.dtype}, params.map};
     InvertParams inverse{params.map};

@@ -7,8 +7,7 @@
 // int options: the absent inputs and the frozen ones, a bit each; recompute; then the namesake's
 #pragma once
 
-#include "kernels/rows/combine.h"
-#include "ops/support/device.h"
+#include "ops/support/combine.h"
 #include "ops/support/register.h"
 
 namespace paddle_moe {
@@ -46,31 +45,6 @@ inline std::vector<Tensor> or_stand_ins(const Device& device,
   for (const auto& [tensor, like] : pairs)
     tensors.push_back(tensor.defined() ? tensor : device.empty({1}, like.dtype()));
   return tensors;
-}
-
-// a + b, as a new tensor of `shape` and `dtype`. With no b it converts a, and with neither it is
-// zero.
-inline Tensor sum_as(const Device& device, const Shape& shape, DataType dtype, const Tensor& a,
-                     const Tensor& b = {}) {
-  Tensor sum = device.empty(shape, dtype);
-  if (sum.numel() == 0) return sum;
-  CombineParams params{a.defined() ? floats(a) : Floats{nullptr, kernel_dtype(dtype)}};
-  params.width = shape.back();
-  params.map.tokens = sum.numel() / params.width;
-  params.map.choices = a.defined();
-  params.extra = b.defined() ? b.data() : nullptr;
-  params.out = writable(sum);
-  device.launch(params);
-  return sum;
-}
-
-// Checks an output's gradient, which a caller of backward() may have made.
-inline void check_gradient(const Device& device, const Tensor& dy, const Shape& shape,
-                           DataType dtype) {
-  const char* name = "the output's gradient";
-  device.check_here(name, dy);
-  check_dtype(name, dy, {dtype}, " like the output");
-  check_shape(name, dy, shape, "of the output");
 }
 
 }  // namespace paddle_moe
