@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from quantized_support import (
     assert_experts_close,
+    assert_fp8_close,
     check_experts,
     each_format,
     quantized_cases,
@@ -151,7 +152,11 @@ def test_whole_layer_is_its_parts(device, random, format, tokens, quantizes_shar
     assert_rows_close(to_numpy(logits), call(ops.router_gemm, x, router, "float32"))
     assert_same_bits(to_numpy(expert_ids), call(ops.route, logits, 2)[1])
     routed = ops.fused_experts(x, expert_ids, weights, w_in, w_out, b_in, b_out)
-    assert_rows_close(to_numpy(y), call(ops.shared_expert, x, *shared, add_to=routed))
+    parts = call(ops.shared_expert, x, *shared, add_to=routed).astype(np.float64)
+    if format == "fp8" and device == "gpu":  # where the two may take kernels that round apart
+        assert_fp8_close(device, to_numpy(y), parts, parts)
+    else:
+        assert_rows_close(to_numpy(y), parts)
 
 
 @pytest.mark.gpu

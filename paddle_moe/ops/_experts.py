@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from paddle import Tensor
 
 from ._call import untraced
 from ._inference import call_for_inference
 from ._options import activation_code, capacity_option, flag
-from ._quantized_weight import QuantizedWeight, matrix_options
+from ._quantized_weight import QuantizedWeight, matrix_options, packed, unpacked
 from ._trainable import call_differentiable
 
 
-@untraced
 def fused_experts(
     x: Tensor,
     expert_ids: Tensor,
@@ -41,6 +42,25 @@ def fused_experts(
     w_in and w_out may both be a `QuantizedWeight` of one format, for inference: a backward pass
     then raises. In FP8, the input of each product is quantised too, as by `quantize_rows`.
     """
+    matrices = unpacked(w_in), unpacked(w_out)
+    return _fused_experts(
+        x, expert_ids, weights, matrices, b_in, b_out, activation, capacity_factor, recompute
+    )
+
+
+@untraced
+def _fused_experts(
+    x: Tensor,
+    expert_ids: Tensor,
+    weights: Tensor,
+    matrices: tuple[Any, Any],
+    b_in: Tensor | None,
+    b_out: Tensor | None,
+    activation: str | None,
+    capacity_factor: float | None,
+    recompute: bool,
+) -> Tensor:
+    w_in, w_out = map(packed, matrices)
     ints, reals = [activation_code(activation)], [capacity_option(capacity_factor)]
     if isinstance(w_in, QuantizedWeight) or isinstance(w_out, QuantizedWeight):
         ints = [*matrix_options(w_in, w_out, activation), *ints]
@@ -72,7 +92,6 @@ def grouped_gemm(
     return call_differentiable("grouped_gemm", [x, w, counts, bias], options)[0]
 
 
-@untraced
 def shared_expert(
     x: Tensor,
     w_in: Tensor | QuantizedWeight,
@@ -88,6 +107,19 @@ def shared_expert(
     x and add_to are [..., H], w_in [H, 2I] or [H, I], w_out [I, H] and gate [1, H].
     `recompute` and quantised weights are as in `fused_experts`.
     """
+    return _shared_expert(x, (unpacked(w_in), unpacked(w_out)), gate, add_to, activation, recompute)
+
+
+@untraced
+def _shared_expert(
+    x: Tensor,
+    matrices: tuple[Any, Any],
+    gate: Tensor | None,
+    add_to: Tensor | None,
+    activation: str | None,
+    recompute: bool,
+) -> Tensor:
+    w_in, w_out = map(packed, matrices)
     options = [activation_code(activation)]
     if isinstance(w_in, QuantizedWeight) or isinstance(w_out, QuantizedWeight):
         options = [*matrix_options(w_in, w_out, activation, shared=True), *options]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from paddle import Tensor
 
@@ -49,9 +49,8 @@ class QuantizedWeight:
         shape: Sequence[int],
         gated: bool = False,
     ) -> None:
-        self._options = _checked_options(format, shape, gated)
         self.values, self.scales = values, scales
-        self.format, self.shape, self.gated = format, tuple(map(int, shape)), bool(gated)
+        self.format, self.shape, self.gated = format, tuple(shape), gated
 
     def __repr__(self) -> str:
         return f"QuantizedWeight({self.format!r}, shape={list(self.shape)}, gated={self.gated})"
@@ -61,7 +60,7 @@ class QuantizedWeight:
         values: Tensor, scales: Tensor, format: str, shape: Sequence[int], *, gated: bool = False
     ) -> QuantizedWeight:
         """The inverse of `stored`. FP8 values may also be float8_e4m3fn, and the others int8."""
-        ordered = _convert("order_weight", [values, scales], _checked_options(format, shape, gated))
+        ordered = _convert("order_weight", [values, scales], format, shape, gated)
         return QuantizedWeight(ordered[0], ordered[1], format, shape, gated)
 
     def stored(self) -> tuple[Tensor, Tensor]:
@@ -76,13 +75,15 @@ class QuantizedWeight:
 
         In int4, the even input is in a byte's low four bits. A shared expert has no axis E.
         """
-        values, scales = _convert("store_weight", [self.values, self.scales], self._options)
+        values, scales = self._converted("store_weight")
         return values, scales
 
     def dequantize(self, dtype: DTypeLike = "float32") -> Tensor:
         """Each value times its scale, as a tensor of `shape`."""
-        options = [*self._options, dtype_code("dtype", dtype)]
-        return _convert("dequantize_weight", [self.values, self.scales], options)[0]
+        return self._converted("dequantize_weight", dtype_code("dtype", dtype))[0]
+
+    def _converted(self, op: str, *more: int) -> list[Tensor]:
+        return _convert(op, [self.values, self.scales], self.format, self.shape, self.gated, more)
 
     @staticmethod
     def stored_shapes(format: str, shape: Sequence[int], *, gated: bool = False) -> Shapes:
@@ -126,8 +127,26 @@ def quantize_weight(w: Tensor, format: str, *, gated: bool = False) -> Quantized
     NaN or infinity in w raises ValueError, except on the GPU: there it makes its scale NaN.
     """
     check_tensors("quantize_weight", [w])
-    values, scales = _convert("quantize_weight", [w], _checked_options(format, w.shape, gated))
+    values, scales = _convert("quantize_weight", [w], format, w.shape, gated)
     return QuantizedWeight.from_stored(values, scales, format, w.shape, gated=gated)
+
+
+def unpacked(w: Tensor | QuantizedWeight) -> Any:
+    """For a call to an untraced function: SOT finds tensors in a dict, but not in an object."""
+    if not isinstance(w, QuantizedWeight):
+        return w
+    return {
+        "values": w.values,
+        "scales": w.scales,
+        "format": w.format,
+        "shape": w.shape,
+        "gated": w.gated,
+    }
+
+
+def packed(w: Any) -> Any:
+    """The inverse of `unpacked`."""
+    return QuantizedWeight(**w) if isinstance(w, dict) else w
 
 
 def matrix_options(
@@ -151,16 +170,16 @@ def matrix_options(
         )
     if w_out.gated:
         raise ValueError(f"{owner}w_out must be quantised with gated=False")
-    *stack, inner, hidden = w_out.shape
-    if bool(stack) == shared:
+    if len(w_out.shape) != (2 if shared else 3):
         layout = "[I, H]" if shared else "[E, I, H]"
         raise ValueError(f"{owner}w_out must have shape {layout}, got {list(w_out.shape)}")
+    *stack, inner, hidden = w_out.shape
     if w_in.shape != (expected := (*stack, hidden, inner * (1 + gated))):
         raise ValueError(
             f"{owner}w_in must have shape {list(expected)} to match w_out {list(w_out.shape)}, "
             f"got {list(w_in.shape)}"
         )
-    return [w_in._options[0], hidden, inner]
+    return [format_code(w_in.format), hidden, inner]
 
 
 def layer_options(
@@ -190,9 +209,18 @@ def _checked_options(format: str, shape: Sequence[int], gated: bool) -> list[int
 
 
 @untraced
-def _convert(op: str, inputs: Sequence[Tensor], options: Sequence[int]) -> list[Tensor]:
+def _convert(
+    op: str,
+    inputs: Sequence[Tensor],
+    format: str,
+    shape: Sequence[int],
+    gated: bool,
+    more_options: Sequence[int] = (),
+) -> list[Tensor]:
     """The results are constants, like a weight that was loaded."""
-    outputs: list[Tensor] = call_op(op, inputs, options)
+    outputs: list[Tensor] = call_op(
+        op, inputs, [*_checked_options(format, shape, gated), *more_options]
+    )
     for output in outputs:
         output.stop_gradient = True
     return outputs

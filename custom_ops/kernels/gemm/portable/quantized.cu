@@ -51,7 +51,7 @@ class IntegerPrefetch {
   int shift_;
 };
 
-// T is what shared memory holds. `totals` is the thread's column.
+// T is what shared memory holds.
 template <class X, class T, Format kFormat>
 __device__ void multiply(const GemmParams& p, const Tile& tile, Sums& sums) {
   constexpr bool kFp8 = kFormat == Format::kFp8;
