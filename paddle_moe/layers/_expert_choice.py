@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
 from paddle import Tensor
 from paddle.nn import Layer
@@ -60,6 +60,12 @@ class ExpertChoiceLayer(Layer):
         )
         self.router = _Scorer(experts.hidden_size, experts.num_experts, self._dtype)
         self.experts = experts
+
+    def quantize(self, format: str) -> NoReturn:
+        raise NotImplementedError(
+            f"ExpertChoiceLayer cannot be quantised to {format}: only token choice, in MoELayer, "
+            "has quantised kernels"
+        )
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """x and the result are [B, S, H]. `mask` [B, S] is false for padding."""

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeVar
 
 from paddle import Tensor
-from paddle.nn import Layer
 
 from .. import ops
 from .._dtypes import DTypeLike, float_name
@@ -19,9 +18,12 @@ from ..ops._options import (
 )
 from ._amp import auto_cast
 from ._parameters import new_bias, new_matrix
+from ._quantized import Quantizable, quantized_copy
+
+_Self = TypeVar("_Self", bound="_FeedForward")
 
 
-class _FeedForward(Layer):
+class _FeedForward(Quantizable):
     """`w_in` [*stack, H, 2I] (or I, if the activation is not gated) and `w_out` [*stack, I, H]."""
 
     def __init__(
@@ -43,12 +45,17 @@ class _FeedForward(Layer):
         self.w_in = new_matrix(self, [*stack, hidden, columns], hidden)
         self.w_out = new_matrix(self, [*stack, inner, hidden], inner)
 
+    def quantize(self: _Self, format: str) -> _Self:
+        """A copy for inference, in "fp8", "int8" or "int4". See `MoELayer.quantize`."""
+        return quantized_copy(self, format, {"": self})
+
     def _recomputes(self) -> bool:
         """Always in eval mode, so that an exported model keeps nothing for a backward pass."""
         return self.recompute or not self.training
 
     def extra_repr(self) -> str:
-        return f"w_in={list(self.w_in.shape)}, activation={self.activation}"
+        format = f", format={self.w_in.format}" if self._quantized_weights() else ""
+        return f"w_in={list(self.w_in.shape)}, activation={self.activation}{format}"
 
 
 class Experts(_FeedForward):

@@ -15,8 +15,9 @@ from paddle import Tensor, is_grad_enabled
 from paddle.jit.sot.psdb import in_sot
 from paddle.nn import Layer
 
+from ..ops import QuantizedWeight
 from ..ops._call import eager_op
-from ..ops._layer import layer_options
+from ..ops._layer import layer_options, unpack_quantized
 from ._amp import amp_dtype
 from ._experts import Experts, SharedExpert
 from ._router import Router
@@ -36,42 +37,52 @@ def infer(layer: Layer, x: Tensor, mask: Tensor | None) -> list[Tensor] | None:
         if not (is_stock(router, Router) and is_stock(experts, Experts)):
             return None
         routing, weights = router._parameters, experts._parameters
-        required = x, routing["weight"], weights["w_in"], weights["w_out"]
-        optional: tuple[Tensor | None, ...] = (
+        inputs = [
+            x,
+            routing["weight"],
+            weights["w_in"] if "w_in" in weights else experts.w_in,
+            weights["w_out"] if "w_out" in weights else experts.w_out,
             routing["bias"] if "bias" in routing else router.bias,
             router._buffers["selection_bias"],
             mask,
             weights["b_in"] if "b_in" in weights else experts.b_in,
             weights["b_out"] if "b_out" in weights else experts.b_out,
-        )
+        ]
         if shared is None:
-            optional += None, None, None
+            inputs += None, None, None
             shared_activation = None
         elif is_stock(shared, SharedExpert):
             weights = shared._parameters
-            gate = weights["gate"] if "gate" in weights else shared.gate
-            optional += weights["w_in"], weights["w_out"], gate
+            inputs += (
+                weights["w_in"] if "w_in" in weights else shared.w_in,
+                weights["w_out"] if "w_out" in weights else shared.w_out,
+                weights["gate"] if "gate" in weights else shared.gate,
+            )
             shared_activation = shared.activation
         else:
             return None
-        options = _options(
-            experts.activation, shared_activation, experts.capacity_factor, *router._settings()
+        activation = experts.activation
+        ints, floats = _options(
+            activation, shared_activation, experts.capacity_factor, *router._settings()
         )
     except (KeyError, TypeError):  # a member of another kind, or a setting that has no hash
         return None
 
-    frozen = True
+    op, required = "layer", inputs[:4]
+    if type(inputs[2]) is QuantizedWeight:
+        inputs, formats = unpack_quantized(inputs, activation, shared_activation)
+        op, required, ints = "quantized_layer", inputs[:4] + inputs[12:14], formats + ints
     for each in required:
-        if not isinstance(each, Tensor):
+        if each is None:
             return None
-        frozen = frozen and each.stop_gradient
-    for each in optional:
+    frozen = True
+    for each in inputs:
         if each is not None:
             if not (isinstance(each, Tensor) and each._is_initialized()):
                 return None
             frozen = frozen and each.stop_gradient
     if not frozen and is_grad_enabled():
         return None
-    outputs = eager_op("layer")(*required, *optional, *options)
+    outputs = eager_op(op)(*inputs, ints, floats)
     router._count(outputs[3])
     return outputs

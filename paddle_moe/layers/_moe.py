@@ -10,12 +10,14 @@ from paddle.nn import Layer
 
 from .._dtypes import DTypeLike, float_name
 from ..checkpoints import read_layer
-from ..ops._layer import whole_layer
+from ..ops import QuantizedWeight
+from ..ops._layer import unpack_quantized, whole_layer
 from ..ops._options import flag, positive_int
 from ._amp import auto_cast, keep_float32
 from ._experts import Experts, SharedExpert
 from ._fill import fill_state
 from ._inference import infer
+from ._quantized import Quantizable, quantized_copy
 from ._router import Router
 from ._stock import cast_once, is_stock
 
@@ -125,7 +127,8 @@ class MoELayer(Layer):
         Args:
             folder_or_hub_name: of a Hub repository, only the shards with this block are downloaded.
             layer_index: counts from 0, dense layers included.
-            dtype: None keeps the stored one, and a float32 router in float32.
+            dtype: None keeps the stored one, and a float32 router in float32. A block-FP8
+                checkpoint gives a layer like `quantize("fp8")`'s, whose activations have `dtype`.
             revision: a branch, tag or commit of a Hub repository.
         """
         dtype = None if dtype is None else float_name(dtype)
@@ -136,6 +139,23 @@ class MoELayer(Layer):
             layer = cls(**arguments)
         fill_state(layer, arrays)
         return layer
+
+    def quantize(self, format: str) -> MoELayer:
+        """Returns an independent copy for inference, with its experts in "fp8", "int8" or "int4".
+
+        The shared expert is quantised too. The router, biases and the shared gate are not, and nor
+        is a shared expert of a class of your own. The copy is frozen and in eval mode.
+
+        A layer made under `paddle.LazyGuard` gives an empty copy, to load a state dict into.
+        """
+        if not isinstance(self.experts, Experts):
+            raise TypeError(
+                f"experts must be an Experts to be quantised, got {type(self.experts).__name__}"
+            )
+        blocks: dict[str, Quantizable] = {"experts.": self.experts}
+        if isinstance(self.shared_expert, SharedExpert):
+            blocks["shared_expert."] = self.shared_expert
+        return quantized_copy(self, format, blocks)
 
     # Paddle 3's `recompute` refuses a layer whose forward has keyword-only arguments.
     def forward(self, x: Tensor, mask: Tensor | None = None, return_routing: bool = False) -> Any:
@@ -155,7 +175,9 @@ class MoELayer(Layer):
     def _forward_in_general(self, x: Tensor, mask: Tensor | None, with_logits: bool) -> list[Any]:
         router, experts, shared = sublayers = self.router, self.experts, self.shared_expert
         stock_shared = shared is None or is_stock(shared, SharedExpert)
-        if is_stock(router, Router) and is_stock(experts, Experts) and stock_shared:
+        stock = is_stock(router, Router) and is_stock(experts, Experts) and stock_shared
+        # No op takes a quantised shared expert beside unquantised routed ones.
+        if stock and (_is_quantized(experts) or not _is_quantized(shared)):
             return self._forward_as_one_op(x, mask, with_logits)
 
         kinds = Router, Experts, SharedExpert
@@ -175,16 +197,26 @@ class MoELayer(Layer):
     def _forward_as_one_op(self, x: Tensor, mask: Tensor | None, with_logits: bool) -> list[Any]:
         router, experts, shared = self.router, self.experts, self.shared_expert
         router_weight, router_bias = router._cast_parameters()
-        x, w_in, w_out, b_in, b_out = auto_cast(x, *experts._weights())
+        w_in, w_out, b_in, b_out = experts._weights()
         inputs = [x, router_weight, w_in, w_out, router_bias, router.selection_bias, mask]
-        inputs += [b_in, b_out]
-        inputs += [None] * 3 if shared is None else auto_cast(*shared._weights())
+        inputs += [b_in, b_out] + ([None] * 3 if shared is None else shared._weights())
         shared_activation = None if shared is None else shared.activation
+        formats: list[int] = []
+        if _is_quantized(experts):
+            inputs, formats = unpack_quantized(inputs, experts.activation, shared_activation)
+        # All but the router's tensors and the scales. Quantised values, being bytes, stay so.
+        inputs[0], inputs[2], inputs[3] = auto_cast(inputs[0], inputs[2], inputs[3])
+        inputs[7:12] = auto_cast(*inputs[7:12])
         outputs = whole_layer(
             inputs,
             [experts.activation, shared_activation, experts.capacity_factor, *router._settings()],
+            formats=formats,
             recompute=experts._recomputes(),
             logits_gradient=with_logits,
         )
         router._count(outputs[3])
         return outputs
+
+
+def _is_quantized(block: Quantizable | None) -> bool:
+    return block is not None and isinstance(block.w_in, QuantizedWeight)

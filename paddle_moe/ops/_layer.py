@@ -8,8 +8,12 @@ from typing import Any
 from paddle import Tensor
 
 from ._call import untraced
+from ._inference import call_for_inference
 from ._options import activation_code, capacity_option, route_options
+from ._quantized_weight import QuantizedWeight, matrix_options
 from ._trainable import call_differentiable
+
+_matrix_options = untraced(matrix_options)
 
 
 @untraced
@@ -17,17 +21,38 @@ def whole_layer(
     inputs: Sequence[Tensor | None],
     settings: Sequence[Any],
     *,
+    formats: Sequence[int] = (),
     recompute: bool = False,
     logits_gradient: bool = False,
 ) -> list[Tensor]:
     """Returns y, logits, weights and expert ids.
 
     `inputs` are those of custom_ops/ops/layer.cc, and `settings` the arguments of `layer_options`.
+    For quantised experts, `inputs` and `formats` are what `unpack_quantized` returns.
     """
-    options = layer_options(*settings)
+    ints, floats = layer_options(*settings)
+    if formats:
+        return call_for_inference("quantized_layer", inputs, [*formats, *ints], floats)
+    outputs = 1 + logits_gradient
     return call_differentiable(
-        "layer", inputs, *options, recompute=recompute, differentiable_outputs=1 + logits_gradient
+        "layer", inputs, ints, floats, recompute=recompute, differentiable_outputs=outputs
     )[:4]
+
+
+def unpack_quantized(
+    inputs: list[Any], activation: str | None, shared_activation: str | None
+) -> tuple[list[Any], list[int]]:
+    """From `layer`'s inputs with quantised matrices to `quantized_layer`'s, and their formats."""
+    w_in, w_out, shared_in, shared_out = inputs[2], inputs[3], inputs[9], inputs[10]
+    formats = _matrix_options(w_in, w_out, activation)
+    unpacked = inputs + [w_in.scales, w_out.scales, None, None]
+    unpacked[2], unpacked[3] = w_in.values, w_out.values
+    if not isinstance(shared_in, QuantizedWeight):
+        return unpacked, formats + [0, 0, 0]
+    formats += _matrix_options(shared_in, shared_out, shared_activation, shared=True)
+    unpacked[9], unpacked[10] = shared_in.values, shared_out.values
+    unpacked[14], unpacked[15] = shared_in.scales, shared_out.scales
+    return unpacked, formats
 
 
 def layer_options(
