@@ -9,21 +9,28 @@ from ._pieces import SHARED_GATE, Piece
 from ._tensors import StoredTensor, Tensors
 
 _BAND = 64
+_DTYPES = FLOATS | {"uint8": np.uint8}
 
 
 def assemble(
-    tensors: Tensors, block: str, pieces: list[Piece], dtype: str | None
-) -> dict[str, np.ndarray]:
-    """`block` is the prefix of the pieces' source names. `dtype` None means as stored."""
+    tensors: Tensors, block: str, pieces: list[Piece], dtype: str | None, fallback: str
+) -> tuple[dict[str, np.ndarray], str]:
+    """Returns the arrays and the layer's dtype. `block` is the prefix of the pieces' source names.
+
+    `dtype` None means as stored, or `fallback` if all of the experts are quantised.
+    """
     sources = [(piece, _checked_source(tensors, block, piece)) for piece in pieces]
+    dtypes, dtype = _target_dtypes(sources, dtype, fallback)
     _refuse_left_overs(tensors, block, {source.name for _, source in sources})
-    dtypes = _target_dtypes(sources, dtype)
     shapes = {piece.target: piece.target_shape for piece in pieces}
-    arrays = {name: np.empty(shape, FLOATS[dtypes[name]]) for name, shape in shapes.items()}
+    arrays = {name: np.empty(shape, _DTYPES[dtypes[name]]) for name, shape in shapes.items()}
     for piece, source in sources:
         values = _cast(source.read(piece.row), dtypes[piece.target], source.name)
-        _copy(piece.arrange(values), arrays[piece.target][piece.where])
-    return arrays
+        if piece.run is None:
+            _copy(piece.arrange(values), arrays[piece.target][piece.where])
+        else:
+            arrays[piece.target].reshape(-1, *values.shape)[piece.run] = values
+    return arrays, dtype
 
 
 def _checked_source(tensors: Tensors, block: str, piece: Piece) -> StoredTensor:
@@ -45,27 +52,34 @@ def _refuse_left_overs(tensors: Tensors, block: str, used: set[str]) -> None:
             raise ValueError(f"the checkpoint has a tensor {name} that config.json has no use for")
 
 
-def _target_dtypes(sources: list[tuple[Piece, StoredTensor]], asked: str | None) -> dict[str, str]:
+def _target_dtypes(
+    sources: list[tuple[Piece, StoredTensor]], asked: str | None, fallback: str
+) -> tuple[dict[str, str], str]:
     in_experts: dict[str, str] = {}  # a tensor's name for each dtype
     in_router = set()
     for piece, source in sources:
-        if piece.target in ("router.weight", "router.bias"):
-            in_router.add(source.dtype)
-        elif piece.target != "router.selection_bias":
-            in_experts.setdefault(source.dtype, source.name)
+        if piece.dtype == "uint8":
+            continue
+        stored = source.dtype  # refuses all but floats
+        if piece.dtype is None and piece.target.startswith("router."):
+            in_router.add(stored)
+        elif piece.dtype is None:
+            in_experts.setdefault(stored, source.name)
     if asked is None and len(in_experts) > 1:
         found = " and ".join(f"{name} is {dtype}" for dtype, name in in_experts.items())
         raise ValueError(f"the experts need one dtype, but {found}: pass dtype")
-    experts = asked or next(iter(in_experts))
+    experts = asked or next(iter(in_experts), fallback)
     # float32 holds any stored router exactly.
     router = experts if asked or in_router == {experts} else "float32"
-    special = {"router.weight": router, "router.bias": router, "router.selection_bias": "float32"}
-    return {piece.target: special.get(piece.target, experts) for piece, _ in sources}
+    return {
+        piece.target: piece.dtype or (router if piece.target.startswith("router.") else experts)
+        for piece, _ in sources
+    }, experts
 
 
 def _cast(values: np.ndarray, dtype: str, name: str) -> np.ndarray:
     with np.errstate(over="ignore"):
-        cast = values.astype(FLOATS[dtype], copy=False)
+        cast = values.astype(_DTYPES[dtype], copy=False)
     if dtype == "float16" and cast is not values and np.isfinite(values[np.isinf(cast)]).any():
         raise ValueError(f"{name} has values too large for float16: use bfloat16 or float32")
     return cast

@@ -40,7 +40,10 @@ class Layout:
 
 @dataclass(frozen=True)
 class Piece:
-    """target[where] = arrange(source), or arrange(source[row])."""
+    """target[where] = arrange(source), or arrange(source[row]).
+
+    With `run`, the target is cut into runs of the piece's size instead, and it fills that one.
+    """
 
     source: str
     source_shape: tuple[int, ...]
@@ -49,6 +52,8 @@ class Piece:
     where: Any = ...
     arrange: Callable[[np.ndarray], np.ndarray] = np.asarray
     row: int | None = None
+    run: int | None = None
+    dtype: str | None = None  # the target's, if it does not follow the layer's
 
 
 def list_pieces(layout: Layout, arguments: Mapping[str, Any]) -> list[Piece]:
@@ -65,7 +70,8 @@ def list_pieces(layout: Layout, arguments: Mapping[str, Any]) -> list[Piece]:
         pieces.append(Piece(f"{layout.router}.bias", (experts,), "router.bias", (experts,)))
     if arguments.get("selection_bias"):
         stored = (1, experts) if layout.selection_bias_is_row else (experts,)
-        pieces.append(Piece(layout.selection_bias, stored, "router.selection_bias", (experts,)))
+        target = "router.selection_bias"
+        pieces.append(Piece(layout.selection_bias, stored, target, (experts,), dtype="float32"))
 
     if width := arguments.get("shared_intermediate_size"):
         names = [f"{layout.shared}.{name}.weight" for name in _SHARED_MATRICES]

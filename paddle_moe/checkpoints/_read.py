@@ -7,13 +7,15 @@ from typing import Any
 
 from numpy import ndarray
 
+from .._dtypes import FLOATS
 from ..ops._options import any_int, int_in_range
 from ._assemble import assemble
+from ._block_fp8 import with_fp8_pieces
 from ._config import Config
 from ._families import Family, find_family
 from ._files import open_files
 from ._pieces import list_pieces
-from ._quantized import refuse_quantized_config, refuse_quantized_tensors
+from ._quantized import declares_block_fp8, refuse_quantized_tensors
 from ._tensors import Tensors
 
 
@@ -30,7 +32,7 @@ def read_layer(
     config = Config(files.fetch("config.json"))
     family = find_family(config)
     config.defaults = family.defaults
-    refuse_quantized_config(config)
+    block_fp8 = declares_block_fp8(config)
     _check_layer_index(layer_index, family, config)
     arguments = family.arguments(config)
 
@@ -41,12 +43,19 @@ def read_layer(
     stored = {name.removeprefix(prefix) for name in tensors.names if name.startswith(prefix)}
     layout = family.layout_of(stored)
     block = prefix + layout.block
-    refuse_quantized_tensors([name for name in tensors.names if name.startswith(block)])
+    refuse_quantized_tensors([name for name in tensors.names if name.startswith(block)], block_fp8)
 
-    arrays = assemble(tensors, block, list_pieces(layout, arguments), dtype)
-    arguments["dtype"] = arrays["experts.w_in"].dtype.name
+    pieces = list_pieces(layout, arguments)
+    if block_fp8:
+        pieces = with_fp8_pieces(tensors, block, layout, pieces)
+    arrays, arguments["dtype"] = assemble(tensors, block, pieces, dtype, _declared_dtype(config))
     arguments["router_dtype"] = arrays["router.weight"].dtype.name
     return arguments, arrays
+
+
+def _declared_dtype(config: Config) -> str:
+    declared = str(config.get("dtype") or config.get("torch_dtype"))  # transformers 5, or 4
+    return declared if declared in FLOATS else "bfloat16"
 
 
 def _check_layer_index(index: int, family: Family, config: Config) -> None:
