@@ -84,8 +84,11 @@ class Granite:
         return self.linear(f"{name}.o_proj", mixed.transpose([2, 0, 1, 3]).reshape(x.shape))
 
     @paddle.no_grad()
-    def next_logits(self, tokens: list[int], start: int, cache: dict) -> paddle.Tensor:
-        """`cache` holds the keys and values of the `start` tokens before these, and grows."""
+    def states(self, tokens: list[int], start: int, cache: dict) -> paddle.Tensor:
+        """The last block's output, [tokens, H].
+
+        `cache` holds the keys and values of the `start` tokens before these, and grows.
+        """
         config = self.config
         x = paddle.gather(self.weights["model.embed_tokens"], paddle.to_tensor(tokens))
         x = x * config.embedding_multiplier
@@ -96,14 +99,17 @@ class Granite:
             x = x + attended * config.residual_multiplier
             normed = self.norm(f"{layer}.post_attention_layernorm", x)
             x = x + moe(normed.astype(self.dtype)).astype("float32") * config.residual_multiplier
-        return self.linear("lm_head", self.norm("model.norm", x[-1:]))[0] / config.logits_scaling
+        return x
+
+    def logits(self, states: paddle.Tensor) -> paddle.Tensor:
+        return self.linear("lm_head", self.norm("model.norm", states)) / self.config.logits_scaling
 
     def generate(self, tokens: list[int], steps: int) -> Iterator[int]:
         """Greedy, until the end-of-text token or for `steps` tokens."""
         cache: dict = {}
         start = 0
         for _ in range(steps):
-            best = int(self.next_logits(tokens, start, cache).argmax())
+            best = int(self.logits(self.states(tokens, start, cache)[-1:]).argmax())
             if best == self.config.eos_token_id:
                 return
             yield best
@@ -114,6 +120,12 @@ def find_model(name: str) -> Path:
     if Path(name).is_dir():
         return Path(name)
     return Path(snapshot_download(name, allow_patterns=["*.json", "*.jinja", "*.safetensors"]))
+
+
+def load_tokenizer(folder: Path) -> Tokenizer:
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    # From tokenizers 1.0 on, only a compiled one encodes.
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 def chat_prompt(folder: Path, question: str) -> str:
@@ -139,9 +151,7 @@ def main() -> None:
 
     folder = find_model(args.model)
     model = Granite(folder, args.dtype)
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on, only a compiled one encodes.
-        tokenizer = tokenizer.compile()
+    tokenizer = load_tokenizer(folder)
     prompt = tokenizer.encode(chat_prompt(folder, args.prompt)).ids
     pending: list[int] = []
     for token in model.generate(prompt, args.steps):
