@@ -21,8 +21,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         if arguments.command == "info":
             return 0 if _info.run() else 1
         bench.run(arguments)
-    except MemoryError:
-        print("paddle-moe: out of memory: try a smaller model or fewer tokens", file=sys.stderr)
     except (OSError, RuntimeError, ValueError) as error:
         print(f"paddle-moe: {error}", file=sys.stderr)
     except KeyboardInterrupt:

@@ -12,6 +12,7 @@ import numpy as np
 from numpy import ndarray
 
 from ._reference_balance import *  # noqa: F403
+from ._reference_quantized import *  # noqa: F403
 
 _erf = np.vectorize(math.erf, otypes=[np.float64])
 

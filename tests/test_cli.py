@@ -1,15 +1,19 @@
 import json
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import paddle
 import pytest
 
 from paddle_moe import cli, ops
+from paddle_moe._bench import timing
 from paddle_moe._bench.cases import parse_shape
 from paddle_moe._bench.command import _WORKLOADS
 from paddle_moe._bench.data import Source
 
 SMALL = "64,32,8,2"
+FORMATS = ["fp8", "int8", "int4"]
 
 
 def test_bench_prints_a_table_and_writes_json(device, tmp_path, capsys):
@@ -35,7 +39,9 @@ def test_bench_checks_and_times_every_op(device, capsys, op):
 def test_bench_times_a_paddle_loop_that_gives_our_result(capsys):
     assert cli.main(["bench", SMALL, "--device", "cpu", "--tokens", "19"]) == 0
     assert "loop µs" in capsys.readouterr().out
-    trial = _WORKLOADS["experts"](parse_shape(SMALL), Source("float32"), 0.4).trial(19)
+    workload = _WORKLOADS["experts"](parse_shape(SMALL), Source("float32"), 0.4)
+    workload.use_format(None)
+    trial = workload.trial(19)
     ours, theirs = trial.calls[0](), trial.peers["loop"]()[0]()
     np.testing.assert_allclose(theirs.numpy(), ours.numpy(), atol=1e-5)
 
@@ -45,6 +51,87 @@ def test_bench_does_not_time_a_wrong_result(monkeypatch, capsys, tmp_path):
     assert cli.main(["bench", SMALL, "--json", str(tmp_path / "results.json")]) == 1
     assert "off the reference" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+def bench(tmp_path, *arguments, status=0):
+    output = tmp_path / "results.json"
+    assert cli.main(["bench", *arguments, "--no-peers", "--json", str(output)]) == status
+    return json.loads(output.read_text())["results"]
+
+
+@pytest.mark.parametrize("op", ["experts", "layer"])
+def test_bench_counts_each_formats_bytes_and_limit(device, tmp_path, capsys, op):
+    options = ["--op", op, "--tokens", "1", "19", "--dtype", "bfloat16", "--ceilings", "1", "99"]
+    results = bench(tmp_path, "256,128,8,2", *options, "--format", "none", *FORMATS)
+    values = 3 * 256 * 128
+    expert_bytes = {
+        None: 2 * values,
+        "fp8": values + 4 * 6,
+        "int8": values + 4 * (2 * 128 + 256),
+        "int4": values / 2 + 4 * values / 128,
+    }
+    cases = [(format, tokens) for format in expert_bytes for tokens in (1, 19)]
+    assert [(r["format"], r["tokens"]) for r in results] == cases
+    used = [r["tb_per_s"] * r["microseconds"] * 1e6 / expert_bytes[r["format"]] for r in results]
+    assert used == pytest.approx([2, used[1]] * 4)  # every format gets the same routings
+    for r in results:
+        assert r["share_of_limit"] == pytest.approx(r["tflops"] / (1 + (r["format"] == "fp8")))
+    assert "unquantised µs" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_bench_does_not_time_a_wrong_quantised_result(monkeypatch, capsys, format):
+    def spoiled(*arguments, fused_experts=ops.fused_experts):
+        return 1.1 * fused_experts(*arguments)
+
+    monkeypatch.setattr(ops, "fused_experts", spoiled)
+    assert cli.main(["bench", SMALL, "--format", format, "--tokens", "19"]) == 1
+    assert "off the reference" in capsys.readouterr().err
+
+
+def test_bench_writes_results_as_they_come_and_outlives_a_failure(monkeypatch, tmp_path, capsys):
+    written = []
+
+    def failing(x, *arguments, fused_experts=ops.fused_experts):
+        if x.shape[0] == 2:
+            written.extend(json.loads((tmp_path / "results.json").read_text())["results"])
+            raise MemoryError
+        return fused_experts(x, *arguments)
+
+    monkeypatch.setattr(ops, "fused_experts", failing)
+    results = bench(tmp_path, SMALL, "--tokens", "1", "2", "3", status=1)
+    assert [r["tokens"] for r in results] == [1, 3] and written == results[:1]
+    assert f"experts on {SMALL} at 2 tokens: out of memory" in capsys.readouterr().err
+
+
+def test_bench_reports_host_time(device, tmp_path, capsys):
+    options = ["--op", "experts", "layer", "--tokens", "1", "--host-time"]
+    experts, layer = bench(tmp_path, SMALL, *options)
+    assert experts["host_microseconds"] is None
+    assert capsys.readouterr().out.split()[-1] == f"{layer['host_microseconds']:.1f}"
+
+
+def test_bench_takes_an_outside_peers_best_configuration(monkeypatch, tmp_path, capsys):
+    """Each call here returns its own time."""
+    seen = []
+
+    def rival(x, routings, w_in, w_out, format):
+        seen.append((format, x.shape, routings[0][1].shape, w_in.shape, w_out.shape))
+        if format is None:
+            yield from ([lambda: 7.0], [lambda: 1 / 0], [lambda: 5.0], [lambda: 6.0])
+
+    def time_cpu(calls):
+        return result if isinstance(result := calls[0](), float) else 2.0
+
+    monkeypatch.setitem(sys.modules, "rivals", SimpleNamespace(rival=rival))
+    monkeypatch.setattr(timing, "time_cpu", time_cpu)
+    options = ["--peer", "rivals:rival", "--tokens", "19", "--format", "none", "int8"]
+    results = bench(tmp_path, SMALL, *options)
+    assert [r["peer_microseconds"] for r in results] == [{"rivals:rival": 5.0}, {}]
+    shapes = [19, 64], [19, 2], [8, 64, 64], [8, 32, 64]
+    assert seen == [(None, *shapes), ("int8", *shapes)]
+    printed = capsys.readouterr()
+    assert "5.0 (2.50×)" in printed.out and "rival did not run: ZeroDivision" in printed.err
 
 
 def train(tmp_path, *options):
@@ -93,6 +180,13 @@ def test_bench_keeps_earlier_results(tmp_path, capsys):
         ([SMALL, "--recompute"], "add --op train"),
         (["64,32,8,1", "--op", "train"], "--op train needs K ≥ 2"),
         ([SMALL, "--op", "train", "--tokens", "1"], "--op train needs 16 tokens"),
+        ([SMALL, "--host-time"], "add --op layer"),
+        ([SMALL, "--op", "router", "--format", "fp8"], "experts and layer, not to router"),
+        ([SMALL, "--op", "layer", "--peer", "json:loads"], "add --op experts"),
+        ([SMALL, "--peer", "json"], "--peer must be MODULE:FUNCTION"),
+        ([SMALL, "--peer", "absent_module:peer"], "No module named 'absent_module'"),
+        ([SMALL, "--peer", "json:absent"], "has no attribute 'absent'"),
+        ([SMALL, "--peer", "math:pi"], "must be a function, got float"),
         ([SMALL, "--tokens", "0"], "--tokens must be from 1"),
     ],
 )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -60,4 +60,6 @@ class Trial:
     bytes: float  # that one call must move
     copies: bool = False  # whether those bytes are written as well as read
     peers: dict[str, Callable[[], Calls]] = field(default_factory=dict)  # made only when timed
+    # These may give several ways to make the calls, of which the fastest counts.
+    outside_peers: dict[str, Callable[[], Iterable[Calls]]] = field(default_factory=dict)
     memory: Memory | None = None  # of a training step

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import gc
 import json
 import math
 import sys
@@ -10,7 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import paddle
 from tqdm import tqdm
@@ -18,11 +20,12 @@ from tqdm import tqdm
 from .. import __version__, _gpu, load_ops
 from .._dtypes import FLOATS
 from ..ops._options import positive_int
-from . import row_ops, timing
+from . import peers, row_ops, timing
 from .cases import MODELS, Trial, parse_shape
 from .data import Source
+from .formats import FORMATS, relative_product_rate
 from .products import ExpertChoiceWorkload, MaskedGemmWorkload, RouterWorkload
-from .report import CEILINGS, Ceilings, Result, table
+from .report import CEILINGS, Ceilings, Result, line, table
 from .token_choice import ExpertsWorkload, LayerWorkload
 from .training import TrainWorkload
 
@@ -40,8 +43,12 @@ _WORKLOADS: dict[str, Callable[..., Workload]] = {
     "masked-gemm": MaskedGemmWorkload,
     **{op: partial(row_ops.RowWorkload, op) for op in row_ops.OPS},
 }
+_QUANTIZABLE = ("experts", "layer")
 _TOLERANCES = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2}
 _GRADIENT_TOLERANCES = {"float32": 1e-4, "float16": 3e-3, "bfloat16": 1.5e-2}
+# The reference rounds activations to e4m3 as the op does, but a few land on the next number, which
+# is up to an eighth away.
+_FP8_TOLERANCE = 4e-2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,9 +71,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--recompute", action="store_true", help="train without keeping the pre-activation")
     add("--dtype", choices=FLOATS, help="default: bfloat16, or float32 on a CPU")
+    add(
+        "--format",
+        nargs="+",
+        choices=FORMATS,
+        default=["none"],
+        help="how the weights of experts and layer are quantised (default: none)",
+    )
+    add("--host-time", action="store_true", help="also time the host's part of an eager layer call")
     add("--skew", type=float, default=0.0, help="0.4 loads experts as unevenly as a trained router")
     add("--device", choices=["cpu", "gpu"], help="default: Paddle's")
-    add("--no-peers", action="store_true", help="time only paddle_moe")
+    add("--no-peers", action="store_true", help="leave out the built-in peers")
+    add(
+        "--peer",
+        action="append",
+        default=[],
+        metavar="MODULE:FUNCTION",
+        help="also time this beside experts: FUNCTION(x, routings, w_in, w_out, format) yields, for"
+        " each of its configurations, a list with a call for each routing",
+    )
     add("--ceilings", nargs=2, type=float, metavar=("TFLOPS", "TBPS"), help="for another card")
     add("--json", type=Path, metavar="FILE", help="also write the results to this new file")
 
@@ -78,27 +101,52 @@ def run(arguments: argparse.Namespace) -> None:
     results: list[Result] = []
     try:
         load_ops()
-        results.extend(bench.results())
-    finally:  # What was measured outlives an error or an interrupt.
+        for result in bench.results():  # What was measured outlives even a crash.
+            results.append(result)
+            _say(line(result))
+            if arguments.json:
+                record = {**bench.describe(), "results": [asdict(each) for each in results]}
+                arguments.json.write_text(json.dumps(record, indent=1) + "\n")
+    finally:
         if results:
             print(f"{bench.device}, {bench.dtype}, Paddle {paddle.__version__}\n{table(results)}")
-        if arguments.json and results:
-            record = {**bench.describe(), "results": [asdict(result) for result in results]}
-            arguments.json.write_text(json.dumps(record, indent=1) + "\n")
         elif arguments.json:
             arguments.json.unlink()
+    if bench.failures:
+        raise RuntimeError(f"could not measure {'; '.join(bench.failures)}")
+
+
+def _say(message: str) -> None:
+    tqdm.write(message, file=sys.stderr)
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return "out of memory: try a smaller model or fewer tokens"
+    return f"{type(error).__name__}: {error}"
+
+
+def _check_options(arguments: argparse.Namespace) -> None:
+    if arguments.device == "gpu" and not _gpu.count():
+        raise ValueError("--device gpu: Paddle sees no GPU here; see `paddle-moe info`")
+    if not math.isfinite(arguments.skew):
+        raise ValueError(f"--skew must be finite, got {arguments.skew}")
+    if arguments.ceilings and not all(rate > 0 for rate in arguments.ceilings):
+        raise ValueError(f"--ceilings must be positive, got {arguments.ceilings}")
+    if arguments.recompute and "train" not in arguments.op:
+        raise ValueError("--recompute changes only a training step: add --op train")
+    if arguments.host_time and "layer" not in arguments.op:
+        raise ValueError("--host-time measures only a layer: add --op layer")
+    if arguments.peer and "experts" not in arguments.op:
+        raise ValueError("--peer is timed only beside the experts: add --op experts")
+    others = [op for op in arguments.op if op not in _QUANTIZABLE]
+    if others and set(arguments.format) != {"none"}:
+        raise ValueError(f"--format applies to --op experts and layer, not to {others[0]}")
 
 
 class _Bench:
     def __init__(self, arguments: argparse.Namespace) -> None:
-        if arguments.device == "gpu" and not _gpu.count():
-            raise ValueError("--device gpu: Paddle sees no GPU here; see `paddle-moe info`")
-        if not math.isfinite(arguments.skew):
-            raise ValueError(f"--skew must be finite, got {arguments.skew}")
-        if arguments.ceilings and not all(rate > 0 for rate in arguments.ceilings):
-            raise ValueError(f"--ceilings must be positive, got {arguments.ceilings}")
-        if arguments.recompute and "train" not in arguments.op:
-            raise ValueError("--recompute changes only a training step: add --op train")
+        _check_options(arguments)
         if arguments.device:
             paddle.set_device(arguments.device)
         self.arguments = arguments
@@ -111,6 +159,9 @@ class _Bench:
         known = None if self.dtype == "float32" else CEILINGS.get(self.device)
         given = arguments.ceilings
         self.ceilings = Ceilings(given[0], given[1], given[1]) if given else known
+        self.formats = [FORMATS[name] for name in arguments.format]
+        self.outside = [peers.import_outside(text) for text in arguments.peer]
+        self.failures: list[str] = []
 
     def describe(self) -> dict[str, object]:
         return {
@@ -125,44 +176,90 @@ class _Bench:
 
     def results(self) -> Iterator[Result]:
         groups = [(op, model) for op in self.arguments.op for model in self.shapes]
-        total = sum(len(self._token_counts(op)) for op, _ in groups)
-        with tqdm(total=total, delay=2, leave=False) as progress:
+        total = len(self.formats) * sum(len(self._token_counts(op)) for op, _ in groups)
+        with tqdm(total=total, delay=2, leave=False, disable=None) as progress:
             for op, model in groups:
                 progress.set_description(f"{op} {model}", refresh=False)
-                options = {"recompute": self.arguments.recompute} if op == "train" else {}
-                workload = _WORKLOADS[op](
-                    self.shapes[model], Source(self.dtype), self.arguments.skew, **options
-                )
+                with self._surviving(f"{op} on {model}"):
+                    for result in self._model_results(op, model):
+                        progress.update()
+                        yield result
+                gc.collect()
+                self._free_memory()
+
+    def _model_results(self, op: str, model: str) -> Iterator[Result]:
+        options: dict[str, dict[str, Any]] = {
+            "train": {"recompute": self.arguments.recompute},
+            "experts": {"outside": self.outside},
+        }
+        given = self.shapes[model], Source(self.dtype), self.arguments.skew
+        workload: Any = _WORKLOADS[op](*given, **options.get(op, {}))
+        for format in self.formats:
+            name = f"{op} on {model}" + (f" in {format}" if format else "")
+            with self._surviving(name):
+                if op in _QUANTIZABLE:
+                    workload.use_format(format)
+                    self._free_memory()
                 for tokens in self._token_counts(op):
-                    yield self._measure(op, model, tokens, workload.trial(tokens))
-                    progress.update()
-                del workload
-                if self.on_gpu:
-                    paddle.device.cuda.empty_cache()
+                    with self._surviving(f"{name} at {tokens} tokens"):
+                        yield self._measure(op, model, format, tokens, workload.trial(tokens))
+
+    @contextlib.contextmanager
+    def _surviving(self, name: str) -> Iterator[None]:
+        """A case that fails is reported, and the others still run."""
+        try:
+            yield
+        except Exception as error:
+            self.failures.append(name)
+            _say(f"{name}: {_reason(error)}")
+
+    def _free_memory(self) -> None:
+        """A peer's allocator cannot use what Paddle's has cached."""
+        if self.on_gpu:
+            paddle.device.cuda.empty_cache()
 
     def _token_counts(self, op: str) -> list[int]:
         return self.tokens[-1:] if op == "train" and not self.arguments.tokens else self.tokens
 
-    def _measure(self, op: str, model: str, tokens: int, trial: Trial) -> Result:
-        if not trial.error <= (_GRADIENT_TOLERANCES if op == "train" else _TOLERANCES)[self.dtype]:
-            raise RuntimeError(
-                f"{op} on {model} at {tokens} tokens is off the reference by {trial.error:.1e}"
-            )
+    def _measure(
+        self, op: str, model: str, format: str | None, tokens: int, trial: Trial
+    ) -> Result:
+        tolerance = (_GRADIENT_TOLERANCES if op == "train" else _TOLERANCES)[self.dtype]
+        if not trial.error <= (_FP8_TOLERANCE if format == "fp8" else tolerance):
+            raise RuntimeError(f"the result is off the reference by {trial.error:.1e}")
         elapsed = (timing.time_paddle_gpu if self.on_gpu else timing.time_cpu)(trial.calls)
         tflops, tb_per_s = trial.flops / elapsed / 1e6, trial.bytes / elapsed / 1e6
         share = None
         if most := self.ceilings:
             bandwidth = most.copy_tb_per_s if trial.copies else most.tb_per_s
-            share = max(tflops / most.tflops, tb_per_s / bandwidth)
-        peers = {} if self.arguments.no_peers else dict(self._time_peers(trial))
-        shape = self.shapes[model]._asdict()
-        rates, memory = (tflops, tb_per_s, share), trial.memory or ()
-        return Result(op, model, shape, tokens, elapsed, *rates, trial.error, peers, *memory)
+            share = max(tflops / most.tflops / relative_product_rate(format), tb_per_s / bandwidth)
+        shape, rates = self.shapes[model]._asdict(), (tflops, tb_per_s, share)
+        result = Result(op, model, shape, tokens, elapsed, *rates, trial.error, {}, format=format)
+        if trial.memory:
+            result.kept_bytes, result.peak_bytes = trial.memory
+        if op == "layer" and self.arguments.host_time:
+            result.host_microseconds = timing.time_host(trial.calls)
+        result.peer_microseconds = self._time_peers(trial)
+        return result
 
-    def _time_peers(self, trial: Trial) -> Iterator[tuple[str, float]]:
+    def _time_peers(self, trial: Trial) -> dict[str, float]:
         time_calls = timing.time_torch_gpu if self.on_gpu else timing.time_cpu
-        for name, prepare in trial.peers.items():
-            try:
-                yield name, time_calls(prepare())
-            except Exception as error:  # A peer's limits are no reason to lose our figures.
-                tqdm.write(f"{name} did not run: {type(error).__name__}: {error}", file=sys.stderr)
+        times: dict[str, float] = {}
+        for name, prepare in ({} if self.arguments.no_peers else trial.peers).items():
+            with _excusing(name):
+                times[name] = time_calls(prepare())
+        for name, configurations in trial.outside_peers.items():
+            with _excusing(name):
+                for calls in configurations():
+                    with _excusing(f"a configuration of {name}"):
+                        times[name] = min(time_calls(calls), times.get(name, math.inf))
+        return times
+
+
+@contextlib.contextmanager
+def _excusing(peer: str) -> Iterator[None]:
+    """A peer's limits are no reason to lose our figures."""
+    try:
+        yield
+    except Exception as error:
+        _say(f"{peer} did not run: {_reason(error)}")

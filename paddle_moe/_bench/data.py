@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from statistics import NormalDist
 
@@ -15,6 +16,7 @@ from .._dtypes import FLOATS, float_name, to_numpy, to_tensor
 from . import driver
 
 _SLICE_OFFSET = 1021
+_PIECE = 1 << 20
 
 
 @dataclass
@@ -29,8 +31,20 @@ class Source:
         self.itemsize = np.dtype(FLOATS[dtype]).itemsize
         self.random = np.random.default_rng(0)
 
+    def draw(self, *shape: int, scale: float = 1.0) -> np.ndarray:
+        """Normal values, on all cores. They do not depend on how many cores there are."""
+        values = np.empty(math.prod(shape), FLOATS[self.dtype])
+        pieces = np.split(values, range(_PIECE, len(values), _PIECE))
+
+        def fill(piece: np.ndarray, seed: int) -> None:
+            piece[:] = scale * np.random.default_rng(seed).standard_normal(len(piece), np.float32)
+
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(fill, pieces, self.random.integers(1 << 62, size=len(pieces))))
+        return values.reshape(shape)
+
     def normal(self, *shape: int, scale: float = 1.0) -> Values:
-        values = (scale * self.random.standard_normal(shape, np.float32)).astype(FLOATS[self.dtype])
+        values = self.draw(*shape, scale=scale)
         return Values(to_tensor(values), values)
 
     def stack(self, count: int, *shape: int, scale: float = 1.0) -> Values:
@@ -59,8 +73,8 @@ class Source:
         drawn = self.normal(*shape, scale=scale)
         return [drawn.tensor, *(to_tensor(drawn.exact) for _ in range(count - 1))], drawn.exact
 
-    def logits(self, tokens: int, bias: np.ndarray) -> paddle.Tensor:
-        return to_tensor(self.random.standard_normal((tokens, len(bias)), np.float32) + bias)
+    def logits(self, tokens: int, bias: np.ndarray) -> np.ndarray:
+        return self.random.standard_normal((tokens, len(bias)), np.float32) + bias
 
 
 def expert_bias(experts: int, skew: float) -> np.ndarray:
@@ -78,6 +92,16 @@ def variants(tokens: int) -> int:
 
 def checked_rows(count: int, size: int = 4) -> np.ndarray:
     return np.unique(np.linspace(0, count - 1, size).astype(int))
+
+
+def sliced(stack: paddle.Tensor, index: int) -> paddle.Tensor:
+    """A copy of stack[index : index + 1]."""
+    dtype = float_name(stack.dtype)
+    tensor = paddle.empty([1, *stack.shape[1:]], dtype)
+    size = math.prod(tensor.shape) * np.dtype(FLOATS[dtype]).itemsize
+    copy = driver.copy if stack.place.is_gpu_place() else ctypes.memmove
+    copy(tensor.data_ptr(), stack.data_ptr() + index * size, size)
+    return tensor
 
 
 def read_rows(tensor: paddle.Tensor, rows: np.ndarray) -> np.ndarray:

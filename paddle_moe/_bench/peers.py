@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import importlib.util
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 
@@ -17,6 +17,32 @@ from .cases import Calls
 TorchTensor = Any
 # SonicMoE's best (rows, columns, ping-pong) on Hopper. Its full search takes many minutes a shape.
 _SONIC_TILES = {(128, 256, False), (128, 192, True), (128, 128, True)}
+
+
+class Outside(NamedTuple):
+    """A peer of "experts" that the user names.
+
+    `function(x, routings, w_in, w_out, format)` gets Paddle tensors: a list of (weights, expert
+    ids), and the matrices unquantised. It yields a list of calls, one for each routing, for each of
+    its configurations, and nothing if it lacks the format. On a GPU the calls are captured in a
+    CUDA graph by torch. Their results are not checked.
+    """
+
+    name: str
+    function: Callable[..., Iterable[Calls]]
+
+
+def import_outside(text: str) -> Outside:
+    module, _, name = text.partition(":")
+    if not name.isidentifier() or not all(part.isidentifier() for part in module.split(".")):
+        raise ValueError(f"--peer must be MODULE:FUNCTION, got {text!r}")
+    try:
+        function = getattr(importlib.import_module(module), name)
+    except (ImportError, AttributeError) as error:
+        raise ValueError(f"--peer {text}: {error}") from None
+    if not callable(function):
+        raise ValueError(f"--peer {text} must be a function, got {type(function).__name__}")
+    return Outside(text, function)
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from .. import _gpu, ops, reference
-from .._dtypes import to_numpy
+from .._dtypes import to_numpy, to_tensor
 from . import peers
 from .cases import Shape, Trial
 from .data import Source, checked_rows, expert_bias, variants, worst_error
@@ -59,7 +59,7 @@ class MaskedGemmWorkload:
         hidden, inner, experts, top_k = self.shape
         x = self.source.normal(tokens, hidden)
         gatings = [
-            ops.top_k_gating(self.source.logits(tokens, self.bias), top_k)
+            ops.top_k_gating(to_tensor(self.source.logits(tokens, self.bias)), top_k)
             for _ in range(variants(tokens))
         ]
         counts = np.array([to_numpy(gating[0]) for gating in gatings])

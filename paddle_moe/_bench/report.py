@@ -33,30 +33,57 @@ class Result:
     peer_microseconds: dict[str, float]
     kept_bytes: int | None = None  # these two of a training step: see cases.Memory
     peak_bytes: int | None = None
+    format: str | None = None  # of the weights, if they are quantised
+    host_microseconds: float | None = None
+
+
+def _cell(value: float | None, style: str) -> str:
+    return "-" if value is None else f"{value:{style}}"
 
 
 def _megabytes(size: int | None) -> str:
-    return "-" if size is None else f"{size / 1e6:.1f}"
+    return _cell(None if size is None else size / 1e6, ".1f")
+
+
+def _beside(ours: Result, theirs: float | None) -> str:
+    return "-" if theirs is None else f"{theirs:.1f} ({theirs / ours.microseconds:.2f}×)"
+
+
+def _columns(results: list[Result]) -> dict[str, list[str]]:
+    """Those that say nothing about any of these results are left out."""
+    columns = {
+        "op": [r.op for r in results],
+        "model": [r.model for r in results],
+        "format": [r.format or "-" for r in results],
+        "tokens": [str(r.tokens) for r in results],
+        "µs": [f"{r.microseconds:.1f}" for r in results],
+        "TFLOP/s": [f"{r.tflops:.4g}" for r in results],
+        "TB/s": [f"{r.tb_per_s:.3g}" for r in results],
+        "of limit": [_cell(r.share_of_limit, ".0%") for r in results],
+        "error": [f"{r.error:.1e}" for r in results],
+        "host µs": [_cell(r.host_microseconds, ".1f") for r in results],
+        "kept MB": [_megabytes(r.kept_bytes) for r in results],
+        "peak MB": [_megabytes(r.peak_bytes) for r in results],
+    }
+    plain = {(r.op, r.model, r.tokens): r.microseconds for r in results if not r.format}
+    columns["unquantised µs (÷ ours)"] = [
+        _beside(r, plain.get((r.op, r.model, r.tokens)) if r.format else None) for r in results
+    ]
+    for name in sorted({name for r in results for name in r.peer_microseconds}):
+        columns[f"{name} µs (÷ ours)"] = [
+            _beside(r, r.peer_microseconds.get(name)) for r in results
+        ]
+    return {title: cells for title, cells in columns.items() if set(cells) != {"-"}}
+
+
+def line(result: Result) -> str:
+    return "  ".join(f"{title}={cell}" for title, (cell,) in _columns([result]).items())
 
 
 def table(results: list[Result]) -> str:
-    peers = sorted({name for result in results for name in result.peer_microseconds})
-    rows = [["op", "model", "tokens", "µs", "TFLOP/s", "TB/s", "of limit", "error"]]
-    trains = any(result.kept_bytes is not None for result in results)
-    rows[0] += ["kept MB", "peak MB"] if trains else []
-    rows[0] += [f"{name} µs (÷ ours)" for name in peers]
-    for r in results:
-        share = "-" if r.share_of_limit is None else f"{r.share_of_limit:.0%}"
-        rates = [f"{r.tflops:.3g}", f"{r.tb_per_s:.3g}", share, f"{r.error:.1e}"]
-        rates += [_megabytes(r.kept_bytes), _megabytes(r.peak_bytes)] if trains else []
-        theirs = [r.peer_microseconds.get(name) for name in peers]
-        beside = ["-" if t is None else f"{t:.1f} ({t / r.microseconds:.2f}×)" for t in theirs]
-        rows.append([r.op, r.model, str(r.tokens), f"{r.microseconds:.1f}", *rates, *beside])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join(
-            cell.ljust(width) if i < 2 else cell.rjust(width)
-            for i, (cell, width) in enumerate(zip(row, widths, strict=True))
-        )
-        for row in rows
-    )
+    aligned = []
+    for title, cells in _columns(results).items():
+        justify = str.ljust if title in ("op", "model", "format") else str.rjust
+        width = max(map(len, [title, *cells]))
+        aligned.append([justify(cell, width) for cell in (title, *cells)])
+    return "\n".join("  ".join(row) for row in zip(*aligned, strict=True))

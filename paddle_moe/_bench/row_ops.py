@@ -9,7 +9,7 @@ import numpy as np
 import paddle
 
 from .. import ops
-from .._dtypes import to_numpy
+from .._dtypes import to_numpy, to_tensor
 from . import peers
 from .cases import Shape, Trial
 from .data import Source, checked_rows, expert_bias, worst_error
@@ -91,7 +91,8 @@ class RowWorkload:
     def trial(self, tokens: int) -> Trial:
         hidden, top_k = self.shape.hidden, self.shape.top_k
         copies, exact_x = self.source.copies(_BATCHES, tokens, hidden)
-        batches = [_Batch(x, exact_x, self.source.logits(tokens, self.bias), top_k) for x in copies]
+        logits = [to_tensor(self.source.logits(tokens, self.bias)) for _ in copies]
+        batches = [_Batch(x, exact_x, each, top_k) for x, each in zip(copies, logits, strict=True)]
         prepared = [OPS[self.op](batch) for batch in batches]
         call, rows, expected = prepared[0]
         passes = 2 if self.op == "unpermute-backward" else 1  # it reads the rows, and writes theirs

@@ -8,12 +8,16 @@ from collections.abc import Callable
 
 import paddle
 
+from .. import _gpu
 from . import driver
 from .cases import Calls
 
 _WARM_UPS = 2
 _REPLAYS = 15
 _CPU_SECONDS = 1.0
+# A driver queues about a thousand launches, and makes the host wait after that.
+_QUEUED_CALLS = 32
+_HOST_BATCHES = 31
 # A GPU that has just been busy runs at lower clocks, which would favour whoever is timed first.
 _REST_SECONDS = 0.1
 
@@ -40,9 +44,11 @@ def time_paddle_gpu(calls: Calls) -> float:
     paddle.device.synchronize()
     graph = CUDAGraph()
     graph.capture_begin()
-    _call_all(calls)
-    graph.capture_end()
     try:
+        try:
+            _call_all(calls)
+        finally:  # or no later case could run
+            graph.capture_end()
         return _replay_time(graph.replay, driver.paddle_stream()) / len(calls)
     finally:
         graph.reset()
@@ -60,6 +66,20 @@ def time_torch_gpu(calls: Calls) -> float:
     del graph
     torch.cuda.empty_cache()
     return elapsed / len(calls)
+
+
+@paddle.no_grad()
+def time_host(calls: Calls) -> float:
+    """By the clock, of eager calls that do not wait for the GPU."""
+    batch = [calls[i % len(calls)] for i in range(_QUEUED_CALLS)]
+    times = []
+    for _ in range(_WARM_UPS + _HOST_BATCHES):
+        start = time.perf_counter()
+        _call_all(batch)
+        times.append(time.perf_counter() - start)
+        if _gpu.is_default_device():
+            paddle.device.synchronize()
+    return 1e6 * statistics.median(times[_WARM_UPS:]) / len(batch)
 
 
 def time_cpu(calls: Calls) -> float:

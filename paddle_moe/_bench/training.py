@@ -53,7 +53,7 @@ class TrainWorkload(LayerWorkload):
             raise ValueError(
                 f"--op train needs {_CHECKED} tokens to check its result, got {tokens}"
             )
-        arrays = self.source.normal(variants(tokens), tokens, self.shape.hidden).exact
+        arrays = self.source.draw(variants(tokens), tokens, self.shape.hidden)
         arrays[:, :, 0] = 1
         # Only the checked tokens have the last features, so they alone make the router's gradient
         # there.

@@ -1,0 +1,61 @@
+"""The tokens whose results are checked, and what the experts should make of them.
+
+Every batch holds the same few. A large model's reference then reads each expert's weights once,
+where new tokens would have it read gigabytes for every case.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import paddle
+
+from .. import ops, reference
+from .._dtypes import to_numpy
+from .cases import Shape
+from .data import Values, checked_rows, read_rows, relative_error, sliced
+
+_MANY_WEIGHTS = 10**8  # in the experts of one token
+
+
+def probe_count(shape: Shape) -> int:
+    return 4 if 3 * shape.hidden * shape.inner * shape.top_k < _MANY_WEIGHTS else 2
+
+
+def plant(batch: np.ndarray, probes: np.ndarray) -> None:
+    rows = checked_rows(len(batch), len(probes))
+    batch[rows] = probes[: len(rows)]
+
+
+class ProbeReference:
+    def __init__(self, probes: np.ndarray, w_in: Values, w_out: Values, format: str | None) -> None:
+        self._probes = probes
+        self._w_in, self._w_out, self._format = w_in, w_out, format
+        self._outputs: dict[int, np.ndarray] = {}
+
+    def error(self, y: paddle.Tensor, weights: paddle.Tensor, expert_ids: paddle.Tensor) -> float:
+        """Of the result for a batch in which the probes were planted."""
+        rows = checked_rows(y.shape[0], len(self._probes))
+        choices = zip(to_numpy(weights)[rows], to_numpy(expert_ids)[rows], strict=True)
+        expected = [
+            scales @ np.array([self._output(int(expert))[probe] for expert in experts])
+            for probe, (scales, experts) in enumerate(choices)
+        ]
+        return relative_error(read_rows(y, rows), np.array(expected))
+
+    def _output(self, expert: int) -> np.ndarray:
+        if expert not in self._outputs:
+            z = self._product(self._probes, self._w_in, expert, gated=True)
+            inner = reference.activate(z, "swiglu")
+            self._outputs[expert] = self._product(inner, self._w_out, expert, gated=False)
+        return self._outputs[expert]
+
+    def _product(self, rows: np.ndarray, stack: Values, expert: int, *, gated: bool) -> np.ndarray:
+        if self._format is None:
+            return rows.astype(np.float64) @ stack.exact[expert]
+        if self._format == "fp8":
+            rounded = reference.quantize_rows(rows.astype(self._probes.dtype))
+            rows = reference.dequantize_rows(*rounded)
+        # An expert is quantised alike when alone, and the whole stack may not fit in float32.
+        alone = ops.quantize_weight(sliced(stack.tensor, expert), self._format, gated=gated)
+        # In float32, because widening the weights would take longer than all the rest.
+        return rows.astype(np.float32) @ to_numpy(alone.dequantize())[0]
