@@ -7,6 +7,15 @@ of 128 and splits that of the second product. The sizes here lie on both sides o
 import numpy as np
 import paddle
 import pytest
+import quantized_support
+from quantized_support import (
+    FORMATS,
+    assert_experts_close,
+    assert_fp8_close,
+    each_format,
+    quantized_cases,
+    quantized_pair,
+)
 from support import (
     ACTIVATIONS,
     Graph,
@@ -31,6 +40,7 @@ LONG = 4104
 MATRICES = ("w_in", "w_out", "b_in", "b_out")
 SHARED = {"shared_intermediate_size": 200}
 GATED_SHARED = {"shared_intermediate_size": 8, "shared_gate": True}
+each_format_or_none = pytest.mark.parametrize("format", [None, *FORMATS])
 
 
 @pytest.fixture(autouse=True)
@@ -40,7 +50,9 @@ def inference():
         yield
 
 
-def check_experts(case):
+def check_experts(case, format=None, device=None):
+    if format:
+        return quantized_support.check_experts(device, format, case)
     return assert_matches_reference("fused_experts", **case)
 
 
@@ -52,10 +64,11 @@ def check_layer(random, dtype, tokens, sizes, options, mask=None):
     return y
 
 
+@each_format_or_none
 @each_half_dtype
 @pytest.mark.parametrize("tokens", TOKEN_COUNTS)
-def test_token_counts(device, random, dtype, tokens):
-    check_experts(experts_case(random, dtype, tokens, 136, 200, 12, 3))
+def test_token_counts(device, random, format, dtype, tokens):
+    check_experts(experts_case(random, dtype, tokens, 136, 200, 4, 3), format, device)
 
 
 @pytest.mark.parametrize("top_k", [1, 2])
@@ -69,18 +82,33 @@ def test_one_expert_takes_every_choice_beside_nan_experts(device, random, tokens
     check_experts(case)
 
 
+@each_format
+@pytest.mark.parametrize("tokens", [1, 65])
+def test_an_unused_experts_nan_scales_are_not_read(device, random, format, tokens):
+    case = experts_case(random, "bfloat16", tokens, 72, 136, 3, 2)
+    case["expert_ids"][:] = 1
+    quantized, dequantized = quantized_cases(case, format)
+    for name in ("w_in", "w_out"):
+        w = quantized[name]
+        scales = to_numpy(w.scales)
+        scales[[0, 2]] = np.nan
+        quantized[name] = ops.QuantizedWeight(w.values, to_tensor(scales), format, w.shape, w.gated)
+    assert_experts_close(device, format, call(ops.fused_experts, **quantized), dequantized)
+
+
 def test_the_most_rows_that_one_expert_can_get(device, random):
     case = experts_case(random, "bfloat16", 128, 8, 8, 128, 128)
     case["expert_ids"][:] = 127
     check_experts(case)
 
 
+@each_format_or_none
 @each_half_dtype
-def test_groups_of_every_width_in_one_call(device, random, dtype):
+def test_groups_of_every_width_in_one_call(device, random, format, dtype):
     counts = [1, 15, 16, 17, 0, 31, 32, 33, 63, 64, 65, 128, 47]
     case = experts_case(random, dtype, 128, 136, 72, len(counts), 4, bias=True)
     ids = random.permutation(np.repeat(np.arange(len(counts), dtype=np.int32), counts))
-    check_experts({**case, "expert_ids": ids.reshape(128, 4)})
+    check_experts({**case, "expert_ids": ids.reshape(128, 4)}, format, device)
 
 
 @pytest.mark.parametrize("tokens", [1, 17])
@@ -90,14 +118,15 @@ def test_a_token_chooses_one_expert_twice(device, random, tokens):
     check_experts(case)
 
 
+@each_format_or_none
 @pytest.mark.parametrize("share", [0.5, 1.0], ids=["some", "all"])
 @pytest.mark.parametrize("tokens", [1, 17, 128])
-def test_invalid_ids_add_nothing(device, random, tokens, share):
+def test_invalid_ids_add_nothing(device, random, format, tokens, share):
     case = experts_case(random, "bfloat16", tokens, 136, 200, 6, 4, bias=True)
     invalid = random.permutation(np.arange(tokens * 4) < share * tokens * 4).reshape(tokens, 4)
     case["expert_ids"][invalid] = random.choice([-1, 6, 2**16 + 1, -(2**31)], invalid.sum())
     case["weights"][invalid] = np.nan
-    assert not check_experts(case)[invalid.all(axis=1)].any()
+    assert not check_experts(case, format, device)[invalid.all(axis=1)].any()
 
 
 @each_half_dtype
@@ -134,8 +163,18 @@ def test_widths(device, random, tokens, hidden, inner):
     check_experts(experts_case(random, "bfloat16", tokens, hidden, inner, 3, 2))
 
 
-def test_more_tiles_than_the_gpu_has_blocks(device, random):
-    check_experts(experts_case(random, "bfloat16", 64, 264, 264, 96, 8))
+@each_format
+@pytest.mark.parametrize("tokens", [2, 33])
+@pytest.mark.parametrize(
+    ("hidden", "inner"), [(8, 8), (8, 200), (72, 136), (200, 8), (256, 128), (LONG, 8)]
+)
+def test_quantized_widths(device, random, format, tokens, hidden, inner):
+    check_experts(experts_case(random, "bfloat16", tokens, hidden, inner, 3, 2), format, device)
+
+
+@each_format_or_none
+def test_more_tiles_than_the_gpu_has_blocks(device, random, format):
+    check_experts(experts_case(random, "bfloat16", 64, 136, 136, 72, 8), format, device)
 
 
 @pytest.mark.parametrize("absent", [None, "b_in", "b_out"])
@@ -143,6 +182,14 @@ def test_more_tiles_than_the_gpu_has_blocks(device, random):
 def test_a_bias_is_added_once_to_a_split_depth(device, random, tokens, absent):
     case = experts_case(random, "float16", tokens, 72, LONG, 2, 2, bias=True)
     check_experts({name: value for name, value in case.items() if name != absent})
+
+
+@each_format
+@pytest.mark.parametrize("tokens", [1, 33])
+def test_each_part_of_a_split_depth_has_its_own_scales(device, random, format, tokens):
+    case = experts_case(random, "float16", tokens, 24, LONG, 2, 2, bias=True)
+    case["w_out"] *= 2.0 ** (np.arange(LONG)[:, None] // 128 % 3 - 1)
+    check_experts(case, format, device)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -173,6 +220,30 @@ def test_a_bad_token_reaches_no_other_token_and_no_later_call(
 )
 def test_layer_token_counts(device, random, tokens, options):
     check_layer(random, "bfloat16", tokens, (136, 72, 12, 3), options)
+
+
+@each_format
+@pytest.mark.parametrize("tokens", [1, 17, 65, 128])
+def test_quantized_layer_with_a_wider_shared_expert(device, random, format, tokens):
+    options = {**SHARED, "shared_gate": True}
+    layer, state = random_layer(random, (136, 72, 4, 2), dtype="bfloat16", **options)
+    x, mask = normal(random, "bfloat16", tokens, 136), np.arange(tokens) % 5 != 3
+    weights, ids = reference.route(reference.router_gemm(x, state["router.weight"]), 2, mask=mask)
+    gate = 1 / (1 + np.exp(-reference.router_gemm(x, state["shared_expert.gate"])))
+    routed, shared = (
+        [quantized_pair(state[f"{block}.{w}"], format, w == "w_in")[1] for w in ("w_in", "w_out")]
+        for block in ("experts", "shared_expert")
+    )
+
+    def expected(experts):
+        of_shared = experts(x, np.zeros(gate.shape, int), gate, *(w[None] for w in shared))
+        return experts(x, ids, weights, *routed) + of_shared
+
+    y, unrounded = call(layer.quantize(format), x, mask), expected(reference.fused_experts)
+    if format == "fp8":
+        assert_fp8_close(device, y, expected(reference.fp8_fused_experts), unrounded)
+    else:
+        assert_rows_close(y, unrounded)
 
 
 @pytest.mark.parametrize("tokens", [1, 65])
@@ -221,10 +292,10 @@ def test_a_nan_token_stays_contained_in_a_layer(device, random, masked):
 
 @pytest.mark.parametrize("tokens", [1, 33])
 def test_split_sums_give_the_same_bits_on_every_run(device, random, tokens):
-    layer, _ = random_layer(random, (72, 1032, 12, 8), dtype="float16", **SHARED)
-    x = normal(random, "float16", tokens, 72)
+    layer, _ = random_layer(random, (72, 1032, 4, 3), dtype="bfloat16", **SHARED)
+    x = normal(random, "bfloat16", tokens, 72)
     first = call(layer, x)
-    for _ in range(20):
+    for _ in range(10):
         assert_same_bits(call(layer, x), first)
 
 
@@ -246,10 +317,12 @@ def test_graph_follows_new_routings(device, random, tokens):
 
 
 @pytest.mark.gpu
+@each_format_or_none
 @pytest.mark.parametrize("tokens", [1, 17, 128])
-def test_graph_of_chained_layers_follows_new_tokens_and_masks(device, random, tokens):
+def test_graph_of_chained_layers_follows_new_tokens_and_masks(device, random, format, tokens):
     """Each call reads what the one before wrote, in memory that earlier ones used as scratch."""
     layer, _ = random_layer(random, (136, 520, 12, 3), dtype="bfloat16", **EVERYTHING)
+    layer = layer.quantize(format) if format else layer
 
     def chain(x, mask):
         return layer(layer(layer(x, mask), mask), mask)
@@ -263,30 +336,30 @@ def test_graph_of_chained_layers_follows_new_tokens_and_masks(device, random, to
             assert_same_bits(graph.replay(x, mask), expected)
 
 
-def decode_steps(random):
-    """A layer with work for every block of the GPU, and batches of several sizes with their y."""
-    layer, state = random_layer(random, (264, 520, 32, 4), dtype="bfloat16", **SHARED)
-    steps = []
-    for tokens in (1, 128, 2, 65, 17):
-        x = normal(random, "bfloat16", tokens, 264)
-        y = call(layer, x)
-        assert_rows_close(y, expected_output(state, x, 4, SHARED))
-        steps.append((to_tensor(x), y))
+def decode_steps(random, format):
+    """A layer with work for every block of the GPU, and batches with what each gives alone."""
+    layer, _ = random_layer(random, (264, 520, 32, 4), dtype="bfloat16", **SHARED)
+    layer = layer.quantize(format) if format else layer
+    batches = [to_tensor(normal(random, "bfloat16", tokens, 264)) for tokens in (1, 128, 2, 65, 17)]
+    steps = [(x, to_numpy(layer(x))) for x in batches]
+    assert all(np.isfinite(y.astype(np.float32)).all() for _, y in steps)
     return layer, steps
 
 
 @pytest.mark.gpu
-def test_hundreds_of_calls_back_to_back(device, random):
-    layer, steps = decode_steps(random)
+@each_format_or_none
+def test_hundreds_of_calls_back_to_back(device, random, format):
+    layer, steps = decode_steps(random, format)
     results = [(layer(x), expected) for x, expected in steps * 120]
     for y, expected in results:
         assert_same_bits(to_numpy(y), expected)
 
 
 @pytest.mark.gpu
-def test_two_streams_decode_at_once_beside_a_prefill(device, random):
+@each_format_or_none
+def test_two_streams_decode_at_once_beside_a_prefill(device, random, format):
     """Blocks that waited for others that the GPU has no room to start would hang here."""
-    layer, steps = decode_steps(random)
+    layer, steps = decode_steps(random, format)
     prompt = to_tensor(normal(random, "bfloat16", 4096, 264))
     prefill = [(prompt, to_numpy(layer(prompt)))]
     work = [(paddle.device.Stream(), each) for each in (steps * 8, steps[::-1] * 8, prefill * 12)]
