@@ -32,8 +32,6 @@ def call_op(
         return eager_op(name)(*inputs, int_options, float_options)
     op, options = _PREFIX + name, (list(int_options), list(float_options))
     if paddle.framework.in_pir_mode():
-        # SOT leaves the tensors inside a `QuantizedWeight` eager, and those would abort the op.
-        inputs = [_convert_into_variable(x) if isinstance(x, Tensor) else x for x in inputs]
         return list(paddle._C_ops._run_custom_op(op, *inputs, *options))
     return _append_to_program(op, inputs, options)
 

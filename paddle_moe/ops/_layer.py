@@ -10,10 +10,11 @@ from paddle import Tensor
 from ._call import untraced
 from ._inference import call_for_inference
 from ._options import activation_code, capacity_option, route_options
-from ._quantized_weight import QuantizedWeight, matrix_options
+from ._quantized_weight import QuantizedWeight
+from ._quantized_weight import layer_options as quantized_layer_options
 from ._trainable import call_differentiable
 
-_matrix_options = untraced(matrix_options)
+_formats = untraced(quantized_layer_options)
 
 
 @untraced
@@ -44,14 +45,15 @@ def unpack_quantized(
 ) -> tuple[list[Any], list[int]]:
     """From `layer`'s inputs with quantised matrices to `quantized_layer`'s, and their formats."""
     w_in, w_out, shared_in, shared_out = inputs[2], inputs[3], inputs[9], inputs[10]
-    formats = _matrix_options(w_in, w_out, activation)
-    unpacked = inputs + [w_in.scales, w_out.scales, None, None]
+    if isinstance(shared_in, QuantizedWeight):
+        formats = _formats((w_in, w_out, activation), (shared_in, shared_out, shared_activation))
+        shared_scales = [shared_in.scales, shared_out.scales]
+        shared_in, shared_out = shared_in.values, shared_out.values
+    else:
+        formats, shared_scales = _formats((w_in, w_out, activation)), [None, None]
+    unpacked = inputs + [w_in.scales, w_out.scales] + shared_scales
     unpacked[2], unpacked[3] = w_in.values, w_out.values
-    if not isinstance(shared_in, QuantizedWeight):
-        return unpacked, formats + [0, 0, 0]
-    formats += _matrix_options(shared_in, shared_out, shared_activation, shared=True)
-    unpacked[9], unpacked[10] = shared_in.values, shared_out.values
-    unpacked[14], unpacked[15] = shared_in.scales, shared_out.scales
+    unpacked[9], unpacked[10] = shared_in, shared_out
     return unpacked, formats
 
 
