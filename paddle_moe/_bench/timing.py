@@ -72,14 +72,15 @@ def time_torch_gpu(calls: Calls) -> float:
 def time_host(calls: Calls) -> float:
     """By the clock, of eager calls that do not wait for the GPU."""
     batch = [calls[i % len(calls)] for i in range(_QUEUED_CALLS)]
-    times = []
-    for _ in range(_WARM_UPS + _HOST_BATCHES):
+    times: list[float] = []
+    deadline = time.perf_counter() + _CPU_SECONDS
+    while len(times) < 3 or (len(times) < _HOST_BATCHES and time.perf_counter() < deadline):
         start = time.perf_counter()
         _call_all(batch)
         times.append(time.perf_counter() - start)
         if _gpu.is_default_device():
             paddle.device.synchronize()
-    return 1e6 * statistics.median(times[_WARM_UPS:]) / len(batch)
+    return 1e6 * statistics.median(times) / len(batch)
 
 
 def time_cpu(calls: Calls) -> float:
