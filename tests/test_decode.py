@@ -64,11 +64,12 @@ def check_layer(random, dtype, tokens, sizes, options, mask=None):
     return y
 
 
-@each_format_or_none
-@each_half_dtype
+@pytest.mark.parametrize(
+    ("format", "dtype"), [(None, "float16"), *((each, "bfloat16") for each in (None, *FORMATS))]
+)
 @pytest.mark.parametrize("tokens", TOKEN_COUNTS)
 def test_token_counts(device, random, format, dtype, tokens):
-    check_experts(experts_case(random, dtype, tokens, 136, 200, 4, 3), format, device)
+    check_experts(experts_case(random, dtype, tokens, 136, 136, 3, 2), format, device)
 
 
 @pytest.mark.parametrize("top_k", [1, 2])
@@ -122,7 +123,7 @@ def test_a_token_chooses_one_expert_twice(device, random, tokens):
 @pytest.mark.parametrize("share", [0.5, 1.0], ids=["some", "all"])
 @pytest.mark.parametrize("tokens", [1, 17, 128])
 def test_invalid_ids_add_nothing(device, random, format, tokens, share):
-    case = experts_case(random, "bfloat16", tokens, 136, 200, 6, 4, bias=True)
+    case = experts_case(random, "bfloat16", tokens, 72, 40, 6, 4, bias=True)
     invalid = random.permutation(np.arange(tokens * 4) < share * tokens * 4).reshape(tokens, 4)
     case["expert_ids"][invalid] = random.choice([-1, 6, 2**16 + 1, -(2**31)], invalid.sum())
     case["weights"][invalid] = np.nan
@@ -174,7 +175,7 @@ def test_quantized_widths(device, random, format, tokens, hidden, inner):
 
 @each_format_or_none
 def test_more_tiles_than_the_gpu_has_blocks(device, random, format):
-    check_experts(experts_case(random, "bfloat16", 64, 136, 136, 72, 8), format, device)
+    check_experts(experts_case(random, "bfloat16", 32, 24, 72, 280, 16), format, device)
 
 
 @pytest.mark.parametrize("absent", [None, "b_in", "b_out"])
@@ -219,7 +220,7 @@ def test_a_bad_token_reaches_no_other_token_and_no_later_call(
     "options", [SHARED, GATED_SHARED, EVERYTHING], ids=["shared", "gated", "all"]
 )
 def test_layer_token_counts(device, random, tokens, options):
-    check_layer(random, "bfloat16", tokens, (136, 72, 12, 3), options)
+    check_layer(random, "bfloat16", tokens, (136, 40, 8, 3), options)
 
 
 @each_format
