@@ -1,6 +1,7 @@
 """What `quantize` returns, and that it behaves as a layer."""
 
 import copy
+import weakref
 
 import numpy as np
 import paddle
@@ -89,6 +90,19 @@ def test_a_stock_layer_takes_the_shortcut(device, random, monkeypatch, format):
         expected = call(small, x)
     monkeypatch.delattr(MoELayer, "_forward_in_general")
     assert_same_bits(call(small, x), expected)
+
+
+def test_the_shortcut_keeps_no_weight_and_sees_new_ones(device, random):
+    layer, x = new_layer(random)[0], normal(random, "float32", 19, HIDDEN)
+    small, other = layer.quantize("int8"), layer.quantize("int4")
+    call(small, x)
+    replaced = weakref.ref(small.experts.w_in)
+    small.shared_expert, small.experts.w_in = other.shared_expert, other.experts.w_in
+    assert replaced() is None
+    with pytest.raises(ValueError, match="must have one format, got int4 and int8"):
+        call(small, x)
+    small.experts.w_out = other.experts.w_out
+    assert_same_bits(call(small, x), call(other, x))
 
 
 @pytest.mark.parametrize("sublayer", ["experts", "shared_expert"])

@@ -1,7 +1,7 @@
 """`MoELayer`'s shortcut for plain eager inference, where host time bounds decoding.
 
 It reads Paddle's registries directly, because `Layer.__getattr__` takes a microsecond a name, and
-keeps nothing that could go stale. It declines whatever is unusual or wrong, and the general route
+keeps no tensor between calls. It declines whatever is unusual or wrong, and the general route
 then serves or refuses that.
 """
 
@@ -10,6 +10,8 @@ then serves or refuses that.
 from __future__ import annotations
 
 import functools
+import weakref
+from typing import Any
 
 from paddle import Tensor, is_grad_enabled
 from paddle.jit.sot.psdb import in_sot
@@ -17,13 +19,19 @@ from paddle.nn import Layer
 
 from ..ops import QuantizedWeight
 from ..ops._call import eager_op
-from ..ops._layer import layer_options, unpack_quantized
+from ..ops._layer import format_options, layer_options, quantized_matrices, unpack_quantized
 from ._amp import amp_dtype
 from ._experts import Experts, SharedExpert
 from ._router import Router
 from ._stock import is_stock
 
 _options = functools.lru_cache(typed=True)(layer_options)
+
+
+@functools.lru_cache(maxsize=4096)
+def _formats(activation: Any, shared_activation: Any, *matrices: weakref.ref) -> list[int]:
+    """Weak references, so that the cache keeps no weight alive."""
+    return format_options(activation, shared_activation, *(each() for each in matrices))
 
 
 def infer(layer: Layer, x: Tensor, mask: Tensor | None) -> list[Tensor] | None:
@@ -65,13 +73,15 @@ def infer(layer: Layer, x: Tensor, mask: Tensor | None) -> list[Tensor] | None:
         ints, floats = _options(
             activation, shared_activation, experts.capacity_factor, *router._settings()
         )
+        op, required = "layer", inputs[:4]
+        if type(inputs[2]) is QuantizedWeight:
+            matrices = map(weakref.ref, quantized_matrices(inputs))
+            ints = _formats(activation, shared_activation, *matrices) + ints
+            inputs = unpack_quantized(inputs)
+            op, required = "quantized_layer", inputs[:4] + inputs[12:14]
     except (KeyError, TypeError):  # a member of another kind, or a setting that has no hash
         return None
 
-    op, required = "layer", inputs[:4]
-    if type(inputs[2]) is QuantizedWeight:
-        inputs, formats = unpack_quantized(inputs, activation, shared_activation)
-        op, required, ints = "quantized_layer", inputs[:4] + inputs[12:14], formats + ints
     for each in required:
         if each is None:
             return None

@@ -11,7 +11,7 @@ from paddle.nn import Layer
 from .._dtypes import DTypeLike, float_name
 from ..checkpoints import read_layer
 from ..ops import QuantizedWeight
-from ..ops._layer import unpack_quantized, whole_layer
+from ..ops._layer import format_options, quantized_matrices, unpack_quantized, whole_layer
 from ..ops._options import flag, positive_int
 from ._amp import auto_cast, keep_float32
 from ._experts import Experts, SharedExpert
@@ -203,7 +203,10 @@ class MoELayer(Layer):
         shared_activation = None if shared is None else shared.activation
         formats: list[int] = []
         if _is_quantized(experts):
-            inputs, formats = unpack_quantized(inputs, experts.activation, shared_activation)
+            formats = format_options(
+                experts.activation, shared_activation, *quantized_matrices(inputs)
+            )
+            inputs = unpack_quantized(inputs)
         # All but the router's tensors and the scales. Quantised values, being bytes, stay so.
         inputs[0], inputs[2], inputs[3] = auto_cast(inputs[0], inputs[2], inputs[3])
         inputs[7:12] = auto_cast(*inputs[7:12])

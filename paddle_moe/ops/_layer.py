@@ -14,8 +14,6 @@ from ._quantized_weight import QuantizedWeight
 from ._quantized_weight import layer_options as quantized_layer_options
 from ._trainable import call_differentiable
 
-_formats = untraced(quantized_layer_options)
-
 
 @untraced
 def whole_layer(
@@ -29,7 +27,8 @@ def whole_layer(
     """Returns y, logits, weights and expert ids.
 
     `inputs` are those of custom_ops/ops/layer.cc, and `settings` the arguments of `layer_options`.
-    For quantised experts, `inputs` and `formats` are what `unpack_quantized` returns.
+    For quantised experts, `inputs` come from `unpack_quantized` and `formats` from
+    `format_options`.
     """
     ints, floats = layer_options(*settings)
     if formats:
@@ -40,21 +39,27 @@ def whole_layer(
     )[:4]
 
 
-def unpack_quantized(
-    inputs: list[Any], activation: str | None, shared_activation: str | None
-) -> tuple[list[Any], list[int]]:
-    """From `layer`'s inputs with quantised matrices to `quantized_layer`'s, and their formats."""
+def quantized_matrices(inputs: list[Any]) -> list[Any]:
+    """Of `layer`'s inputs, the experts' matrices, then the shared expert's if it is quantised."""
+    return inputs[2:4] + inputs[9:11] if isinstance(inputs[9], QuantizedWeight) else inputs[2:4]
+
+
+@untraced
+def format_options(activation: Any, shared_activation: Any, *matrices: Any) -> list[int]:
+    """Checks `quantized_matrices`, and returns the first options of `quantized_layer`."""
+    shared = (matrices[2], matrices[3], shared_activation) if len(matrices) > 2 else None
+    return quantized_layer_options((matrices[0], matrices[1], activation), shared)
+
+
+def unpack_quantized(inputs: list[Any]) -> list[Any]:
+    """From `layer`'s inputs with quantised matrices to those of `quantized_layer`."""
     w_in, w_out, shared_in, shared_out = inputs[2], inputs[3], inputs[9], inputs[10]
-    if isinstance(shared_in, QuantizedWeight):
-        formats = _formats((w_in, w_out, activation), (shared_in, shared_out, shared_activation))
-        shared_scales = [shared_in.scales, shared_out.scales]
-        shared_in, shared_out = shared_in.values, shared_out.values
-    else:
-        formats, shared_scales = _formats((w_in, w_out, activation)), [None, None]
-    unpacked = inputs + [w_in.scales, w_out.scales] + shared_scales
+    unpacked = inputs + [w_in.scales, w_out.scales, None, None]
     unpacked[2], unpacked[3] = w_in.values, w_out.values
-    unpacked[9], unpacked[10] = shared_in, shared_out
-    return unpacked, formats
+    if isinstance(shared_in, QuantizedWeight):
+        unpacked[9], unpacked[10] = shared_in.values, shared_out.values
+        unpacked[14], unpacked[15] = shared_in.scales, shared_out.scales
+    return unpacked
 
 
 def layer_options(
