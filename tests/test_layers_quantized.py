@@ -205,9 +205,11 @@ def test_to_static_sees_a_later_load(random, composed, full_graph):
 
 @each_tracer
 def test_the_one_op_breaks_no_graph(random, to_static):
-    small, x = new_layer(random)[0].quantize("fp8"), normal(random, "float32", 7, HIDDEN)
-    expected = call(small, x)
-    assert_same_bits(call(to_static(small), x), expected)
+    layer, x = new_layer(random)[0], normal(random, "float32", 7, HIDDEN)
+    for format in ("fp8", "int8", "int4"):  # SOT treats an option that varies differently
+        small = layer.quantize(format)
+        expected = call(small, x)
+        assert_same_bits(call(to_static(small), x), expected)
 
 
 @each_format

@@ -30,6 +30,10 @@ def call_op(
     check_tensors(name, inputs)
     if paddle.in_dynamic_mode():
         return eager_op(name)(*inputs, int_options, float_options)
+    # SOT makes an int symbolic once it varies between layers. That would abort the op, whereas
+    # after a TypeError SOT tries again with constants.
+    if not all(isinstance(each, int) for each in int_options):
+        raise TypeError(f"the options of {name} must be ints, not values of the traced graph")
     op, options = _PREFIX + name, (list(int_options), list(float_options))
     if paddle.framework.in_pir_mode():
         return list(paddle._C_ops._run_custom_op(op, *inputs, *options))
