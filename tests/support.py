@@ -1,6 +1,7 @@
 """Inputs and comparisons in NumPy alone, because Paddle may have no kernels for the GPU."""
 
 import contextlib
+import ctypes
 import os
 import subprocess
 import sys
@@ -12,6 +13,8 @@ import pytest
 
 from paddle_moe import MoELayer, ops, reference
 from paddle_moe._dtypes import FLOATS, to_numpy, to_tensor
+from paddle_moe._stamp import SOURCES
+from paddle_moe._toolchain import find_cxx
 
 ROOT = Path(__file__).parent.parent
 GATED = ["swiglu", "geglu", "clamped_swiglu"]
@@ -185,6 +188,14 @@ def busy_side_stream(warm_up):
         yield
         assert not side.query(), "the copies were meant to be still running"
     side.synchronize()
+
+
+def compiled(source, folder):
+    """Loads C++ that includes the kernels' headers, built to trap on integer overflow."""
+    library = folder / "shim.so"
+    flags = ["-std=c++17", "-shared", "-fPIC", "-ftrapv", f"-I{SOURCES}", "-o", library]
+    subprocess.run([*find_cxx().command, *flags, "-xc++", "-"], input=source, text=True, check=True)
+    return ctypes.CDLL(str(library))
 
 
 def run_python(*arguments, **environment):

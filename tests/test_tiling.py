@@ -1,13 +1,8 @@
 """The GPU scheduler's index arithmetic, compiled for the CPU."""
 
-import ctypes
-import subprocess
-
 import numpy as np
 import pytest
-
-from paddle_moe._stamp import SOURCES
-from paddle_moe._toolchain import find_cxx
+from support import compiled
 
 SHIM = """
 #include "kernels/gemm/tiling.h"
@@ -21,20 +16,7 @@ extern "C" int list_tiles(const Tiling* tiling, int start, int count, Tile* out)
 
 @pytest.fixture(scope="module")
 def tiles(tmp_path_factory):
-    library = tmp_path_factory.mktemp("tiling") / "shim.so"
-    flags = [
-        "-std=c++17",
-        "-shared",
-        "-fPIC",
-        "-ftrapv",
-        f"-I{SOURCES}",
-        "-o",
-        library,
-        "-xc++",
-        "-",
-    ]
-    subprocess.run([*find_cxx().command, *flags], input=SHIM, text=True, check=True)
-    list_tiles = ctypes.CDLL(str(library)).list_tiles
+    list_tiles = compiled(SHIM, tmp_path_factory.mktemp("tiling")).list_tiles
 
     def first_rows_features(max_rows, step, feature_tiles, start, count):
         out = np.empty(((count // max_rows + 1) * feature_tiles, 4), np.int32)

@@ -20,7 +20,7 @@ from ._options import (
 
 # As in kernels/quant/format.h.
 _SCALE_BLOCK = 128
-_BOX = 64
+_TILE_COLUMNS = 256
 _FP8_ALIGNMENT = 16
 _MAX_WIDTH = 2**28
 
@@ -109,10 +109,10 @@ class QuantizedWeight:
                 (*stack, halves, features, _ceil_div(depth, _FP8_ALIGNMENT) * _FP8_ALIGNMENT),
                 (*stack, halves, _ceil_div(features, _SCALE_BLOCK), blocks),
             )
-        strips, codes = (*stack, halves, _ceil_div(features, _BOX)), _BOX * blocks * _SCALE_BLOCK
+        tiles, codes = _ceil_div(outputs, _TILE_COLUMNS), _TILE_COLUMNS * _SCALE_BLOCK
         if format == "int8":
-            return Shapes((*strips, codes), (*strips, _BOX))
-        return Shapes((*strips, codes // 2), (*strips, _BOX * blocks))
+            return Shapes((*stack, tiles, blocks, codes), (*stack, tiles, 1, _TILE_COLUMNS))
+        return Shapes((*stack, tiles, blocks, codes // 2), (*stack, tiles, blocks, _TILE_COLUMNS))
 
 
 def quantize_weight(w: Tensor, format: str, *, gated: bool = False) -> QuantizedWeight:

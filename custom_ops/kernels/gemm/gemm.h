@@ -49,6 +49,13 @@ struct GemmParams {
   const float* x_scales = nullptr;  // [any,⌈depth/128⌉], in FP8
   Fp8Rows quantized_out;            // if given, the result goes here, and `out` is only scratch
 
+  // For FP8: replaces x by its quantised rows.
+  void take_fp8(Fp8Rows rows) {
+    x = {rows.values, DType::kFloat8E4m3};
+    x_scales = rows.scales;
+    depth = fp8_width(depth);
+  }
+
   MOE_HOST_DEVICE KernelOrder kernel_order() const { return {format, depth, features, halves()}; }
   MOE_HOST_DEVICE int halves() const { return is_gated(activation) ? 2 : 1; }
   MOE_HOST_DEVICE int64_t columns() const { return int64_t{features} * halves(); }  // N

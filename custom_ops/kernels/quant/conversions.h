@@ -118,7 +118,7 @@ struct ToKernelOrder {
 
   MOE_HOST_DEVICE int padded_features() const {
     if (form.format == Format::kFp8) return form.features;
-    return form.kernel_order().boxes() * KernelOrder::kBox;
+    return form.kernel_order().tiles() * KernelOrder::kTileColumns / form.halves;
   }
 
   int64_t items() const { return form.strands(padded_features()); }

@@ -15,14 +15,17 @@ MOE_HOST_DEVICE constexpr int fp8_width(int width) { return ceil_div(width, 16) 
 
 // One expert's matrix in kernel order. Gate and up are `halves` of `features` outputs each.
 //
-// FP8    values [half,feature,depth]              scales [half,feature/128,depth/128]
-// int8   values [half,feature/64,depth/64] boxes  scales [half,feature/64,1,64]
-// int4   the same                                 scales [half,feature/64,depth/128,64]
+// FP8    values [half,feature,depth]       scales [half,feature/128,depth/128]
+// int8   values [tile,depth/64,4] boxes    scales [tile,1,4,64]
+// int4   the same                          scales [tile,depth/128,4,64]
 //
 // A box holds 64 features by 64 inputs, in two's complement, as the 128 threads of a warpgroup want
-// them for wgmma. Zeros pad the features to 64 and the depth to 128.
+// them for wgmma. A tile's four boxes have adjacent features; if gated, gate and up alternate.
+// Zeros pad the features to whole tiles and the depth to 128.
 struct KernelOrder {
   static constexpr int kBox = 64;
+  static constexpr int kTileBoxes = 4;
+  static constexpr int kTileColumns = kTileBoxes * kBox;
 
   Format format;
   int depth;  // in FP8 it includes the padding, if there is any
@@ -31,20 +34,30 @@ struct KernelOrder {
 
   MOE_HOST_DEVICE int bits() const { return format == Format::kInt4 ? 4 : 8; }
   MOE_HOST_DEVICE int blocks() const { return ceil_div(depth, kScaleBlock); }
-  MOE_HOST_DEVICE int boxes() const { return ceil_div(features, kBox); }
+  MOE_HOST_DEVICE int tiles() const { return ceil_div(features * halves, kTileColumns); }
   MOE_HOST_DEVICE int box_bytes() const { return kBox * kBox * bits() / 8; }
   MOE_HOST_DEVICE int feature_scales() const { return format == Format::kInt8 ? 1 : blocks(); }
+  MOE_HOST_DEVICE int64_t tile_bytes() const {
+    return int64_t{blocks()} * (kScaleBlock * kTileColumns / 8 * bits());
+  }
+  MOE_HOST_DEVICE int64_t tile_scales() const { return int64_t{feature_scales()} * kTileColumns; }
 
   MOE_HOST_DEVICE int64_t bytes() const {
-    return format == Format::kFp8 ? int64_t{halves} * features * depth : box_offset(halves, 0, 0);
+    return format == Format::kFp8 ? int64_t{halves} * features * depth : tiles() * tile_bytes();
   }
 
-  MOE_HOST_DEVICE int64_t scales() const { return scale_index(halves, 0, 0); }
+  MOE_HOST_DEVICE int64_t scales() const {
+    return format == Format::kFp8 ? scale_index(halves, 0, 0) : tiles() * tile_scales();
+  }
+
+  // Counted over all tiles.
+  MOE_HOST_DEVICE int box(int half, int feature) const { return feature / kBox * halves + half; }
 
   // In bytes, of the box that holds a weight.
   MOE_HOST_DEVICE int64_t box_offset(int half, int feature, int k) const {
-    const int64_t strip = int64_t{half} * boxes() + feature / kBox;
-    return (strip * blocks() * (kScaleBlock / kBox) + k / kBox) * box_bytes();
+    const int index = box(half, feature);
+    return index / kTileBoxes * tile_bytes() +
+           int64_t{k / kBox * kTileBoxes + index % kTileBoxes} * box_bytes();
   }
 
   // Where a weight's lowest bit lies.
@@ -63,8 +76,9 @@ struct KernelOrder {
       return (int64_t{half} * ceil_div(features, kScaleBlock) + feature / kScaleBlock) * blocks() +
              block;
     }
-    const int64_t strip = int64_t{half} * boxes() + feature / kBox;
-    return (strip * feature_scales() + block) * kBox + feature % kBox;
+    const int index = box(half, feature);
+    return index / kTileBoxes * tile_scales() + block * kTileColumns + index % kTileBoxes * kBox +
+           feature % kBox;
   }
 };
 

@@ -31,6 +31,8 @@ struct RouteParams {
   int tokens;
   int experts;
   RouteOptions options;
+
+  MOE_HOST_DEVICE int keys() const { return experts + options.num_groups; }  // of a token
 };
 
 Status run(const RouteParams& params, const Cpu& cpu);

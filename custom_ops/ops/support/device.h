@@ -77,6 +77,7 @@ class Device {
   Device(const Device&) = delete;
 
   const phi::Place& place() const { return place_; }
+  const Gpu& gpu() const { return gpu_; }
   bool is_gpu() const { return place_.GetType() == phi::AllocationType::GPU; }
 
   void check_here(const char* name, const Tensor& tensor) const {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ops/support/combine.h"
-#include "ops/support/feed_forward.h"
+#include "ops/support/decode.h"
 
 namespace paddle_moe {
 
@@ -51,6 +51,9 @@ inline Tensor check_and_run_experts(const Tensor& x, const Choices& choices,
   const int most_choices = lesser(experts.check_stacked(device, x), kMaxChoices);
   check_pair_integers(device, "expert_ids", choices.expert_ids, tokens, most_choices);
   check_pair_weights(device, "weights", choices.weights, choices.expert_ids.shape());
+  if (!kept && capacity_factor <= 0) {
+    if (Tensor y = try_decode(device, x, decode_params(x, choices, experts)); y.defined()) return y;
+  }
   return run_experts(device, x, choices, experts, {capacity_factor}, {}, kept);
 }
 

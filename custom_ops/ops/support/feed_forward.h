@@ -104,13 +104,6 @@ struct FeedForward {
     return p;
   }
 
-  // Replaces a product's x by its quantised rows.
-  static void take_fp8(GemmParams* p, Fp8Rows x) {
-    p->x = {x.values, DType::kFloat8E4m3};
-    p->x_scales = x.scales;
-    p->depth = fp8_width(p->depth);
-  }
-
   // Returns [rows,H]. If given, `kept` gets the pre-activation.
   Tensor run(const Device& device, const Tensor& x, const Rows& rows, Tensor* kept) const {
     const int count = rows.segments.rows;
@@ -134,9 +127,9 @@ struct FeedForward {
   void run_fp8(const Device& device, int tokens, GemmParams first, GemmParams second) const {
     const Fp8Buffer x(device, tokens, hidden()), activated(device, first.segments.rows, inner());
     device.launch(QuantizeRowsParams{first.x, x.rows, tokens, hidden()});
-    take_fp8(&first, x.rows);
+    first.take_fp8(x.rows);
     first.quantized_out = activated.rows;
-    take_fp8(&second, activated.rows);
+    second.take_fp8(activated.rows);
     device.launch(first);
     device.launch(second);
   }

@@ -58,16 +58,35 @@ struct Layer {
     selection.check(device, tokens, router_weight.dims()[0]);
     experts().check(device, x, router_weight.dims()[0]);
 
-    Addend addend;
     if (shared_w_in || shared_w_out || shared_gate) {
       if (!shared_w_in || !shared_w_out) refuse("a shared expert needs both w_in and w_out");
       shared().check(device, x);
-      addend = shared().run(device, x, shared_kept);
     }
+
     const Tensor logits = scoring().run(device, x, DataType::FLOAT32);
-    const Choices choices = selection.run(device, logits);
-    const Tensor y = run_experts(device, x, choices, experts(), limits(), addend, kept);
+    Choices choices = selection.allocate(device, logits);
+    const RouteParams route = selection.params(logits, choices);
+    Tensor y = kept || shared_kept ? Tensor() : decode(device, x, choices, route);
+    if (!y.defined()) {
+      if (tokens > 0) device.launch(route);
+      const Addend addend = shared_w_in ? shared().run(device, x, shared_kept) : Addend{};
+      y = run_experts(device, x, choices, experts(), limits(), addend, kept);
+    }
     return {y, logits, choices.weights, choices.expert_ids};
+  }
+
+  // See try_decode().
+  Tensor decode(const Device& device, const Tensor& x, const Choices& choices,
+                const RouteParams& route) const {
+    if (limits().capacity_factor > 0) return {};
+    DecodeParams params = decode_params(x, choices, experts());
+    params.route = route;
+    if (shared_w_in) {
+      if (shared_quantization.format != quantization.format) return {};
+      params.shared = for_decode(shared().matrices(), 1);
+      params.shared_gate = floats(shared_gate);
+    }
+    return try_decode(device, x, params);
   }
 };
 

@@ -27,17 +27,19 @@ struct QuantizedShapes {
   Sizes stored_values() const { return stacked(stack, {form.outputs(), form.row_bytes()}); }
   Sizes stored_scales() const { return stacked(stack, {form.scale_rows(), form.scale_columns()}); }
 
-  // In kernel order. The last two axes are rows and bytes in FP8, and otherwise strips of boxes.
+  // In kernel order.
   Sizes values() const {
     const KernelOrder order = form.kernel_order();
-    const int rows = form.format == Format::kFp8 ? form.features : order.boxes();
-    return stacked(stack, {form.halves, rows, order.bytes() / form.halves / rows});
+    if (form.format == Format::kFp8)
+      return stacked(stack, {form.halves, form.features, order.depth});
+    return stacked(stack, {order.tiles(), order.blocks(), order.tile_bytes() / order.blocks()});
   }
 
   Sizes scales() const {
     const KernelOrder order = form.kernel_order();
-    const int rows = form.format == Format::kFp8 ? form.scale_rows() / form.halves : order.boxes();
-    return stacked(stack, {form.halves, rows, order.scales() / form.halves / rows});
+    if (form.format == Format::kFp8)
+      return stacked(stack, {form.halves, form.scale_rows() / form.halves, order.blocks()});
+    return stacked(stack, {order.tiles(), order.feature_scales(), KernelOrder::kTileColumns});
   }
 
   void check_kernel_order(const Device& device, const char* values_name, const Tensor& given_values,

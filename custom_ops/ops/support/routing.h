@@ -102,14 +102,26 @@ struct Selection {
     return run(device, logits);
   }
 
-  Choices run(const Device& device, const Tensor& logits) const {
+  Choices allocate(const Device& device, const Tensor& logits) const {
     const Shape shape = with_last(logits.shape(), options.top_k);
-    Choices choices{device.empty(shape, DataType::FLOAT32), device.empty(shape, DataType::INT32)};
-    if (logits.numel() == 0) return choices;
+    return {device.empty(shape, DataType::FLOAT32), device.empty(shape, DataType::INT32)};
+  }
+
+  RouteParams params(const Tensor& logits, const Choices& choices) const {
     const auto [tokens, experts] = check_matrix("logits", logits);
-    device.launch(RouteParams{floats(logits), floats(selection_bias), mask_data(mask),
-                              choices.weights.data<float>(), choices.expert_ids.data<int32_t>(),
-                              tokens, experts, options});
+    return {floats(logits),
+            floats(selection_bias),
+            mask_data(mask),
+            float32s(choices.weights),
+            int32s(choices.expert_ids),
+            tokens,
+            experts,
+            options};
+  }
+
+  Choices run(const Device& device, const Tensor& logits) const {
+    const Choices choices = allocate(device, logits);
+    if (logits.numel() > 0) device.launch(params(logits, choices));
     return choices;
   }
 };

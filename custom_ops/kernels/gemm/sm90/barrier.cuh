@@ -7,14 +7,28 @@ namespace paddle_moe::sm90 {
 
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
-__device__ __forceinline__ void wait(const Barrier& barrier, uint32_t parity) {
-#ifdef PADDLE_MOE_BOUNDED_WAITS  // for kernel work: a wrong barrier traps instead of hanging
-  for (int tries = 0; !barrier.try_wait(parity); ++tries) {
-    if (tries > 1 << 20) __trap();
+// For kernel work, PADDLE_MOE_BOUNDED_WAITS makes a wrong wait trap instead of hanging.
+struct Patience {
+  int tries = 0;
+
+  __device__ __forceinline__ void spend() {
+#ifdef PADDLE_MOE_BOUNDED_WAITS
+    if (++tries > 1 << 21) __trap();
+#endif
   }
+};
+
+__device__ __forceinline__ void wait(const Barrier& barrier, uint32_t parity) {
+#ifdef PADDLE_MOE_BOUNDED_WAITS
+  for (Patience patience; !barrier.try_wait(parity);) patience.spend();
 #else
   barrier.wait(parity);
 #endif
+}
+
+// Does not wait, and so can be asked well before its answer is needed.
+__device__ __forceinline__ bool has_passed(const Barrier& barrier, uint32_t parity) {
+  return barrier.test_wait(parity);
 }
 
 template <int kSize>
@@ -24,5 +38,20 @@ struct Cursor {
   __device__ int index() const { return count % kSize; }
   __device__ uint32_t parity() const { return count / kSize % 2; }
 };
+
+// A Cursor whose size is known only at run time.
+struct Ring {
+  int slots, index = 0;
+  uint32_t parity = 0;
+
+  __device__ int previous() const { return (index == 0 ? slots : index) - 1; }
+  __device__ void advance() {
+    if (++index == slots) index = 0, parity ^= 1;
+  }
+};
+
+// Named barriers. 0 and 1 hand over the staging slots.
+constexpr uint32_t kAllMathBarrier = 2;
+constexpr uint32_t kPublisherBarrier = 3;
 
 }  // namespace paddle_moe::sm90

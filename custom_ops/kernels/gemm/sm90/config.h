@@ -12,6 +12,7 @@ namespace paddle_moe::sm90 {
 constexpr int kLine = 64;
 constexpr int kLineBytes = 128;
 
+constexpr int kGroupThreads = 128;
 constexpr int kMathGroups = 2;  // warpgroups
 constexpr int kProducts = 2;    // of 64 weight columns, in each
 constexpr int kWeightBoxes = kMathGroups * kProducts;
@@ -21,6 +22,32 @@ constexpr int kMaxRows = 192;  // more would spill the sums
 constexpr int kRowStep = 16;
 constexpr int kRowBox = 32;  // the rows of one TMA copy
 static_assert(kMaxRows % kRowBox == 0 && kRowBox % kRowStep == 0);
+
+// FP8 needs registers for a step's own sums, and integers for their widened weights.
+constexpr int most_rows(Format format) {
+  return format == Format::kUnquantized ? kMaxRows : (format == Format::kFp8 ? 128 : 160);
+}
+
+// An FP8 tile of more rows has them on the M side: see fp8.cuh.
+constexpr int kMostFp8RowsOnN = 64;
+
+template <Format kFormat>
+MOE_HOST_DEVICE bool has_rows_on_m(const Tile& tile) {
+  return kFormat == Format::kFp8 && tile.rows > kMostFp8RowsOnN;
+}
+
+// The depth that a line of x holds.
+constexpr int line_depth(Format format) { return format == Format::kFp8 ? 2 * kLine : kLine; }
+
+// Integer weights come as plain runs of bytes.
+constexpr bool uses_weight_map(Format format) {
+  return format == Format::kUnquantized || format == Format::kFp8;
+}
+
+// The weights of 64 features by that depth.
+constexpr int box_bytes(Format format) {
+  return kWeightBoxBytes / (format == Format::kInt4 ? 4 : (format == Format::kInt8 ? 2 : 1));
+}
 
 constexpr int kEdge = 1 << 30;  // see row_map()
 
@@ -65,7 +92,7 @@ struct WeightGradKernelParams {
   int expert_tiles;
 };
 
-template <class T, bool kTransB>
+template <class T, bool kTransB, Format kFormat = Format::kUnquantized>
 Status launch_gemm(const KernelParams& params, int blocks, const Gpu& gpu);
 
 template <class T, bool kBackward>

@@ -1,9 +1,10 @@
-// Bias and activation in registers, then a transposing write into the staging slot.
+// Bias and activation in registers, then a transposing write into shared memory.
 #pragma once
 
 #include <cute/arch/copy_sm90.hpp>
 
-#include "kernels/gemm/sm90/mainloop.cuh"
+#include "kernels/gemm/sm90/wgmma.cuh"
+#include "kernels/quant/rows.cuh"
 
 namespace paddle_moe::sm90 {
 
@@ -24,33 +25,21 @@ struct FastMath {
   __device__ __forceinline__ static float exp(float x) { return __expf(x); }
 };
 
-template <class T>
-__device__ __forceinline__ uint32_t pack(float low, float high) {
-  if constexpr (std::is_same_v<T, half>) {
-    const half2 pair = __floats2half2_rn(low, high);
-    return reinterpret_cast<const uint32_t&>(pair);
-  } else {
-    const nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
-    return reinterpret_cast<const uint32_t&>(pair);
-  }
-}
-
-template <class T>
-__device__ __forceinline__ void add_bias(const GemmParams& p, const Tile& tile, int group,
-                                         Sums& sums) {
-  const T* bias = static_cast<const T*>(p.bias.data) + tile.expert * p.columns();
-  const int in_box = threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
+// `first_box` is the math group's: see weight_box().
+template <class T, int kSums>
+__device__ __forceinline__ void add_bias(const GemmParams& p, int expert, int first_box,
+                                         float (&sums)[kProducts][kSums]) {
+  const T* bias = static_cast<const T*>(p.bias.data) + expert * p.columns();
 #pragma unroll
   for (int product = 0; product < kProducts; ++product) {
-    const WeightBox box =
-        weight_box(is_gated(p.activation), tile.feature_tile, group * kProducts + product);
+    const WeightBox box = weight_box(is_gated(p.activation), 0, first_box + product);
     float values[2];
     for (int i = 0; i < 2; ++i) {
-      const int feature = box.first_feature + in_box + 8 * i;
+      const int feature = box.first_feature + thread_feature() + 8 * i;
       values[i] = feature < p.features ? float(bias[box.half * p.features + feature]) : 0.f;
     }
 #pragma unroll
-    for (int i = 0; i < kMaxRows / 2; ++i) sums[product][i] += values[i / 2 % 2];
+    for (int i = 0; i < kSums; ++i) sums[product][i] += values[i / 2 % 2];
   }
 }
 
@@ -70,34 +59,33 @@ __device__ __forceinline__ void write_rows(uint8_t (*lines)[kLineBytes], Value&&
                                 lane_chunk(lines));
 }
 
-// Rows past `rows` hold stale sums, which the store clips.
-template <class T, Activation kActivation>
-__device__ __forceinline__ void stage(const Sums& sums, int rows, Slot& slot) {
+// Writes a product's activations to the lines from out[product · stride]. Rows past `rows` hold
+// stale sums, which the store clips.
+template <class T, int kSums>
+__device__ __forceinline__ void stage(Activation activation, const float (&sums)[kProducts][kSums],
+                                      int rows, uint8_t (*out)[kLineBytes], int stride) {
+  with_activation(activation, [&](auto constant) {
+    constexpr Activation kActivation = decltype(constant)::value;
 #pragma unroll
-  for (int row = 0; row < kMaxRows; row += 16) {
-    if (row % 32 == 0 && row >= rows) break;
+    for (int row = 0; row < 2 * kSums; row += 16) {
+      if ((row % 32 == 0 || 2 * kSums <= 64) && row >= rows) break;
 #pragma unroll
-    for (int product = 0; product < (is_gated(kActivation) ? 1 : kProducts); ++product) {
-      write_rows<T>(slot.out[product] + row, [&](int i) {
-        return activate<kActivation, FastMath>(sums[product][row / 2 + i], sums[1][row / 2 + i]);
-      });
+      for (int product = 0; product < (is_gated(kActivation) ? 1 : kProducts); ++product) {
+        write_rows<T>(out + product * stride + row, [&](int i) {
+          return activate<kActivation, FastMath>(sums[product][row / 2 + i], sums[1][row / 2 + i]);
+        });
+      }
     }
-  }
-}
-
-__device__ __forceinline__ void hand_to_storer(Shared& shared, int slot) {
-  cutlass::arch::fence_view_async_shared();
-  shared.staged[slot].arrive();
-}
-
-template <class T>
-__device__ __forceinline__ void finish(const GemmParams& p, Shared& shared, const Tile& tile,
-                                       int group, int slot, Sums& sums) {
-  if (p.bias.data) add_bias<T>(p, tile, group, sums);
-  with_activation(p.activation, [&](auto activation) {
-    stage<T, decltype(activation)::value>(sums, tile.rows, shared.slots[slot]);
   });
-  hand_to_storer(shared, slot);
+}
+
+// Sixteen adjacent features of a staged row. `quarter` counts them along the line.
+template <class T>
+__device__ __forceinline__ LaneValues<T> read_staged(const uint8_t (*lines)[kLineBytes],
+                                                     unsigned row, unsigned quarter) {
+  const auto* chunks = reinterpret_cast<const uint4*>(lines[row]);
+  const uint4 both[] = {chunks[2 * quarter ^ row % 8], chunks[(2 * quarter + 1) ^ row % 8]};
+  return reinterpret_cast<const LaneValues<T>&>(both);
 }
 
 }  // namespace paddle_moe::sm90

@@ -3,7 +3,7 @@
 // Weights lie on wgmma's M side and rows on its N side, whose width each tile picks, so an expert
 // is padded to kRowStep rows rather than 128. A tile is 256 weight columns by up to kMaxRows rows.
 //
-//   warps 0-7    two math groups   mainloop.cuh, epilogue.cuh
+//   warps 0-7    two math groups   mainloop.cuh, step_math.cuh, epilogue.cuh
 //   warp 8       the loader        transfers.cuh: claims tiles; weights and sorted rows by TMA
 //   warp 9       the storer        transfers.cuh
 //   warps 12-15  the gatherers     transfers.cuh: rows by token, with cp.async
@@ -11,41 +11,61 @@
 // One assert or printf in here makes ptxas serialise every wgmma.
 #pragma once
 
-#include "kernels/gemm/sm90/epilogue.cuh"
+#include "kernels/gemm/sm90/fp8.cuh"
 #include "kernels/gemm/sm90/transfers.cuh"
 
 namespace paddle_moe::sm90 {
 
-template <class T, bool kTransB>
+template <class T, bool kTransB, Format kFormat>
+__device__ __forceinline__ void run_tile(const KernelParams& p, Shared& shared, const Tile& tile,
+                                         int group, SlotCursor& cursor) {
+  constexpr bool kFp8 = kFormat == Format::kFp8;
+  float sums[kProducts][(kFp8 ? kMostFp8RowsOnN : most_rows(kFormat)) / 2];
+  multiply<T, kTransB, true, kFormat>(p, shared, group, cursor, tile.rows, sums);
+  const int first_box = tile.feature_tile * kWeightBoxes + group * kProducts;
+  if (p.gemm.bias.data) add_bias<T>(p.gemm, tile.expert, first_box, sums);
+  stage<T>(p.gemm.activation, sums, tile.rows, shared.slots[staging_slot(cursor, group)].out[0],
+           kMaxRows);
+  if (kFp8 && p.gemm.quantized_out.values) store_quantized<T>(p.gemm, shared, tile, cursor);
+}
+
+template <class T, bool kTransB, Format kFormat>
 __global__ __launch_bounds__(kThreads, 1) void gemm_kernel(const __grid_constant__ KernelParams p) {
   extern __shared__ __align__(1024) uint8_t memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
+  const bool gathers = p.gathered || kFormat == Format::kFp8;
 
   if (threadIdx.x == 0) {
-    cute::prefetch_tma_descriptor(&p.weights);
+    if (uses_weight_map(kFormat)) cute::prefetch_tma_descriptor(&p.weights);
     cute::prefetch_tma_descriptor(&p.out);
     if (!p.gathered) cute::prefetch_tma_descriptor(&p.x);
-    shared.init(p.gathered, kGroupThreads);
+    shared.init(gathers, kGroupThreads);
   }
   const auto math = [&](int group) {
     SlotCursor cursor;
-    Sums sums;
-    for_each_tile(shared, [&](Tile tile) {
-      multiply<T, kTransB, true>(p, shared, group, cursor, tile.rows, sums);
-      finish<T>(p.gemm, shared, tile, group, staging_slot(cursor, group), sums);
+    for_each_tile(shared, [&](const Tile& queued) {
+      // Quantised formats have no registers to spare for a copy.
+      std::conditional_t<kFormat == Format::kUnquantized, Tile, const Tile&> tile = queued;
+      if (has_rows_on_m<kFormat>(tile)) {
+        run_tile_with_rows_on_m<T>(p, shared, tile, group, cursor);
+      } else {
+        run_tile<T, kTransB, kFormat>(p, shared, tile, group, cursor);
+      }
+      hand_to_storer(shared, staging_slot(cursor, group));
     });
   };
   run_roles(
-      math, [&] { run_loader<kTransB>(p, shared, NoExtraSteps{}); }, [&] { run_storer(p, shared); },
+      math, [&] { run_loader<kTransB, kFormat>(p, shared, NoExtraSteps{}); },
+      [&] { run_storer<kFormat>(p, shared); },
       [&](int thread) {
-        if (p.gathered) run_gatherer(p, shared, thread, NoExtraSteps{});
+        if (gathers) run_gatherer<kFormat>(p, shared, thread, NoExtraSteps{});
       });
 }
 
-template <class T, bool kTransB>
+template <class T, bool kTransB, Format kFormat>
 Status launch_gemm(const KernelParams& params, int blocks, const Gpu& gpu) {
   const Grid grid{dim3(blocks), kThreads, sizeof(Shared)};
-  return launch("grouped GEMM", gemm_kernel<T, kTransB>, grid, gpu, params);
+  return launch("grouped GEMM", gemm_kernel<T, kTransB, kFormat>, grid, gpu, params);
 }
 
 }  // namespace paddle_moe::sm90

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/gemm/sm90/pipeline.cuh"
-#include "kernels/gemm/sm90/wgmma.cuh"
+#include "kernels/gemm/sm90/step_math.cuh"
 
 namespace paddle_moe::sm90 {
 
@@ -21,27 +21,6 @@ __device__ __forceinline__ void await_staging(uint32_t group) {
 
 __device__ __forceinline__ void free_slot(Shared& shared, int slot) {
   if (threadIdx.x % kGroupThreads == 0) shared.freed[slot].arrive();
-}
-
-template <class T, bool kTransB, int kWidth>
-__device__ __forceinline__ void multiply_step(uint32_t slot, int group, bool first, Sums& sums) {
-  using Mma = Instruction<T, kWidth, kTransB ? gmma::Major::K : gmma::Major::MN>;
-  // 16 of depth lie along a line if the operand is K-major, and across 16 lines if not.
-  constexpr int kAlong = 32 / 16, kAcross = kLineBytes;
-  const uint32_t weights = (slot + group * kProducts * kWeightBoxBytes) / 16;
-  const uint32_t rows = (slot + kWeightBoxes * kWeightBoxBytes) / 16;
-  cute::warpgroup_arrive();
-#pragma unroll
-  for (int k = 0; k < kLine / 16; ++k) {
-#pragma unroll
-    for (int product = 0; product < kProducts; ++product) {
-      issue<Mma>(
-          describe(weights + product * kWeightBoxBytes / 16 + k * (kTransB ? kAlong : kAcross)),
-          describe(rows + k * kAlong), sums[product], k > 0 || !first,
-          std::make_index_sequence<kWidth / 2>{});
-    }
-  }
-  cute::warpgroup_commit_batch();
 }
 
 // Calls issue_step(the slot's address, step) for each step. If kStages, it keeps the group's
@@ -64,9 +43,9 @@ __device__ __forceinline__ void walk_depth(Shared& shared, int group, SlotCursor
 
 // If kStages, the group then owns staging_slot(cursor, group), and has freed the tile's other
 // slots.
-template <bool kStages>
+template <bool kStages, int kSums>
 __device__ __forceinline__ void end_tile(Shared& shared, int group, SlotCursor& cursor, int steps,
-                                         Sums& sums) {
+                                         float (&sums)[kProducts][kSums]) {
   cursor.count += steps;
   if (kStages && group == 0) {
     free_slot(shared, staging_slot(cursor, 1));
@@ -75,30 +54,20 @@ __device__ __forceinline__ void end_tile(Shared& shared, int group, SlotCursor& 
   } else if (kStages) {
     await_staging(1);
   }
-  for (ProductSums& product : sums) {
-    for (float& sum : product) cute::warpgroup_fence_operand(sum);
-  }
+  for (auto& product : sums) fence_sums(product);
 }
 
-// Calls f with the least multiple of kStep that covers `rows`, as a constant found by bisection.
-template <int kStep, int kLeast = kStep, int kMost = kMaxRows, class F>
-__device__ __forceinline__ void with_width(int rows, F&& f) {
-  constexpr int kMiddle = (kLeast + kMost) / 2 / kStep * kStep;
-  if constexpr (kLeast == kMost) {
-    f(std::integral_constant<int, kLeast>{});
-  } else if (rows <= kMiddle) {
-    with_width<kStep, kLeast, kMiddle>(rows, f);
-  } else {
-    with_width<kStep, kMiddle + kStep, kMost>(rows, f);
-  }
-}
-
-template <class T, bool kTransB, bool kStages>
+template <class T, bool kTransB, bool kStages, Format kFormat = Format::kUnquantized, int kSums>
 __device__ __forceinline__ void multiply(const KernelParams& p, Shared& shared, int group,
-                                         SlotCursor& cursor, int rows, Sums& sums) {
-  with_width<kRowStep>(rows, [&](auto width) {
+                                         SlotCursor& cursor, int rows,
+                                         float (&sums)[kProducts][kSums]) {
+  with_width<kRowStep, kRowStep, 2 * kSums>(rows, [&](auto width) {
+    using Math = StepMath<T, kFormat, decltype(width)::value, kWeightBoxes, 1, kTransB>;
+    Math::begin(sums);
     walk_depth<kStages>(shared, group, cursor, p.depth_steps, [&](uint32_t slot, int step) {
-      multiply_step<T, kTransB, decltype(width)::value>(slot, group, step == 0, sums);
+      constexpr uint32_t kRows = offsetof(Slot, rows), kScales = offsetof(Slot, scales);
+      const Step operands{slot, slot + kRows, 0, slot + kScales};
+      Math::issue_step(operands, group, step == 0, step == p.depth_steps - 1, sums);
     });
   });
   end_tile<kStages>(shared, group, cursor, p.depth_steps, sums);

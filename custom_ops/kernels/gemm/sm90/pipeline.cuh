@@ -5,11 +5,10 @@
 
 #include "kernels/common/launch.cuh"
 #include "kernels/gemm/sm90/barrier.cuh"
-#include "kernels/gemm/sm90/config.h"
+#include "kernels/gemm/sm90/operands.cuh"
 
 namespace paddle_moe::sm90 {
 
-constexpr int kGroupThreads = 128;
 constexpr int kGatherThreads = kGroupThreads;
 constexpr int kThreads = (kMathGroups + 2) * kGroupThreads;
 constexpr int kMathThreads = kMathGroups * kGroupThreads;
@@ -24,6 +23,11 @@ union alignas(1024) Slot {
   struct {
     uint8_t weights[kWeightBoxes][kWeightBoxBytes];
     uint8_t rows[kMaxRows][kLineBytes];
+  };
+  struct {  // quantised formats have fewer rows, which leaves room for their scales
+    uint8_t
+        quantized_operands[kWeightBoxes * kWeightBoxBytes + most_rows(Format::kInt8) * kLineBytes];
+    StepScales scales;
   };
   uint8_t out[kProducts][kMaxRows][kLineBytes];
   struct {  // see training.cuh
@@ -50,9 +54,9 @@ struct Shared {
   Barrier freed[kSlots];     // each math group is done with it
   SlotCursor loader_cursor;  // between tiles, when the scheduler needs all the loader's registers
 
-  __device__ void init(bool gathered, int staging_threads) {
+  __device__ void init(bool gathers, int staging_threads) {
     for (Barrier& barrier : announced) barrier.init(1);
-    for (Barrier& barrier : loaded) barrier.init(gathered ? 1 + kGatherThreads : 1);
+    for (Barrier& barrier : loaded) barrier.init(gathers ? 1 + kGatherThreads : 1);
     for (Barrier& barrier : staged) barrier.init(staging_threads);
     for (Barrier& barrier : freed) barrier.init(kMathGroups);
     loader_cursor = {};

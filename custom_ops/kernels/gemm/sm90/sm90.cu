@@ -13,12 +13,15 @@ Status refused() { return {"grouped GEMM: the driver refused a TMA descriptor"};
 bool describe_gemm(KernelParams* p, const GemmParams& gemm) {
   p->gemm = gemm;
   p->gathered |= gemm.row_tokens != nullptr;
-  p->tiling = {kMaxRows, kRowStep, ceil_div(gemm.features, kWeightBoxes * kLine / gemm.halves())};
-  p->depth_steps = std::max(ceil_div(gemm.depth, kLine), kMathGroups);
+  const int most = most_rows(gemm.format);
+  p->tiling = {most, gemm.format == Format::kFp8 ? most : kRowStep,
+               ceil_div(gemm.features, kWeightBoxes * kLine / gemm.halves())};
+  p->depth_steps = std::max(ceil_div(gemm.depth, line_depth(gemm.format)), kMathGroups);
   const int rows = gemm.segments.rows;
   return weight_map(&p->weights, gemm) &&
          row_map(&p->out, gemm.out.data, rows, gemm.features, gemm.features) &&
-         (p->gathered || row_map(&p->x, gemm.x.data, rows, gemm.depth, gemm.depth));
+         (p->gathered ||
+          row_map(&p->x, gemm.x.data, rows, described_depth(gemm), described_depth(gemm)));
 }
 
 bool describe_halves(CUtensorMap (&maps)[2], const void* z, const TrainingParams& p) {
@@ -43,6 +46,14 @@ Status launch_training(const TrainingParams& p, const Gpu& gpu) {
   return launch(p, blocks_for(p, gpu), gpu);
 }
 
+template <class T>
+auto launcher(const GemmParams& gemm) {
+  if (gemm.format == Format::kFp8) return launch_gemm<T, false, Format::kFp8>;
+  if (gemm.format == Format::kInt8) return launch_gemm<T, false, Format::kInt8>;
+  if (gemm.format == Format::kInt4) return launch_gemm<T, false, Format::kInt4>;
+  return gemm.trans_b ? launch_gemm<T, true> : launch_gemm<T, false>;
+}
+
 Status run_and_keep(const GemmParams& gemm, const Gpu& gpu) {
   TrainingParams p{};
   p.activation = gemm.activation;
@@ -54,10 +65,12 @@ Status run_and_keep(const GemmParams& gemm, const Gpu& gpu) {
 }  // namespace
 
 bool can_run(const GemmParams& p) {
-  const DType dtype = p.x.dtype;
-  return p.format == Format::kUnquantized && dtype != DType::kFloat32 && !p.split_depth &&
-         p.w.dtype == dtype && p.out.dtype == dtype && (!p.bias.data || p.bias.dtype == dtype) &&
-         rows_aligned(p.x.data, p.depth * kElementBytes) && rows_aligned(p.w.data, 0) &&
+  const DType dtype = p.out.dtype;
+  const bool fp8 = p.format == Format::kFp8, quantized = p.format != Format::kUnquantized;
+  return size_of(dtype) == kElementBytes && !p.split_depth && (fp8 || p.x.dtype == dtype) &&
+         (quantized || p.w.dtype == dtype) && (!p.bias.data || p.bias.dtype == dtype) &&
+         rows_aligned(p.x.data, int64_t{p.depth} * size_of(p.x.dtype)) &&
+         rows_aligned(p.w.data, 0) && (fp8 || rows_aligned(p.w_scales, 0)) &&
          rows_aligned(p.out.data, p.features * kElementBytes);
 }
 
@@ -77,9 +90,7 @@ Status run(const GemmParams& gemm, const Gpu& gpu) {
   KernelParams p{};
   if (!describe_gemm(&p, gemm)) return refused();
   const auto launch =
-      gemm.x.dtype == DType::kFloat16
-          ? (gemm.trans_b ? launch_gemm<half, true> : launch_gemm<half, false>)
-          : (gemm.trans_b ? launch_gemm<bfloat16, true> : launch_gemm<bfloat16, false>);
+      gemm.out.dtype == DType::kFloat16 ? launcher<half>(gemm) : launcher<bfloat16>(gemm);
   return launch(p, blocks_for(p, gpu), gpu);
 }
 

@@ -34,7 +34,8 @@ struct Dimension {
 };
 
 template <size_t kRank>
-bool encode(CUtensorMap* map, const void* base, const Dimension (&innermost_first)[kRank]) {
+bool encode(CUtensorMap* map, const void* base, const Dimension (&innermost_first)[kRank],
+            CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B) {
   std::array<uint64_t, kRank> sizes, strides;
   std::array<uint32_t, kRank> box, steps;
   for (size_t i = 0; i < kRank; ++i) {
@@ -44,26 +45,35 @@ bool encode(CUtensorMap* map, const void* base, const Dimension (&innermost_firs
     steps[i] = 1;
   }
   const auto encoder = tensor_map_encoder();
-  return encoder &&
-         encoder(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(base), sizes.data(),
-                 strides.data() + 1, box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-                 CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+  return encoder && encoder(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(base),
+                            sizes.data(), strides.data() + 1, box.data(), steps.data(),
+                            CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, promotion,
+                            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+}
+
+// FP8 is described as pairs, which makes its lines those of the other formats.
+inline uint64_t described_depth(const GemmParams& p) {
+  return p.format == Format::kFp8 ? p.depth / 2 : p.depth;
 }
 
 // Experts and halves are dimensions of their own, so that no box runs on into the next one.
 inline bool weight_map(CUtensorMap* map, const GemmParams& p) {
+  if (!uses_weight_map(p.format)) return true;
   const void* base = p.w.data;
-  const uint64_t depth = p.depth, features = p.features, halves = p.halves();
+  const uint64_t depth = described_depth(p), features = p.features, halves = p.halves();
   const Dimension experts{static_cast<uint64_t>(p.segments.experts), depth * p.columns(), 1};
-  if (p.trans_b) {
+  // Fetching a second line with each costs an H200 up to 7% where the weights' bytes are the limit.
+  constexpr auto kOneLine = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+  if (p.trans_b || p.format == Format::kFp8) {
     return encode(
         map, base,
-        {{depth, 1, kLine}, {features, depth, kLine}, {halves, features * depth, 1}, experts});
+        {{depth, 1, kLine}, {features, depth, kLine}, {halves, features * depth, 1}, experts},
+        p.format == Format::kFp8 ? kOneLine : CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
   }
   return encode(
       map, base,
-      {{features, 1, kLine}, {halves, features, 1}, {depth, halves * features, kLine}, experts});
+      {{features, 1, kLine}, {halves, features, 1}, {depth, halves * features, kLine}, experts},
+      kOneLine);
 }
 
 inline bool matrix_map(CUtensorMap* map, const void* data, uint64_t rows, uint64_t width,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/gemm/sm90/epilogue.cuh"
+#include "kernels/gemm/sm90/mainloop.cuh"
 #include "kernels/gemm/sm90/training_transfers.cuh"
 
 namespace paddle_moe::sm90 {
@@ -111,7 +112,8 @@ __device__ __forceinline__ void finish_in_pieces(const TrainingParams& p, Shared
                                                  const Tile& tile, int group, SlotCursor& cursor,
                                                  Sums& sums) {
   const bool paired = PieceSteps<kBackward>{p}.paired();
-  if (!kBackward && p.gemm.bias.data) add_bias<T>(p.gemm, tile, group, sums);
+  if (!kBackward && p.gemm.bias.data)
+    add_bias<T>(p.gemm, tile.expert, tile.feature_tile * kWeightBoxes + group * kProducts, sums);
   const int rows = __shfl_sync(kWholeWarp, tile.rows, 0);  // so that uniform registers can count
 #pragma unroll 1
   for (int box = 0; box * kRowBox < rows; ++box) {

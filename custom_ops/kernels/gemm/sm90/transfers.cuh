@@ -28,28 +28,21 @@ __device__ __forceinline__ void for_each_row_box(const Tile& tile, F&& f) {
   }
 }
 
-template <bool kTransB>
-__device__ __forceinline__ void load_step(const KernelParams& p, const Tile& tile, int k,
+template <bool kTransB, Format kFormat>
+__device__ __forceinline__ void load_step(const KernelParams& p, const Tile& tile, int step,
                                           Slot& slot, Barrier& loaded) {
-  constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
   const int row_bytes = p.gathered ? 0 : ceil_div(tile.rows, kRowBox) * kRowBox * kLineBytes;
-  loaded.arrive_and_expect_tx(sizeof slot.weights + row_bytes);
-  auto* barrier = reinterpret_cast<uint64_t*>(&loaded);
-#pragma unroll
-  for (int box = 0; box < kWeightBoxes; ++box) {
-    const auto [feature, half] = weight_box(is_gated(p.gemm.activation), tile.feature_tile, box);
-    cute::SM90_TMA_LOAD_4D::copy(&p.weights, barrier, kHint, slot.weights[box],
-                                 kTransB ? k : feature, kTransB ? feature : half,
-                                 kTransB ? half : k, tile.expert);
-  }
+  WeightLoader<kFormat, kWeightBoxes, 1, kTransB>(p.weights, p.gemm, tile.expert, tile.feature_tile)
+      .load(step, slot.weights[0], slot.scales, loaded, row_bytes, kKeepInL2);
   if (p.gathered) return;
   for_each_row_box(tile, [&](int row, int c1, int c2) {
-    cute::SM90_TMA_LOAD_4D::copy(&p.x, barrier, kHint, slot.rows[row], k, c1, c2, +kEdge);
+    cute::SM90_TMA_LOAD_4D::copy(&p.x, reinterpret_cast<uint64_t*>(&loaded), kKeepInL2,
+                                 slot.rows[row], step * kLine, c1, c2, +kEdge);
   });
 }
 
 // One warp. It claims each tile as late as it can, which balances the load between blocks.
-template <bool kTransB, class Extra>
+template <bool kTransB, Format kFormat = Format::kUnquantized, class Extra>
 __device__ __forceinline__ void run_loader(const KernelParams& p, Shared& shared,
                                            const Extra& extra) {
   Scheduler scheduler;
@@ -63,8 +56,8 @@ __device__ __forceinline__ void run_loader(const KernelParams& p, Shared& shared
 #pragma unroll 1
       for (int step = 0; tile.expert >= 0 && step < p.depth_steps; ++step, ++cursor.count) {
         wait(shared.freed[cursor.index()], cursor.parity() ^ 1);
-        load_step<kTransB>(p, tile, step * kLine, shared.slots[cursor.index()],
-                           shared.loaded[cursor.index()]);
+        load_step<kTransB, kFormat>(p, tile, step, shared.slots[cursor.index()],
+                                    shared.loaded[cursor.index()]);
       }
 #pragma unroll 1
       for (int step = 0; step < extra.count(tile); ++step, ++cursor.count) {
@@ -80,39 +73,28 @@ __device__ __forceinline__ void run_loader(const KernelParams& p, Shared& shared
   }
 }
 
-// Copies `bytes` (16 or 0) from x + token · stride, and pads them to 16 with zeros.
-// The carry chain becomes one instruction, where ptxas makes three of mad.wide.
-__device__ __forceinline__ void copy_chunk(uint32_t target, const char* x, int token, int stride,
-                                           int bytes) {
-  asm volatile(
-      "{ .reg .u32 low, high; .reg .u64 source;\n"
-      "  mov.b64 {low, high}, %1;\n"
-      "  mad.lo.cc.u32 low, %2, %3, low;\n"
-      "  madc.hi.u32 high, %2, %3, high;\n"
-      "  mov.b64 source, {low, high};\n"
-      "  cp.async.cg.shared.global.L2::128B [%0], [source], 16, %4; }" ::"r"(target),
-      "l"(x), "r"(token), "r"(stride), "r"(bytes));
-}
-
 // Four warps copy each row's token straight from x, 8 threads to a line. Two are too few: beside
-// running wgmma, a warp issues only one copy in about 55 cycles.
-template <class Extra>
+// running wgmma, a warp issues only one copy in about 55 cycles. In FP8 they also bring the rows'
+// scales, even if TMA brings the rows.
+template <Format kFormat = Format::kUnquantized, class Extra>
 __device__ __forceinline__ void run_gatherer(const KernelParams& p, Shared& shared, int thread,
                                              const Extra& extra) {
-  constexpr int kRowsPerPass = kGatherThreads / 8, kPasses = kMaxRows / kRowsPerPass;
+  constexpr int kRowsPerPass = kGatherThreads / 8, kPasses = most_rows(kFormat) / kRowsPerPass;
+  constexpr bool kFp8 = kFormat == Format::kFp8;
   static_assert(kRowsPerPass % 8 == 0, "a thread keeps its place in the swizzle pattern");
-  const int chunk = thread % 8, first_row = thread / 8, row_bytes = 2 * p.gemm.depth;
+  const int chunk = thread % 8, first_row = thread / 8, row_bytes = (kFp8 ? 1 : 2) * p.gemm.depth;
   const uint32_t first_target =
       cute::cast_smem_ptr_to_uint(&shared.slots[0].rows[first_row][16 * (chunk ^ first_row % 8)]);
   SlotCursor cursor;
   for_each_tile(shared, [&](Tile tile) {
+    const auto token_of = [&](int row) {
+      row = tile.first_row + min(row, tile.rows - 1);  // padding repeats the last
+      return p.gemm.row_tokens ? p.gemm.row_tokens[row] : row;
+    };
     int tokens[kPasses];
 #pragma unroll
-    for (int i = 0; i < kPasses; ++i) {
-      const int row = min(i * kRowsPerPass + first_row, tile.rows - 1);  // padding repeats the last
-      tokens[i] =
-          p.gemm.row_tokens ? p.gemm.row_tokens[tile.first_row + row] : tile.first_row + row;
-    }
+    for (int i = 0; i < kPasses; ++i) tokens[i] = token_of(i * kRowsPerPass + first_row);
+    const int scaled_token = kFp8 ? token_of(thread) : 0;
 #pragma unroll 1
     for (int step = 0; step < p.depth_steps; ++step, ++cursor.count) {
       // Past the depth it writes zeros: the weights are zero there, but 0 · stale NaN is not.
@@ -125,8 +107,12 @@ __device__ __forceinline__ void run_gatherer(const KernelParams& p, Shared& shar
       wait(shared.freed[cursor.index()], cursor.parity() ^ 1);
 #pragma unroll
       for (int i = 0; i < kPasses; ++i) {
-        if (i * kRowsPerPass / kRowStep * kRowStep >= tile.rows) continue;
+        if (i * kRowsPerPass / kRowStep * kRowStep >= tile.rows || (kFp8 && !p.gathered)) continue;
         copy_chunk(target + i * kRowsPerPass * kLineBytes, x, tokens[i], stride, inside ? 16 : 0);
+      }
+      if constexpr (kFp8) {
+        load_row_scale(p.gemm, scaled_token, step,
+                       shared.slots[cursor.index()].scales.rows[thread]);
       }
       cutlass::arch::cpasync_barrier_arrive_noinc(
           reinterpret_cast<uint64_t*>(&shared.loaded[cursor.index()]));
@@ -139,6 +125,11 @@ __device__ __forceinline__ void run_gatherer(const KernelParams& p, Shared& shar
           reinterpret_cast<uint64_t*>(&shared.loaded[cursor.index()]));
     }
   });
+}
+
+__device__ __forceinline__ void hand_to_storer(Shared& shared, int slot) {
+  cutlass::arch::fence_view_async_shared();
+  shared.staged[slot].arrive();
 }
 
 // The storer's view of the staging barriers.
@@ -169,6 +160,7 @@ struct StagedSlots {
 };
 
 // One warp.
+template <Format kFormat>
 __device__ __forceinline__ void run_storer(const KernelParams& p, Shared& shared) {
   const bool gated = is_gated(p.gemm.activation);
   SlotCursor cursor;
@@ -176,12 +168,19 @@ __device__ __forceinline__ void run_storer(const KernelParams& p, Shared& shared
   for_each_tile(shared, [&](Tile tile) {
     cursor.count += p.depth_steps;
     staged.store_tile(shared, cursor, [&](int group, Slot& slot) {
-      for (int product = 0; product < (gated ? 1 : kProducts); ++product) {
+      if (kFormat == Format::kFp8 && p.gemm.quantized_out.values) return;  // already stored
+      // A math group has some of the boxes for all rows, or all boxes for some of the rows.
+      const bool on_m = has_rows_on_m<kFormat>(tile);
+      Tile part = tile;
+      if (on_m) part.first_row += group * kLine, part.rows = min(tile.rows - group * kLine, kLine);
+      for (int box = 0; box < (on_m ? kWeightBoxes : kProducts); box += p.gemm.halves()) {
         const int feature =
-            weight_box(gated, tile.feature_tile, group * kProducts + product).first_feature;
+            weight_box(gated, tile.feature_tile, (on_m ? 0 : group * kProducts) + box)
+                .first_feature;
         if (feature >= p.gemm.features) break;
-        for_each_row_box(tile, [&](int row, int c1, int c2) {
-          cute::SM90_TMA_STORE_4D::copy(&p.out, slot.out[product][row], feature, c1, c2, +kEdge);
+        const auto* lines = slot.out[0] + box * (on_m ? kLine : kMaxRows);
+        for_each_row_box(part, [&](int row, int c1, int c2) {
+          cute::SM90_TMA_STORE_4D::copy(&p.out, lines[row], feature, c1, c2, +kEdge);
         });
       }
     });

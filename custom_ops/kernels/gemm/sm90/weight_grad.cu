@@ -5,6 +5,7 @@
 // gathered one. Both are read as they lie in memory, a line to a row. Both are zero past the
 // expert's last row, since 0 times a neighbour's NaN is NaN.
 #include "kernels/gemm/sm90/epilogue.cuh"
+#include "kernels/gemm/sm90/mainloop.cuh"
 #include "kernels/gemm/sm90/transfers.cuh"
 
 namespace paddle_moe::sm90 {
@@ -169,7 +170,7 @@ __device__ __forceinline__ void run_math(const Params& p, Shared& shared, int gr
     if (p.grad.sorted_first) {
       stage_sorted_first<T>(sums, tile.rows, shared.slots[slot]);
     } else {
-      stage<T, Activation::kNone>(sums, tile.rows, shared.slots[slot]);
+      stage<T>(Activation::kNone, sums, tile.rows, shared.slots[slot].out[0], kMaxRows);
     }
     hand_to_storer(shared, slot);
   });

@@ -17,13 +17,27 @@ namespace gmma = cute::SM90::GMMA;
 template <class T, int kWidth, gmma::Major kMSide, gmma::Major kNSide = gmma::Major::K>
 struct Instruction;
 
-#define MOE_WIDTH(N)                                           \
-  template <gmma::Major kMSide, gmma::Major kNSide>            \
-  struct Instruction<half, N, kMSide, kNSide>                  \
-      : gmma::MMA_64x##N##x16_F32F16F16_SS<kMSide, kNSide> {}; \
-  template <gmma::Major kMSide, gmma::Major kNSide>            \
-  struct Instruction<bfloat16, N, kMSide, kNSide>              \
-      : gmma::MMA_64x##N##x16_F32BF16BF16_SS<kMSide, kNSide> {};
+template <class T, int kWidth>
+struct FromRegisters;  // the M side
+
+template <int kWidth>
+struct Fp8Instruction;
+
+#define MOE_WIDTH(N)                                                             \
+  template <gmma::Major kMSide, gmma::Major kNSide>                              \
+  struct Instruction<half, N, kMSide, kNSide>                                    \
+      : gmma::MMA_64x##N##x16_F32F16F16_SS<kMSide, kNSide> {};                   \
+  template <gmma::Major kMSide, gmma::Major kNSide>                              \
+  struct Instruction<bfloat16, N, kMSide, kNSide>                                \
+      : gmma::MMA_64x##N##x16_F32BF16BF16_SS<kMSide, kNSide> {};                 \
+  template <>                                                                    \
+  struct FromRegisters<half, N>                                                  \
+      : gmma::MMA_64x##N##x16_F32F16F16_RS<gmma::Major::K, gmma::Major::K> {};   \
+  template <>                                                                    \
+  struct FromRegisters<bfloat16, N>                                              \
+      : gmma::MMA_64x##N##x16_F32BF16BF16_RS<gmma::Major::K, gmma::Major::K> {}; \
+  template <>                                                                    \
+  struct Fp8Instruction<N> : gmma::MMA_64x##N##x32_F32E4M3E4M3_SS_TN<> {};
 // clang-format off
 MOE_WIDTH(16)  MOE_WIDTH(32)  MOE_WIDTH(48)  MOE_WIDTH(64)  MOE_WIDTH(80)  MOE_WIDTH(96)
 MOE_WIDTH(112) MOE_WIDTH(128) MOE_WIDTH(144) MOE_WIDTH(160) MOE_WIDTH(176) MOE_WIDTH(192)
@@ -39,6 +53,50 @@ template <class Mma, int kSums, size_t... kIndex>
 __device__ __forceinline__ void issue(uint64_t m_side, uint64_t n_side, float (&sums)[kSums],
                                       bool accumulate, std::index_sequence<kIndex...>) {
   Mma::fma(m_side, n_side, sums[kIndex]..., static_cast<gmma::ScaleOut>(accumulate));
+}
+
+template <class Mma, int kSums, size_t... kIndex>
+__device__ __forceinline__ void issue(const uint32_t (&m_side)[4], uint64_t n_side,
+                                      float (&sums)[kSums], bool accumulate,
+                                      std::index_sequence<kIndex...>) {
+  Mma::fma(m_side[0], m_side[1], m_side[2], m_side[3], n_side, sums[kIndex]...,
+           static_cast<gmma::ScaleOut>(accumulate));
+}
+
+template <class T>
+__device__ __forceinline__ uint32_t pack(float low, float high) {
+  if constexpr (std::is_same_v<T, half>) {
+    const half2 pair = __floats2half2_rn(low, high);
+    return reinterpret_cast<const uint32_t&>(pair);
+  } else {
+    const nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+    return reinterpret_cast<const uint32_t&>(pair);
+  }
+}
+
+// Keeps the compiler from moving uses of the first kCount sums above a wait for wgmma.
+template <int kCount = kMaxRows / 2, int kSums>
+__device__ __forceinline__ void fence_sums(float (&sums)[kSums]) {
+#pragma unroll
+  for (int i = 0; i < lesser(kCount, kSums); ++i) cute::warpgroup_fence_operand(sums[i]);
+}
+
+// Calls f with the least multiple of kStep that covers `rows`, as a constant found by bisection.
+template <int kStep, int kLeast = kStep, int kMost = kMaxRows, class F>
+__device__ __forceinline__ void with_width(int rows, F&& f) {
+  constexpr int kMiddle = (kLeast + kMost) / 2 / kStep * kStep;
+  if constexpr (kLeast == kMost) {
+    f(std::integral_constant<int, kLeast>{});
+  } else if (rows <= kMiddle) {
+    with_width<kStep, kLeast, kMiddle>(rows, f);
+  } else {
+    with_width<kStep, kMiddle + kStep, kMost>(rows, f);
+  }
+}
+
+// The first of a thread's two features, within a product.
+__device__ __forceinline__ int thread_feature() {
+  return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
 }
 
 // Describes swizzled lines in shared memory, from an address in units of 16 bytes. An MN-major

@@ -58,17 +58,6 @@ struct Work {
   __device__ int first_loaded_token(const Params& p) const { return twin * p.shape.tokens / 2; }
 };
 
-// A Cursor whose size is known only at run time.
-struct Ring {
-  int slots, index = 0;
-  uint32_t parity = 0;
-
-  __device__ int previous() const { return (index == 0 ? slots : index) - 1; }
-  __device__ void advance() {
-    if (++index == slots) index = 0, parity ^= 1;
-  }
-};
-
 // Unlike a load, a prefetch into L2 is safe while the kernel before may still write.
 __device__ void prefetch_operands(const Params& p, const Work& work) {
   constexpr int kTokenSteps = 3;

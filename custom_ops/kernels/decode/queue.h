@@ -1,0 +1,112 @@
+// The decode kernel's queue of tasks. Plain integer arithmetic, which the tests run on the CPU.
+//
+// A batch is some of one expert's rows, and a task is one batch by one tile of features by one
+// split of the depth. A task needs only tasks of lower numbers, so a block waits only for what
+// running blocks have claimed.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/common/arithmetic.h"
+
+namespace paddle_moe {
+
+enum { kSharedStack, kRoutedStack, kStacks };
+
+// For 0 ≤ a < 2²¹. A block's first load waits for several of these, and an integer division takes
+// five times as long.
+MOE_HOST_DEVICE int quotient(int a, int b) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(a + 0.5f, b);
+#else
+  return a / b;
+#endif
+}
+
+// How a stack of experts is cut into tasks.
+struct Cut {
+  // Of each product.
+  int tiles[2];
+  int steps[2];  // of its depth
+  int splits[2];
+  int split_steps[2];
+
+  int split_tiles;  // the tiles of the first product that make one split's input in the second
+
+  MOE_HOST_DEVICE int tasks(int product) const { return tiles[product] * splits[product]; }
+};
+
+struct Batch {
+  int16_t expert;
+  int16_t index;  // among its expert's batches, which are adjacent
+  int16_t count;  // the rows of them all
+};
+
+struct Task {
+  int stack;  // kStacks when no task is left
+  int product;
+  int expert;
+  int first_row, rows;  // among its expert's pairs, in their order
+  int tile, split;
+  int first_step, end_step;
+  int counter;  // of `ready`: a first product adds one to it, and a second awaits `awaited`
+  int awaited;
+};
+
+struct Queue {
+  const Cut* cuts;      // [kStacks]; an absent stack has no tiles
+  const Batch* routed;  // [routed_batches]
+  int routed_batches;
+  int tokens;
+  int batch_rows;
+
+  MOE_HOST_DEVICE int batches(int stack) const {
+    return stack == kRoutedStack ? routed_batches : quotient(tokens + batch_rows - 1, batch_rows);
+  }
+
+  MOE_HOST_DEVICE int tasks(int stack, int product) const {
+    return batches(stack) * cuts[stack].tasks(product);
+  }
+
+  MOE_HOST_DEVICE Task task(int number) const {
+    int kind = 0;
+    for (int i = 0; i < 2 * kStacks; ++i) {
+      const int count = tasks(i % kStacks, i / kStacks);
+      if (kind == i && number >= count) number -= count, ++kind;
+    }
+    return kind < 2 * kStacks ? task(kind % kStacks, kind / kStacks, number) : Task{kStacks};
+  }
+
+ private:
+  MOE_HOST_DEVICE Task task(int stack, int product, int number) const {
+    const Cut& cut = cuts[stack];
+    const int near = quotient(number, cut.tasks(product));
+    const Batch batch =
+        stack == kRoutedStack ? routed[near] : Batch{0, int16_t(near), int16_t(tokens)};
+    // An expert's batches take each tile one after the other, so that its weights are read once.
+    const int first_batch = near - batch.index,
+              siblings = quotient(batch.count + batch_rows - 1, batch_rows);
+    number -= first_batch * cut.tasks(product);
+    const int place = quotient(number, siblings), index = number - place * siblings;
+    // A tile's splits are adjacent in the first product, where the last adds them up. In the second
+    // the splits whose input is ready first come first.
+    const int minor = product ? cut.tiles[1] : cut.splits[0];
+    const int high = quotient(place, minor), low = place - high * minor;
+    const int tile = product ? low : high, split = product ? high : low;
+    const int input = product ? split : quotient(tile, cut.split_tiles);
+    const int first_step = split * cut.split_steps[product];
+    return {stack,
+            product,
+            batch.expert,
+            index * batch_rows,
+            lesser(batch.count - index * batch_rows, batch_rows),
+            tile,
+            split,
+            first_step,
+            lesser(first_step + cut.split_steps[product], cut.steps[product]),
+            (first_batch + index) * cut.splits[1] + input,
+            lesser(cut.split_tiles, cut.tiles[0] - input * cut.split_tiles)};
+  }
+};
+
+}  // namespace paddle_moe

@@ -1,0 +1,90 @@
+// The decode kernel's last step: each token's weighted sum of its parts, in a fixed order.
+#pragma once
+
+#include "kernels/common/dtype.cuh"
+#include "kernels/decode/sm90/publisher.cuh"
+
+namespace paddle_moe::sm90::decode {
+
+struct Term {
+  int part;  // negative if there is none
+  float weight;
+};
+
+// A token's terms are the splits of each choice, and then the shared expert's.
+__device__ __forceinline__ Term term_of(const ExpertsParams& p, const Memory& memory, int token,
+                                        int index) {
+  const Stack& routed = p.stacks[kRoutedStack];
+  const int splits = p.cuts[kRoutedStack].splits[1], routed_terms = routed.choices * splits;
+  if (index < routed_terms) {
+    const int pair = token * routed.choices + quotient(index, splits);
+    if (memory.experts[pair] < 0) return {-1, 0.f};
+    return {routed.first_part + token * routed_terms + index, load(p.weights, pair)};
+  }
+  const int split = index - routed_terms, shared_splits = p.cuts[kSharedStack].splits[1];
+  if (split >= shared_splits) return {-1, 0.f};
+  return {p.stacks[kSharedStack].first_part + token * shared_splits + split,
+          p.gate_logits ? __fdividef(1.f, 1.f + __expf(-p.gate_logits[token])) : 1.f};
+}
+
+// Up to kCount terms, which a warp's lanes have looked up, one each.
+struct Terms {
+  static constexpr int kCount = 16;
+  int parts[kCount];
+  float weights[kCount];
+
+  __device__ __forceinline__ explicit Terms(Term mine) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      parts[i] = __shfl_sync(kWholeWarp, mine.part, i);
+      weights[i] = __shfl_sync(kWholeWarp, mine.weight, i);
+    }
+  }
+
+  __device__ __forceinline__ void add(const float* first_part, int stride, float (&sums)[4]) const {
+    float values[kCount][4];
+    read_once_written(first_part, parts, stride, values);
+    __syncwarp();
+#pragma unroll
+    for (int n = 0; n < 4 * kCount; ++n)
+      sums[n % 4] = fmaf(weights[n / 4], values[n / 4][n % 4], sums[n % 4]);
+  }
+};
+
+// A warp sums 128 features of a token at a time. A block comes here only when the queue is empty,
+// so all that it waits for has been claimed.
+template <class T>
+__device__ __forceinline__ void combine(const ExpertsParams& p, const Memory& memory) {
+  constexpr int kSlab = 128;
+  const int lane = threadIdx.x % 32, slabs = ceil_div(p.hidden, kSlab), pieces = p.tokens * slabs;
+  const int count = p.stacks[kRoutedStack].choices * p.cuts[kRoutedStack].splits[1] +
+                    p.cuts[kSharedStack].splits[1];
+  const Queue queue = memory.queue(p);
+  const int tasks = queue.tasks(kSharedStack, 1) + queue.tasks(kRoutedStack, 1);
+  if (blockIdx.x >= pieces) return;
+
+  // As much as can be comes before the wait, which every warp must join.
+  bool waited = p.parts_are_zeroed;
+  for (int piece = uniform(threadIdx.x / 32) * gridDim.x + blockIdx.x; piece < pieces || !waited;
+       piece += blockDim.x / 32 * gridDim.x) {
+    const int token = quotient(min(piece, pieces - 1), slabs);
+    const int column = (piece - token * slabs) * kSlab + 4 * lane;
+    float sums[4] = {};
+#pragma unroll 1
+    for (int first = 0; first < count; first += Terms::kCount) {
+      const Terms terms(term_of(p, memory, token, first + lane));
+      if (!waited) {
+        if (threadIdx.x == 0) await_count(&p.counters->finished, tasks);
+        __syncthreads();
+        waited = true;
+      }
+      if (piece >= pieces) return;
+      terms.add(p.parts + min(column, p.hidden - 4), p.hidden * sizeof(float), sums);
+    }
+    auto* y =
+        reinterpret_cast<Pack<T, 4>*>(static_cast<T*>(p.y) + int64_t{token} * p.hidden + column);
+    if (column < p.hidden) *y = {{T(sums[0]), T(sums[1]), T(sums[2]), T(sums[3])}};
+  }
+}
+
+}  // namespace paddle_moe::sm90::decode

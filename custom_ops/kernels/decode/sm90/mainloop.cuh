@@ -1,0 +1,164 @@
+// A math group's walk along the depth of one task. It frees each slot but the last.
+#pragma once
+
+#include <cute/arch/copy_sm75.hpp>
+#include <cute/arch/mma_sm80.hpp>
+
+#include "kernels/decode/sm90/shared.cuh"
+#include "kernels/gemm/sm90/step_math.cuh"
+
+namespace paddle_moe::sm90::decode {
+
+using Sums = float[kProducts][kMostBatchRows / 2];
+
+__device__ __forceinline__ void free_slot(Shared& shared, int slot) {
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) shared.freed[slot].arrive();
+}
+
+template <class T, Variant kVariant>
+struct Walk {
+  static constexpr Format kFormat = format_of(kVariant);
+
+  const ExpertsParams& p;
+  const Memory& memory;
+  Ring& ring;
+  int group, steps;
+
+  __device__ __forceinline__ bool has_arrived() const {
+    return has_passed(memory.shared.loaded[ring.index], ring.parity) &
+           has_passed(memory.shared.gathered[ring.index], ring.parity);
+  }
+
+  __device__ __forceinline__ Step await_step(bool arrived = false) const {
+    using Layout = SlotLayout<kVariant>;
+    const uint32_t slot = cute::cast_smem_ptr_to_uint(memory.ring) + ring.index * p.slot_bytes;
+    if (!arrived) {
+      wait(memory.shared.loaded[ring.index], ring.parity);
+      wait(memory.shared.gathered[ring.index], ring.parity);
+    }
+    return {slot, slot + Layout::kRows, uint32_t(Layout::line_bytes(p)), slot + Layout::scales(p)};
+  }
+
+  template <int kWidth>
+  __device__ __forceinline__ void with_wgmma(Sums& sums) const {
+    using Math = StepMath<T, kFormat, kWidth, tile_boxes(kVariant), step_lines(kVariant)>;
+    // A narrow product is mostly latency, which the next step's may overlap if they need no
+    // registers.
+    constexpr int kUnfinished = kVariant == Variant::kNarrow;
+    Math::begin(sums);
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, ring.advance()) {
+      Math::issue_step(await_step(), group, step == 0, step == steps - 1, sums);
+      cute::warpgroup_wait<kUnfinished>();
+      if (kUnfinished ? step > 0 : step < steps - 1) {
+        free_slot(memory.shared, kUnfinished ? ring.previous() : ring.index);
+      }
+    }
+    cute::warpgroup_wait<0>();
+    for (auto& product : sums) fence_sums<kWidth / 2>(product);
+  }
+
+  // With few rows, widening integers is all the work, and wgmma would hold it up. Each warp goes
+  // its own way with mma.sync, and reads a line's weights while it widens the line before.
+  template <int kWidth>
+  __device__ __forceinline__ void with_mma(Sums& sums) const {
+    static_assert(step_lines(kVariant) == 2);
+    constexpr int kUsed = kWidth / 2;
+    Boxes lines[2];
+    Step operands = await_step();
+    read_boxes(operands, 0, lines[0]);
+#pragma unroll
+    for (int i = 0; i < kUsed; ++i) sums[0][i] = sums[1][i] = 0.f;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      const Step current = operands;
+      float scales[kProducts][2], parts[kProducts][kUsed] = {};
+      uint32_t rows[kWidth / 8][8];
+      read_rows(current, 0, rows);
+      read_boxes(current, 1, lines[1]);
+      read_feature_scales<T>(current, group, scales);
+      const int slot = ring.index;
+      ring.advance();
+      const bool is_last = step == steps - 1, arrived = has_arrived() | is_last;
+      multiply_line(lines[0], rows, parts);
+      read_rows(current, 1, rows);
+      __syncwarp();
+      if (!is_last && threadIdx.x % 32 == 0) memory.shared.freed[slot].arrive();
+      operands = await_step(arrived);  // after the last step, what is read from it goes unused
+      read_boxes(operands, 0, lines[0]);
+      multiply_line(lines[1], rows, parts);
+#pragma unroll
+      for (int n = 0; n < kProducts * kUsed; ++n) {
+        const int product = n / kUsed, i = n % kUsed;
+        sums[product][i] = fmaf(parts[product][i], scales[product][i / 2 % 2], sums[product][i]);
+      }
+    }
+  }
+
+ private:
+  using Boxes = IntegerBox<T, kFormat>[kProducts];
+
+  __device__ __forceinline__ void read_boxes(const Step& step, int line, Boxes& boxes) const {
+#pragma unroll
+    for (int product = 0; product < kProducts; ++product) {
+      const int index = line * tile_boxes(kVariant) + group * kProducts + product;
+      boxes[product].read(&at_shared<uint4>(step.boxes + index * box_bytes(kFormat)));
+    }
+  }
+
+  template <int kEights>
+  __device__ __forceinline__ static void read_rows(const Step& step, int line,
+                                                   uint32_t (&rows)[kEights][8]) {
+    const unsigned lane = threadIdx.x % 32;
+#pragma unroll
+    for (int n = 0; n < 2 * kEights; ++n) {
+      const uint32_t address = step.rows + line * step.line_bytes +
+                               (n / 2 * 8 + lane % 8) * kLineBytes +
+                               16 * ((n % 2 * 4 + lane / 8) ^ lane % 8);
+      uint32_t* four = rows[n / 2] + n % 2 * 4;
+      cute::SM75_U32x4_LDSM_N::copy(at_shared<cute::uint128_t>(address), four[0], four[1], four[2],
+                                    four[3]);
+    }
+  }
+
+  template <int kEights>
+  __device__ __forceinline__ static void multiply_line(const Boxes& boxes,
+                                                       const uint32_t (&rows)[kEights][8],
+                                                       float (&parts)[kProducts][4 * kEights]) {
+    using Mma = std::conditional_t<std::is_same_v<T, half>, cute::SM80_16x8x16_F32F16F16F32_TN,
+                                   cute::SM80_16x8x16_F32BF16BF16F32_TN>;
+#pragma unroll
+    for (int n = 0; n < 4 * kProducts; ++n) {
+      const int k = n / kProducts, product = n % kProducts;
+      uint32_t w[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) w[i] = boxes[product].pair(4 * k + i);
+#pragma unroll
+      for (int j = 0; j < kEights; ++j) {
+        float* d = parts[product] + 4 * j;
+        Mma::fma(d[0], d[1], d[2], d[3], w[0], w[1], w[2], w[3], rows[j][2 * k], rows[j][2 * k + 1],
+                 d[0], d[1], d[2], d[3]);
+      }
+    }
+  }
+};
+
+template <class T, Variant kVariant>
+__device__ __forceinline__ void multiply(const ExpertsParams& p, const Memory& memory,
+                                         const Task& task, int group, Ring& ring, Sums& sums) {
+  const int rows = uniform(task.rows), steps = uniform(task.end_step - task.first_step);
+  __builtin_assume(steps > 0);
+  const Walk<T, kVariant> walk{p, memory, ring, group, steps};
+  constexpr int kMostMmaRows = uses_weight_map(format_of(kVariant)) ? 0 : 16;
+  if constexpr (kMostMmaRows > 0) {
+    if (rows <= kMostMmaRows) {
+      return with_width<8, 8, kMostMmaRows>(
+          rows, [&](auto width) { walk.template with_mma<decltype(width)::value>(sums); });
+    }
+  }
+  with_width<kRowStep, kMostMmaRows + kRowStep, kMostBatchRows>(
+      rows, [&](auto width) { walk.template with_wgmma<decltype(width)::value>(sums); });
+}
+
+}  // namespace paddle_moe::sm90::decode

@@ -1,0 +1,144 @@
+// The roles that move data. Weights depend on nothing, so the loader runs ahead while the gatherers
+// wait for a second product's input.
+#pragma once
+
+#include <cute/arch/cluster_sm90.hpp>
+
+#include "kernels/common/dtype.cuh"
+#include "kernels/decode/sm90/publisher.cuh"
+
+namespace paddle_moe::sm90::decode {
+
+// A warp looks through all pairs for the task's. Each lane takes a run of them.
+__device__ __forceinline__ void find_pairs(const ExpertsParams& p, const Memory& memory,
+                                           const Task& task, QueuedTask& queued) {
+  static_assert(kMostPairs <= 32 * 64);
+  const int lane = threadIdx.x % 32, choices = p.stacks[task.stack].choices;
+  const int pairs = p.tokens * choices, run = (pairs + 255u) / 256 * 8, first = lane * run;
+  const int size = max(min(pairs - first, run), 0);
+  uint64_t found = 0;
+#pragma unroll 1
+  for (int i = 0; i < size; i += 8) {
+    const auto experts = *reinterpret_cast<const Pack<int16_t, 8>*>(memory.experts + first + i);
+    unsigned eight = task.stack == kSharedStack ? 255 : 0;
+#pragma unroll
+    for (int j = 0; j < 8; ++j) eight |= (experts.values[j] == task.expert) << j;
+    found |= uint64_t{eight & (1u << min(size - i, 8)) - 1} << i;
+  }
+  int end = __popcll(found);
+#pragma unroll
+  for (int step = 1; step < 32; step *= 2) {
+    const int earlier = __shfl_up_sync(kWholeWarp, end, step);
+    if (lane >= step) end += earlier;
+  }
+#pragma unroll 1
+  for (int row = end - __popcll(found) - task.first_row; found; ++row, found &= found - 1) {
+    if (row < 0 || row >= task.rows) continue;
+    const int pair = first + __ffsll(found) - 1;
+    queued.pairs[row] = pair;
+    queued.sources[row] = task.product ? pair : quotient(pair, choices);
+  }
+}
+
+__device__ __forceinline__ int claim(const ExpertsParams& p) {
+  return threadIdx.x % 32 == 0 ? atomicAdd(&p.counters->claimed, 1) : 0;
+}
+
+// A block that begins with a second product leaves the memory to the first ones, until a block
+// comes for more. Its own weights then arrive while the activations are on their way.
+__device__ __forceinline__ void yield_to_first_products(const ExpertsParams& p, const Task& task) {
+  const volatile int32_t* claimed = &p.counters->claimed;
+  const volatile int32_t* ready = p.stacks[task.stack].ready + task.counter;
+  for (Patience patience; uniform(*claimed <= gridDim.x && *ready < task.awaited);)
+    patience.spend();
+}
+
+// One warp. Lane 0 comes with the block's first claim.
+template <Variant kVariant>
+__device__ __forceinline__ void run_loader(const ExpertsParams& p, const Memory& memory,
+                                           int claimed) {
+  Shared& shared = memory.shared;
+  const Queue queue = memory.queue(p);
+  Ring ring{p.slots};
+  for (Cursor<kQueuedTasks> cursor;; ++cursor.count, claimed = claim(p)) {
+    const Task task = queue.task(uniform(claimed));
+    const auto announce = [&] {
+      __syncwarp();
+      if (threadIdx.x % 32 == 0) {
+        static_cast<Task&>(shared.tasks[cursor.index()]) = task;
+        shared.announced[cursor.index()].arrive();
+      }
+    };
+    if (uniform(task.stack) == kStacks) return announce();
+
+    const Product& product = p.stacks[uniform(task.stack)].products[uniform(task.product)];
+    const WeightLoader<format_of(kVariant), tile_boxes(kVariant), step_lines(kVariant)> weights(
+        product.weights, product.gemm, uniform(task.expert), uniform(task.tile));
+    const int begin = uniform(task.first_step), end = uniform(task.end_step);
+    const int window = p.windows[uniform(task.product)];
+    if (cursor.count == 0 && uniform(task.product)) yield_to_first_products(p, task);
+#pragma unroll 1
+    for (int step = begin; step < end; ++step, ring.advance()) {
+      // More weights on their way than the memory's latency calls for would only delay all else.
+      const int behind = ring.index - window;
+      wait(shared.loaded[behind < 0 ? behind + p.slots : behind], ring.parity ^ (behind < 0));
+      wait(shared.freed[ring.index], ring.parity ^ 1);
+      uint8_t* slot = memory.ring + ring.index * p.slot_bytes;
+      if (cute::elect_one_sync()) {
+        weights.load(step * step_lines(kVariant), slot,
+                     *reinterpret_cast<StepScales*>(slot + SlotLayout<kVariant>::scales(p)),
+                     shared.loaded[ring.index], 0, kReadOnce);
+      }
+      __syncwarp();
+      if (step == begin) {
+        find_pairs(p, memory, task, shared.tasks[cursor.index()]);
+        announce();
+      }
+    }
+  }
+}
+
+// 8 threads copy a line. Spare rows keep what they held, which reaches only their own sums.
+template <Variant kVariant>
+__device__ __forceinline__ void run_gatherer(const ExpertsParams& p, const Memory& memory,
+                                             int thread) {
+  static_assert(kGatherThreads == 64 && kMostBatchRows <= kGatherThreads);
+  using Layout = SlotLayout<kVariant>;
+  Shared& shared = memory.shared;
+  const int chunk = thread % 8, first_row = thread / 8;
+  Ring ring{p.slots};
+  for_each_task(shared, [&](const QueuedTask& task) {
+    const Stack& stack = p.stacks[task.stack];
+    const GemmParams& gemm = stack.products[task.product].gemm;
+    const int rows = task.rows, end_step = task.end_step;
+    const int row_bytes = (format_of(kVariant) == Format::kFp8 ? 1 : 2) * gemm.depth;
+    const char* x = static_cast<const char*>(gemm.x.data);
+    if (task.product) await_count(stack.ready + task.counter, task.awaited);
+#pragma unroll 1
+    for (int step = task.first_step; step < end_step; ++step, ring.advance()) {
+      uint8_t* slot = memory.ring + ring.index * p.slot_bytes;
+      const uint32_t target =
+          cute::cast_smem_ptr_to_uint(slot) + Layout::kRows + 16 * (chunk ^ first_row);
+      wait(shared.freed[ring.index], ring.parity ^ 1);
+#pragma unroll 1
+      for (int row = first_row; row < rows; row += 8) {
+        const int source = task.sources[row];
+#pragma unroll
+        for (int line = 0; line < step_lines(kVariant); ++line) {
+          const int offset = (step * step_lines(kVariant) + line) * kLineBytes + 16 * chunk;
+          const bool inside = offset < row_bytes;
+          copy_chunk(target + line * Layout::line_bytes(p) + row * kLineBytes,
+                     x + (inside ? offset : 0), source, row_bytes, inside ? 16 : 0);
+        }
+      }
+      if (format_of(kVariant) == Format::kFp8 && thread < rows) {
+        load_row_scale(gemm, task.sources[thread], step,
+                       reinterpret_cast<StepScales*>(slot + Layout::scales(p))->rows[thread]);
+      }
+      cutlass::arch::cpasync_barrier_arrive_noinc(
+          reinterpret_cast<uint64_t*>(&shared.gathered[ring.index]));
+    }
+  });
+}
+
+}  // namespace paddle_moe::sm90::decode

@@ -1,0 +1,97 @@
+// How a call is cut up, by rules on its shape and the card. They are fitted on an H100 and an H200.
+//
+// One SM takes in only about 55 bytes a nanosecond, and less if its neighbours are busy, so the
+// memory is used in full only while most SMs have a task.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "kernels/common/launch.cuh"
+#include "kernels/decode/sm90/config.h"
+
+namespace paddle_moe::sm90::decode {
+
+// Parts of up to this size are zeroed, which spares their counter and its fence.
+constexpr size_t kMostZeroedBytes = 512 * 1024;
+
+class Tuning {
+ public:
+  Tuning(const DecodeParams& p, const Gpu& gpu) : p_(p), sms_(gpu.sm_count) {
+    const float idle = std::pow(1.f - float(p.top_k) / p.routed.experts, float(p.tokens));
+    busy_experts_ = std::max<int>(std::lround(p.routed.experts * (1.f - idle)), 1);
+    variant_ = Variant(static_cast<int>(p.format) + 1);
+    // Wide tiles stream 3% faster, but end less evenly.
+    constexpr int kLeastWideStepsPerSm = 56;
+    if (variant_ == Variant::kWide &&
+        int64_t{first_tasks()} * steps(p.hidden) < kLeastWideStepsPerSm * sms_) {
+      variant_ = Variant::kNarrow;
+    }
+  }
+
+  Variant variant() const { return variant_; }
+
+  Cut cut(const DecodeExperts& stack) const {
+    if (stack.experts == 0) return {};
+    Cut cut{{first_tiles(stack), second_tiles()}, {steps(p_.hidden), steps(stack.inner)}};
+    cut.split_steps[0] = ceil_div(cut.steps[0], first_splits());
+    cut.split_steps[1] = second_split_steps(stack);
+    for (int i = 0; i < 2; ++i) cut.splits[i] = ceil_div(cut.steps[i], cut.split_steps[i]);
+    cut.split_tiles = cut.split_steps[1] * step_depth(variant_) / tile_features(stack);
+    return cut;
+  }
+
+  // The steps that a block may have on their way. Any more than the memory's latency calls for
+  // delay every fence and counter, on which a short call's second product waits.
+  int window(int product) const {
+    const int64_t second_bytes =
+        int64_t{busy_experts_} * second_tiles() * steps(p_.routed.inner) * step_bytes();
+    const bool is_short = p_.tokens * p_.top_k <= 16 && second_bytes <= int64_t{sms_} * 400 * 1024;
+    return (product == 0 ? 96 : (is_short ? 32 : 64)) * 1024 / step_bytes();
+  }
+
+ private:
+  int step_bytes() const { return step_weight_bytes(variant_); }
+  int steps(int depth) const { return ceil_div(depth, step_depth(variant_)); }
+  int tile_columns() const { return tile_boxes(variant_) * kLine; }
+  int tile_features(const DecodeExperts& stack) const {
+    return tile_columns() / (is_gated(stack.activation) ? 2 : 1);
+  }
+  int first_tiles(const DecodeExperts& stack) const {
+    return ceil_div(stack.inner, tile_features(stack));
+  }
+  int second_tiles() const { return ceil_div(p_.hidden, tile_columns()); }
+  int first_tasks() const {
+    return busy_experts_ * first_tiles(p_.routed) + first_tiles(p_.shared);
+  }
+
+  // Only where many SMs would idle: into one round of tasks, or else two.
+  int first_splits() const {
+    const int tasks = first_tasks();
+    if (p_.tokens > kRowStep || 4 * tasks > 3 * sms_) return 1;
+    const int splits = (2 * tasks <= sms_ ? sms_ : 2 * sms_) / tasks;
+    return std::clamp(std::min(splits, steps(p_.hidden) / 2), 1, kMostFirstSplits);
+  }
+
+  // Each SM gets one task, which arrives while it waits for the activations. If that would not fit
+  // its shared memory it gets two, so that all end nearer together.
+  int second_split_steps(const DecodeExperts& stack) const {
+    constexpr int kLeastTaskBytes = 64 * 1024;
+    const int all = steps(stack.inner), most = std::max(all / (kLeastTaskBytes / step_bytes()), 1);
+    const int multiple =
+        ceil_div(tile_features(stack), step_depth(variant_));  // a tile feeds one split
+    const auto steps_for = [&](int tasks_per_sm) {
+      const int splits =
+          std::clamp(tasks_per_sm * sms_ / (busy_experts_ * second_tiles()), 1, most);
+      return ceil_div(all, splits * multiple) * multiple;
+    };
+    return steps_for(steps_for(1) * step_bytes() <= kHopperSharedBytes ? 1 : 2);
+  }
+
+  const DecodeParams& p_;
+  int sms_;
+  int busy_experts_;  // if tokens choose at random
+  Variant variant_;
+};
+
+}  // namespace paddle_moe::sm90::decode

@@ -1,0 +1,176 @@
+// A math group's products in one depth step, in each format.
+#pragma once
+
+#include "kernels/gemm/sm90/operands.cuh"
+#include "kernels/gemm/sm90/wgmma.cuh"
+#include "kernels/gemm/sm90/widen.cuh"
+
+namespace paddle_moe::sm90 {
+
+// A step's operands, as addresses in shared memory.
+struct Step {
+  uint32_t boxes;       // [line][box], as WeightLoader leaves them
+  uint32_t rows;        // [line][row]
+  uint32_t line_bytes;  // from one line's rows to the next's
+  uint32_t scales;      // StepScales
+};
+
+template <class T>
+__device__ __forceinline__ const T& at_shared(uint32_t address) {
+  return *static_cast<const T*>(__cvta_shared_to_generic(address));
+}
+
+// In the integer formats: the scales of the thread's two features in each product, for weights as
+// Widener makes them.
+template <class T>
+__device__ __forceinline__ void read_feature_scales(const Step& step, int group,
+                                                    float (&scales)[kProducts][2]) {
+  const float* mine =
+      at_shared<StepScales>(step.scales).weights[group * kProducts] + thread_feature();
+#pragma unroll
+  for (int i = 0; i < 2 * kProducts; ++i)
+    scales[i / 2][i % 2] = mine[i / 2 * kLine + i % 2 * 8] / Widener<T>::kUnit;
+}
+
+// 32 bytes of depth lie along a line, in the descriptors' units of 16 bytes.
+constexpr int kAlongLine = 32 / 16;
+
+// A tile calls begin(), and issue_step() for each step. A warp is done with the step's slot once
+// its wgmma have ended. A step has kLines lines, which share their scales.
+template <class T, Format kFormat, int kWidth, int kBoxes, int kLines, bool kTransB = false>
+class StepMath {
+  static_assert(kFormat == Format::kUnquantized || kLines * line_depth(kFormat) <= kScaleBlock);
+  static constexpr int kUsed = kWidth / 2;  // of the sums
+  using Indices = std::make_index_sequence<kUsed>;
+
+ public:
+  template <class Sums>
+  __device__ __forceinline__ static void begin(Sums& sums) {
+    if constexpr (kFormat ==
+                  Format::kFp8) {  // the unused too, or they hold registers between tiles
+#pragma unroll
+      for (int i = 0; i < int(std::size(sums[0])); ++i) sums[0][i] = sums[1][i] = 0.f;
+    }
+  }
+
+  template <class Sums>
+  __device__ __forceinline__ static void issue_step(const Step& step, int group, bool first,
+                                                    bool last, Sums& sums) {
+    if constexpr (kFormat == Format::kUnquantized) {
+      unquantized(step, group, first, sums);
+    } else if constexpr (kFormat == Format::kFp8) {
+      fp8(step, group, sums);
+    } else {
+      integers(step, group, first, last, sums);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ static uint32_t box(const Step& step, int index, int line) {
+    return step.boxes + (line * kBoxes + index) * box_bytes(kFormat);
+  }
+
+  template <class Sums>
+  __device__ __forceinline__ static void unquantized(const Step& step, int group, bool first,
+                                                     Sums& sums) {
+    using Mma = Instruction<T, kWidth, kTransB ? gmma::Major::K : gmma::Major::MN>;
+    constexpr int kAlongBox = kTransB ? kAlongLine : kLineBytes;  // MN-major: across 16 lines
+    const uint32_t weights = box(step, group * kProducts, 0) / 16;
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int line = 0; line < kLines; ++line) {
+      const uint32_t rows = (step.rows + line * step.line_bytes) / 16;
+#pragma unroll
+      for (int k = 0; k < kLine / 16; ++k) {
+#pragma unroll
+        for (int product = 0; product < kProducts; ++product) {
+          issue<Mma>(
+              describe(weights + (line * kBoxes + product) * kWeightBoxBytes / 16 + k * kAlongBox),
+              describe(rows + k * kAlongLine), sums[product], line > 0 || k > 0 || !first,
+              Indices{});
+        }
+      }
+    }
+    cute::warpgroup_commit_batch();
+  }
+
+  // FP8's wgmma sums with few bits, and each step has scales of its own. So a step's sums are made
+  // apart and then added.
+  template <class Sums>
+  __device__ __forceinline__ static void fp8(const Step& step, int group, Sums& sums) {
+    // Before the wgmma, after which another warp may free the slot.
+    const StepScales& scales = at_shared<StepScales>(step.scales);
+    float2 row_scales[kWidth / 8];
+    float weight_scales[kProducts], parts[kProducts][kUsed];
+#pragma unroll
+    for (int i = 0; i < kProducts; ++i) weight_scales[i] = scales.weights[group * kProducts + i][0];
+#pragma unroll
+    for (int j = 0; j < kWidth / 8; ++j) {
+      row_scales[j] = reinterpret_cast<const float2*>(scales.rows)[4 * j + threadIdx.x % 4];
+    }
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int n = 0; n < 4 * kProducts; ++n) {
+      const int k = n / kProducts, product = n % kProducts;
+      issue<Fp8Instruction<kWidth>>(
+          describe(box(step, group * kProducts + product, 0) / 16 + k * kAlongLine),
+          describe(step.rows / 16 + k * kAlongLine), parts[product], k > 0, Indices{});
+    }
+    cute::warpgroup_commit_batch();
+    cute::warpgroup_wait<0>();
+#pragma unroll
+    for (int product = 0; product < kProducts; ++product) {
+      fence_sums(parts[product]);
+#pragma unroll
+      for (int i = 0; i < kUsed; ++i) {
+        const float scale =
+            (i % 2 ? row_scales[i / 4].y : row_scales[i / 4].x) * weight_scales[product];
+        sums[product][i] = fmaf(parts[product][i], scale, sums[product][i]);
+      }
+    }
+  }
+
+  // int4 is scaled as it is widened; int8, whose scale is the same in every step, after the last.
+  template <class Sums>
+  __device__ __forceinline__ static void integers(const Step& step, int group, bool first,
+                                                  bool last, Sums& sums) {
+    float scales[kProducts][2];
+    read_feature_scales<T>(step, group, scales);
+#pragma unroll
+    for (int line = 0; line < kLines; ++line) {
+      const uint32_t rows = (step.rows + line * step.line_bytes) / 16;
+#pragma unroll
+      for (int product = 0; product < kProducts; ++product) {
+        IntegerBox<T, kFormat> integers;
+        integers.read(&at_shared<uint4>(box(step, group * kProducts + product, line)));
+        uint32_t weights[4][4];
+#pragma unroll
+        for (int pair = 0; pair < 16; ++pair) {
+          const float scale = scales[product][pair % 2];
+          uint32_t& widened = weights[pair / 4][pair % 4];
+          widened = integers.pair(pair);
+          if (kFormat == Format::kInt4) widened = Widener<T>::times(widened, pack<T>(scale, scale));
+          cute::warpgroup_fence_operand(widened);
+        }
+        cute::warpgroup_arrive();
+#pragma unroll
+        for (int k = 0; k < 4; ++k) {
+          issue<FromRegisters<T, kWidth>>(weights[k], describe(rows + k * kAlongLine),
+                                          sums[product], line > 0 || k > 0 || !first, Indices{});
+        }
+        cute::warpgroup_commit_batch();
+      }
+    }
+    if (kFormat == Format::kInt4) return;
+    cute::warpgroup_wait<0>();
+    if (!last) return;
+#pragma unroll
+    for (int product = 0; product < kProducts; ++product) {
+      fence_sums<kUsed>(sums[product]);
+#pragma unroll
+      for (int i = 0; i < kUsed; ++i) sums[product][i] *= scales[product][i / 2 % 2];
+    }
+  }
+};
+
+}  // namespace paddle_moe::sm90
