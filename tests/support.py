@@ -11,7 +11,7 @@ import numpy as np
 import paddle
 import pytest
 
-from paddle_moe import MoELayer, ops, reference
+from paddle_moe import MoELayer, _gpu, ops, reference
 from paddle_moe._dtypes import FLOATS, to_numpy, to_tensor
 from paddle_moe._stamp import SOURCES
 from paddle_moe._toolchain import find_cxx
@@ -188,6 +188,13 @@ def busy_side_stream(warm_up):
         yield
         assert not side.query(), "the copies were meant to be still running"
     side.synchronize()
+
+
+def forget_failed_launches():
+    """Where Paddle has no kernels for the GPU, `Layer.to` would raise an initialiser's error."""
+    if _gpu.is_default_device():
+        with contextlib.suppress(OSError):
+            paddle.base.core.gpu_memory_available()
 
 
 def compiled(source, folder):

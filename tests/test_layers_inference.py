@@ -18,6 +18,7 @@ def test_it_is_taken_and_equals_the_general_route(device, random, monkeypatch, o
     layer = MoELayer(72, 40, 12, 3, "bfloat16", **options)
     randomize(layer, random)
     x, mask = normal(random, "bfloat16", 19, 72), random.random(19) < 0.8
+    layer.eval()  # a pass that keeps the pre-activation does not take Hopper's decode path
     expected = call(layer, x, mask, True)
     monkeypatch.delattr(_moe, "whole_layer")
     for parameter in layer.parameters():

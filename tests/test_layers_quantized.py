@@ -9,7 +9,15 @@ import pytest
 from gradient_support import each_tracer
 from paddle.static import InputSpec
 from quantized_support import each_format
-from support import GATED, assert_rows_close, assert_same_bits, call, normal, randomize
+from support import (
+    GATED,
+    assert_rows_close,
+    assert_same_bits,
+    call,
+    forget_failed_launches,
+    normal,
+    randomize,
+)
 from test_layers import EVERYTHING, each_configuration, expected_output
 from test_training import auto_cast, decorate
 
@@ -155,6 +163,7 @@ def test_deepcopy_and_moving(device, random, format):
     expected, twin = call(small, x), copy.deepcopy(small)
     small.set_state_dict(new_layer(random)[0].quantize(format).state_dict())
     assert not np.array_equal(call(small, x), expected)
+    forget_failed_launches()
     model = paddle.nn.Sequential(twin).to("cpu")
     assert twin.experts.w_in.values.place.is_cpu_place()
     assert twin.shared_expert.w_out.scales.place.is_cpu_place()

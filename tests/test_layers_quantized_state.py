@@ -5,7 +5,7 @@ import paddle
 import pytest
 from paddle.amp.auto_cast import StateDictHook
 from quantized_support import each_format
-from support import assert_same_bits, call, normal, randomize
+from support import assert_same_bits, call, forget_failed_launches, normal, randomize
 from test_layers import EVERYTHING
 from test_layers_quantized import HIDDEN, assert_same_state, new_layer, state_of
 
@@ -62,6 +62,7 @@ def test_loading_keeps_the_weights_addresses(device, random):
 
 
 def test_an_empty_layer_holds_no_values_and_says_so(device):
+    forget_failed_launches()
     layer = empty_layer("int4").to(paddle.get_device())
     assert not layer.experts.w_in.values._is_initialized()
     with pytest.raises(ValueError, match="w_in holds no data"):

@@ -23,6 +23,8 @@ inline Status to_status(cudaError_t error, const char* action) {
   return {message};
 }
 
+cudaError_t allow_all_shared_memory(const void* kernel, const Gpu& gpu);
+
 struct Grid {
   dim3 blocks;
   int threads;
@@ -33,10 +35,8 @@ struct Grid {
 template <class... Params>
 Status launch(const char* name, void (*kernel)(Params...), Grid grid, const Gpu& gpu,
               const Params&... params) {
-  // Always the most, so that one launch never lowers the limit under another.
   if (grid.shared_bytes > 48 * 1024) {
-    const auto attribute = cudaFuncAttributeMaxDynamicSharedMemorySize;
-    const cudaError_t error = cudaFuncSetAttribute(kernel, attribute, kHopperSharedBytes);
+    const cudaError_t error = allow_all_shared_memory(reinterpret_cast<const void*>(kernel), gpu);
     if (error) return to_status(error, name);
   }
   cudaLaunchAttribute attributes[2] = {};

@@ -1,3 +1,5 @@
+#include <set>
+
 #include "kernels/common/launch.cuh"
 
 namespace paddle_moe {
@@ -9,12 +11,23 @@ Status enter_gpu(int index, Gpu* gpu, int* previous) {
   if (!error) error = cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, index);
   if (!error) error = cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, index);
   if (!error) error = cudaDeviceGetAttribute(&gpu->sm_count, cudaDevAttrMultiProcessorCount, index);
+  gpu->index = index;
   gpu->capability = 10 * major + minor;
   return to_status(error, "selecting the GPU");
 }
 
 void leave_gpu(int index, int previous) {
   if (previous != index) cudaSetDevice(previous);
+}
+
+// Always the most, so that one launch never lowers the limit under another.
+cudaError_t allow_all_shared_memory(const void* kernel, const Gpu& gpu) {
+  thread_local std::set<std::pair<const void*, int>> allowed;  // asking again costs host time
+  if (allowed.count({kernel, gpu.index})) return cudaSuccess;
+  const cudaError_t error =
+      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kHopperSharedBytes);
+  if (!error) allowed.insert({kernel, gpu.index});
+  return error;
 }
 
 }  // namespace paddle_moe

@@ -21,6 +21,7 @@ struct Gpu {
   void* stream;    // a cudaStream_t of the current device
   int capability;  // 90 for Hopper
   int sm_count;
+  int index;
 };
 
 // Makes `index` the current device and describes it; `previous` gets the one it replaces.

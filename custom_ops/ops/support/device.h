@@ -6,6 +6,7 @@
 
 #include "kernels/common/target.h"
 #include "ops/support/checks.h"
+#include "paddle/phi/common/memory_utils.h"
 
 namespace paddle_moe {
 
@@ -86,12 +87,16 @@ class Device {
     }
   }
 
+  // Never without memory, which Paddle 2.6 refuses in an output.
   Tensor empty(const Shape& shape, DataType dtype) const {
-    if (std::count(shape.begin(), shape.end(), 0) == 0) return paddle::empty(shape, dtype, place_);
-    // Paddle 2.6 refuses an output that holds no memory.
-    Tensor tensor = paddle::empty({1}, dtype, place_);
-    static_cast<phi::DenseTensor&>(*tensor.impl()).Resize(phi::make_ddim(shape));
-    return tensor;
+    const phi::DenseTensorMeta meta(dtype, phi::make_ddim(shape));
+    const size_t bytes = std::max<int64_t>(phi::product(meta.dims), 1) * phi::SizeOf(dtype);
+    // paddle::empty draws on the default stream's pool under any stream_guard, so scratch that one
+    // stream has freed, and is still using, would go to the next.
+    const phi::Stream stream(reinterpret_cast<phi::StreamId>(gpu_.stream));
+    const auto memory = is_gpu() ? phi::memory_utils::AllocShared(place_, bytes, stream)
+                                 : phi::memory_utils::AllocShared(place_, bytes);
+    return Tensor(std::make_shared<phi::DenseTensor>(memory, meta));
   }
 
   // Memory for the `scratch` of params, where its kernel wants any.

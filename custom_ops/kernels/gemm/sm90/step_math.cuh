@@ -101,31 +101,37 @@ class StepMath {
     // Before the wgmma, after which another warp may free the slot.
     const StepScales& scales = at_shared<StepScales>(step.scales);
     float2 row_scales[kWidth / 8];
-    float weight_scales[kProducts], parts[kProducts][kUsed];
+    float weight_scales[kProducts];
 #pragma unroll
     for (int i = 0; i < kProducts; ++i) weight_scales[i] = scales.weights[group * kProducts + i][0];
 #pragma unroll
     for (int j = 0; j < kWidth / 8; ++j) {
       row_scales[j] = reinterpret_cast<const float2*>(scales.rows)[4 * j + threadIdx.x % 4];
     }
-    cute::warpgroup_arrive();
+    constexpr int kAtOnce = kWidth <= 48 ? kProducts : 1;  // as many as there are registers for
 #pragma unroll
-    for (int n = 0; n < 4 * kProducts; ++n) {
-      const int k = n / kProducts, product = n % kProducts;
-      issue<Fp8Instruction<kWidth>>(
-          describe(box(step, group * kProducts + product, 0) / 16 + k * kAlongLine),
-          describe(step.rows / 16 + k * kAlongLine), parts[product], k > 0, Indices{});
-    }
-    cute::warpgroup_commit_batch();
-    cute::warpgroup_wait<0>();
+    for (int first = 0; first < kProducts; first += kAtOnce) {
+      float parts[kAtOnce][kUsed];
+      cute::warpgroup_arrive();
 #pragma unroll
-    for (int product = 0; product < kProducts; ++product) {
-      fence_sums(parts[product]);
+      for (int n = 0; n < 4 * kAtOnce; ++n) {
+        const int k = n / kAtOnce, index = group * kProducts + first + n % kAtOnce;
+        issue<Fp8Instruction<kWidth>>(describe(box(step, index, 0) / 16 + k * kAlongLine),
+                                      describe(step.rows / 16 + k * kAlongLine), parts[n % kAtOnce],
+                                      k > 0, Indices{});
+      }
+      cute::warpgroup_commit_batch();
+      cute::warpgroup_wait<0>();
 #pragma unroll
-      for (int i = 0; i < kUsed; ++i) {
-        const float scale =
-            (i % 2 ? row_scales[i / 4].y : row_scales[i / 4].x) * weight_scales[product];
-        sums[product][i] = fmaf(parts[product][i], scale, sums[product][i]);
+      for (int product = first; product < first + kAtOnce; ++product) {
+        fence_sums(parts[product - first]);
+#pragma unroll
+        for (int i = 0; i < kUsed; ++i) {
+          const float scale =
+              (i % 2 ? row_scales[i / 4].y : row_scales[i / 4].x) * weight_scales[product];
+          sums[product][i] = fmaf(parts[product - first][i], scale, sums[product][i]);
+        }
+        fence_sums<kUsed>(sums[product]);  // or the next product begins first, in more registers
       }
     }
   }
