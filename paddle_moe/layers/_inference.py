@@ -13,12 +13,12 @@ import functools
 import weakref
 from typing import Any
 
-from paddle import Tensor, is_grad_enabled
+from paddle import Tensor
 from paddle.jit.sot.psdb import in_sot
 from paddle.nn import Layer
 
 from ..ops import QuantizedWeight
-from ..ops._call import eager_op
+from ..ops._call import direct_op
 from ..ops._layer import format_options, layer_options, quantized_matrices, unpack_quantized
 from ._amp import amp_dtype
 from ._experts import Experts, SharedExpert
@@ -73,26 +73,16 @@ def infer(layer: Layer, x: Tensor, mask: Tensor | None) -> list[Tensor] | None:
         ints, floats = _options(
             activation, shared_activation, experts.capacity_factor, *router._settings()
         )
-        op, required = "layer", inputs[:4]
+        op = "layer"
         if type(inputs[2]) is QuantizedWeight:
             matrices = map(weakref.ref, quantized_matrices(inputs))
             ints = _formats(activation, shared_activation, *matrices) + ints
             inputs = unpack_quantized(inputs)
-            op, required = "quantized_layer", inputs[:4] + inputs[12:14]
+            op = "quantized_layer"
     except (KeyError, TypeError):  # a member of another kind, or a setting that has no hash
         return None
 
-    for each in required:
-        if each is None:
-            return None
-    frozen = True
-    for each in inputs:
-        if each is not None:
-            if not (isinstance(each, Tensor) and each._is_initialized()):
-                return None
-            frozen = frozen and each.stop_gradient
-    if not frozen and is_grad_enabled():
-        return None
-    outputs = eager_op(op)(*inputs, ints, floats)
-    router._count(outputs[3])
+    outputs = direct_op(op)(inputs, ints, floats)
+    if outputs is not None:
+        router._count(outputs[3])
     return outputs

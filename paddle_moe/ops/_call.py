@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import paddle
@@ -13,6 +13,7 @@ from paddle.base.layer_helper import LayerHelper
 from paddle.utils.cpp_extension.extension_utils import parse_op_info
 
 from .._library import load_ops
+from ._direct import DirectCall, bind
 
 _PREFIX = "static_op_paddle_moe_"
 
@@ -27,9 +28,13 @@ def call_op(
     int_options: Sequence[int],
     float_options: Sequence[float] = (),
 ) -> list[Tensor]:
+    eager = paddle.in_dynamic_mode()
+    if eager and (outputs := direct_op(name)(inputs, int_options, float_options)) is not None:
+        return outputs
     check_tensors(name, inputs)
-    if paddle.in_dynamic_mode():
-        return eager_op(name)(*inputs, int_options, float_options)
+    if eager:
+        run = paddle.base.core.eager._run_custom_op
+        return run(_PREFIX + name, *inputs, int_options, float_options)
     # SOT makes an int symbolic once it varies between layers. That would abort the op, whereas
     # after a TypeError SOT tries again with constants.
     if not all(isinstance(each, int) for each in int_options):
@@ -41,10 +46,13 @@ def call_op(
 
 
 @functools.cache
-def eager_op(name: str) -> Callable[..., list[Tensor]]:
-    """Takes the inputs, which it does not check, and then the two lists of options."""
-    load_ops()
-    return functools.partial(paddle.base.core.eager._run_custom_op, _PREFIX + name)
+def direct_op(name: str) -> DirectCall:
+    """For dynamic mode. Takes the inputs and the two lists of options, and returns the outputs.
+
+    It does nothing and returns None unless the inputs are dense, contiguous and filled tensors,
+    none of which has its gradient recorded.
+    """
+    return bind(_PREFIX + name)
 
 
 @functools.cache

@@ -1,0 +1,27 @@
+"""Calls an op's C++ function without Paddle's dispatch. See custom_ops/ops/direct_call.cc."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from .._library import load_ops
+
+DirectCall = Callable[[Sequence[Any], Sequence[int], Sequence[float]], list[Tensor] | None]
+
+
+def bind(registered_name: str) -> DirectCall:
+    # The library is already loaded, so this opens no second copy.
+    entry = getattr(ctypes.PyDLL(load_ops()), "paddle_moe_bind", None)
+    if entry is None:  # built without Python's headers
+        return _decline
+    entry.argtypes, entry.restype = (ctypes.c_char_p, ctypes.py_object), ctypes.py_object
+    return entry(registered_name.encode(), paddle.is_grad_enabled) or _decline
+
+
+def _decline(*_: Any) -> None:
+    return None
