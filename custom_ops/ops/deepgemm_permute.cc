@@ -66,5 +66,5 @@ PADDLE_MOE_OP(deepgemm_permute)
 PADDLE_MOE_GRAD_OP(deepgemm_permute)
     .Inputs({"topk_idx", "permute_indices_per_token", paddle::Grad("permute_output")})
     .Outputs({paddle::Grad("x")})
-    .SetInferShapeFn(PD_INFER_SHAPE(paddle_moe::deepgemm_permute::infer_grad_shapes))
-    .SetInferDtypeFn(PD_INFER_DTYPE(paddle_moe::deepgemm_permute::infer_grad_dtypes));
+    .SetInferShapeFn(paddle_moe::as_inference<paddle_moe::deepgemm_permute::infer_grad_shapes>)
+    .SetInferDtypeFn(paddle_moe::as_inference<paddle_moe::deepgemm_permute::infer_grad_dtypes>);

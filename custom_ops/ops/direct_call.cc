@@ -10,6 +10,7 @@
 #include <exception>
 #include <memory>
 
+#include "ops/support/allocation.h"
 #include "ops/support/register.h"
 
 // Paddle's header for these needs pybind11. Those that a later Paddle may change are weak, so that
@@ -20,12 +21,6 @@ Tensor& CastPyArg2Tensor(PyObject* object, Py_ssize_t place);
 [[gnu::weak]] PyObject* ToPyObject(const Tensor& tensor, bool none_if_empty);
 [[gnu::weak]] void ThrowExceptionToPython(std::exception_ptr error);
 }  // namespace paddle::pybind
-
-// Gives a tensor an empty DenseTensor. We cannot make one: its size depends on Paddle's build
-// flags.
-namespace paddle::experimental {
-[[gnu::weak]] phi::DenseTensor* SetKernelOutput(Tensor* output);
-}
 
 namespace paddle_moe::direct_call {
 namespace {
@@ -156,8 +151,7 @@ class Op {
     const std::vector<std::string>& names = Registered::GetOutputs(info_);
     context->AllMutableOutput()->reserve(names.size());
     for (size_t place = 0; place < names.size(); ++place) {
-      context->EmplaceBackOutput(Tensor());
-      paddle::experimental::SetKernelOutput(context->MutableOutputAt(place));
+      context->EmplaceBackOutput(blank_tensor());
     }
     context->UpdatePlainOutputs(Registered::GetInputs(info_), names, {});
   }
@@ -204,8 +198,7 @@ PyObject* bind(const char* name, PyObject* is_grad_enabled) {
 // The Python function for a registered op, or None if it can have none.
 extern "C" [[gnu::visibility("default")]] PyObject* paddle_moe_bind(const char* name,
                                                                     PyObject* is_grad_enabled) {
-  if (!paddle::pybind::ToPyObject || !paddle::pybind::ThrowExceptionToPython ||
-      !paddle::experimental::SetKernelOutput) {
+  if (!paddle::pybind::ToPyObject || !paddle::pybind::ThrowExceptionToPython) {
     return Py_NewRef(Py_None);
   }
   return raising_as_paddle_does([&] { return bind(name, is_grad_enabled); });

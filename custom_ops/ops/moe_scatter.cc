@@ -66,5 +66,5 @@ PADDLE_MOE_OP(moe_scatter)
 PADDLE_MOE_GRAD_OP(moe_scatter)
     .Inputs({"mapped_slots", paddle::Grad("moe_input")})
     .Outputs({paddle::Grad("activations")})
-    .SetInferShapeFn(PD_INFER_SHAPE(paddle_moe::moe_scatter::infer_grad_shapes))
-    .SetInferDtypeFn(PD_INFER_DTYPE(paddle_moe::moe_scatter::infer_grad_dtypes));
+    .SetInferShapeFn(paddle_moe::as_inference<paddle_moe::moe_scatter::infer_grad_shapes>)
+    .SetInferDtypeFn(paddle_moe::as_inference<paddle_moe::moe_scatter::infer_grad_dtypes>);

@@ -67,5 +67,5 @@ PADDLE_MOE_OP(permute).Inputs({"input_act", "indices"}).Outputs({"y", "row_id_ma
 PADDLE_MOE_GRAD_OP(permute)
     .Inputs({"indices", "row_id_map", paddle::Grad("y")})
     .Outputs({paddle::Grad("input_act")})
-    .SetInferShapeFn(PD_INFER_SHAPE(paddle_moe::permute::infer_grad_shapes))
-    .SetInferDtypeFn(PD_INFER_DTYPE(paddle_moe::permute::infer_grad_dtypes));
+    .SetInferShapeFn(paddle_moe::as_inference<paddle_moe::permute::infer_grad_shapes>)
+    .SetInferDtypeFn(paddle_moe::as_inference<paddle_moe::permute::infer_grad_dtypes>);

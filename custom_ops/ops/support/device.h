@@ -5,8 +5,7 @@
 #include <cstdlib>
 
 #include "kernels/common/target.h"
-#include "ops/support/checks.h"
-#include "paddle/phi/common/memory_utils.h"
+#include "ops/support/allocation.h"
 
 namespace paddle_moe {
 
@@ -89,14 +88,13 @@ class Device {
 
   // Never without memory, which Paddle 2.6 refuses in an output.
   Tensor empty(const Shape& shape, DataType dtype) const {
+    Tensor tensor = blank_tensor();
+    auto& dense = static_cast<phi::DenseTensor&>(*tensor.impl());
     const phi::DenseTensorMeta meta(dtype, phi::make_ddim(shape));
-    const size_t bytes = std::max<int64_t>(phi::product(meta.dims), 1) * phi::SizeOf(dtype);
-    // paddle::empty draws on the default stream's pool under any stream_guard, so scratch that one
-    // stream has freed, and is still using, would go to the next.
-    const phi::Stream stream(reinterpret_cast<phi::StreamId>(gpu_.stream));
-    const auto memory = is_gpu() ? phi::memory_utils::AllocShared(place_, bytes, stream)
-                                 : phi::memory_utils::AllocShared(place_, bytes);
-    return Tensor(std::make_shared<phi::DenseTensor>(memory, meta));
+    dense.set_meta(meta);
+    StreamAllocator allocator(place_, gpu_.stream);
+    dense.AllocateFrom(&allocator, dtype, std::max<int64_t>(dense.numel(), 1) * phi::SizeOf(dtype));
+    return tensor;
   }
 
   // Memory for the `scratch` of params, where its kernel wants any.

@@ -2,12 +2,9 @@
 // inputs, outputs and attributes are stored in exported models, so none of them may ever change.
 #pragma once
 
-#include "ops/support/checks.h"
+#include "ops/support/adapters.h"
 
 namespace paddle_moe {
-
-using IntOptions = std::vector<int>;
-using FloatOptions = std::vector<float>;
 
 inline std::vector<std::string> gradients_of(std::vector<std::string> names) {
   for (std::string& name : names) name = paddle::Grad(name);
@@ -23,15 +20,15 @@ inline std::vector<std::string> gradients_of(std::vector<std::string> names) {
 #define PADDLE_MOE_IN_PLACE_OP(name)       \
   PD_BUILD_OP(static_op_paddle_moe_##name) \
       .Attrs(PADDLE_MOE_ATTRS)             \
-      .SetKernelFn(PD_KERNEL(paddle_moe::name::forward))
+      .SetKernelFn(paddle_moe::as_kernel<paddle_moe::name::forward>)
 
-#define PADDLE_MOE_OP(name)                                            \
-  PADDLE_MOE_IN_PLACE_OP(name)                                         \
-      .SetInferShapeFn(PD_INFER_SHAPE(paddle_moe::name::infer_shapes)) \
-      .SetInferDtypeFn(PD_INFER_DTYPE(paddle_moe::name::infer_dtypes))
+#define PADDLE_MOE_OP(name)                                                      \
+  PADDLE_MOE_IN_PLACE_OP(name)                                                   \
+      .SetInferShapeFn(paddle_moe::as_inference<paddle_moe::name::infer_shapes>) \
+      .SetInferDtypeFn(paddle_moe::as_inference<paddle_moe::name::infer_dtypes>)
 
 // Paddle infers a gradient's shape and dtype only if its tensor is an input of this op too.
 #define PADDLE_MOE_GRAD_OP(name)                \
   PD_BUILD_GRAD_OP(static_op_paddle_moe_##name) \
       .Attrs(PADDLE_MOE_ATTRS)                  \
-      .SetKernelFn(PD_KERNEL(paddle_moe::name::backward))
+      .SetKernelFn(paddle_moe::as_kernel<paddle_moe::name::backward>)
