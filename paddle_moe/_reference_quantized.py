@@ -125,16 +125,9 @@ def fp8_fused_experts(
 ) -> ndarray:
     """`fused_experts` on dequantised FP8 weights: each product's input is rounded to x's dtype,
     and then quantised by rows."""
-    from .reference import _linear, activate  # which imports this module
+    from .reference import _experts  # which imports this module
 
     def rounded(rows: ndarray) -> ndarray:
         return dequantize_rows(*quantize_rows(rows.astype(x.dtype)))
 
-    y = np.zeros(x.shape)
-    for e in np.intersect1d(expert_ids, np.arange(len(w_in))):
-        tokens, choices = np.nonzero(expert_ids == e)
-        z = _linear(rounded(x[tokens]), w_in[e], None if b_in is None else b_in[e])
-        inner = rounded(activate(z, activation))
-        rows = _linear(inner, w_out[e], None if b_out is None else b_out[e])
-        np.add.at(y, tokens, weights[tokens, choices, None].astype(np.float64) * rows)
-    return y
+    return _experts(x, expert_ids, weights, (w_in, w_out), (b_in, b_out), activation, rounded)

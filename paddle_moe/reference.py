@@ -6,6 +6,7 @@ Arguments are arrays, named and shaped as in `paddle_moe.ops`.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from fractions import Fraction
 
 import numpy as np
@@ -150,11 +151,25 @@ def fused_experts(
     capacity_factor: float | None = None,
 ) -> ndarray:
     expert_ids = within_capacity(expert_ids, len(w_in), capacity_factor)
+    return _experts(x, expert_ids, weights, (w_in, w_out), (b_in, b_out), activation)
+
+
+def _experts(
+    x: ndarray,
+    expert_ids: ndarray,
+    weights: ndarray,
+    matrices: tuple[ndarray, ndarray],
+    biases: tuple[ndarray | None, ndarray | None],
+    activation: str | None,
+    rounded: Callable[[ndarray], ndarray] = np.asarray,
+) -> ndarray:
+    """Each product's input passes through `rounded`."""
     y = np.zeros(x.shape)
-    for e in np.intersect1d(expert_ids, np.arange(len(w_in))):
+    for e in np.intersect1d(expert_ids, np.arange(len(matrices[0]))):
         tokens, choices = np.nonzero(expert_ids == e)
-        inner = activate(_linear(x[tokens], w_in[e], None if b_in is None else b_in[e]), activation)
-        rows = _linear(inner, w_out[e], None if b_out is None else b_out[e])
+        b_in, b_out = (None if bias is None else bias[e] for bias in biases)
+        inner = activate(_linear(rounded(x[tokens]), matrices[0][e], b_in), activation)
+        rows = _linear(rounded(inner), matrices[1][e], b_out)
         np.add.at(y, tokens, _wide(weights[tokens, choices, None]) * rows)
     return y
 

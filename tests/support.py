@@ -147,6 +147,16 @@ def random_layer(random, sizes, composed=False, **options):
     return layer, state
 
 
+def state_of(layer):
+    return {name: to_numpy(tensor) for name, tensor in layer.state_dict().items()}
+
+
+def assert_same_state(actual, expected):
+    assert actual.keys() == expected.keys()
+    for name, array in expected.items():
+        assert_same_bits(actual[name], array)
+
+
 class Graph:
     """A CUDA graph of function(*inputs), to replay on new values."""
 

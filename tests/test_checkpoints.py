@@ -4,7 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from support import assert_same_bits
+from support import assert_same_state, state_of
 from tiny_checkpoints import (
     HIDDEN,
     INDEX,
@@ -21,16 +21,6 @@ from paddle_moe._dtypes import FLOATS, to_numpy, to_tensor
 
 # isort: split
 import paddle
-
-
-def state_of(layer):
-    return {name: to_numpy(tensor) for name, tensor in layer.state_dict().items()}
-
-
-def assert_same_state(actual, expected):
-    assert actual.keys() == expected.keys()
-    for name, array in expected.items():
-        assert_same_bits(actual[name], array)
 
 
 def tokens(dtype="float32"):

@@ -5,8 +5,7 @@ import tracemalloc
 import ml_dtypes
 import numpy as np
 import pytest
-from support import assert_same_bits, call, normal
-from test_checkpoints import assert_same_state, state_of
+from support import assert_same_bits, assert_same_state, call, normal, state_of
 from tiny_checkpoints import EXPERTS, deepseek_config, deepseek_tensors, write_checkpoint
 
 from paddle_moe import MoELayer

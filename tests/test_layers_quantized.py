@@ -13,10 +13,12 @@ from support import (
     GATED,
     assert_rows_close,
     assert_same_bits,
+    assert_same_state,
     call,
     forget_failed_launches,
     normal,
     randomize,
+    state_of,
 )
 from test_layers import EVERYTHING, each_configuration, expected_output
 from test_training import auto_cast, decorate
@@ -35,16 +37,6 @@ def new_layer(random, dtype="float32", options=EVERYTHING, composed=False):
     if composed:
         layer.router.register_forward_post_hook(lambda *_: None)
     return layer, randomize(layer, random)
-
-
-def state_of(layer):
-    return {name: to_numpy(tensor) for name, tensor in layer.state_dict().items()}
-
-
-def assert_same_state(actual, expected):
-    assert actual.keys() == expected.keys()
-    for name, array in expected.items():
-        assert_same_bits(actual[name], array)
 
 
 def dequantized(state, format, options):

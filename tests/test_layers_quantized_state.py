@@ -5,9 +5,17 @@ import paddle
 import pytest
 from paddle.amp.auto_cast import StateDictHook
 from quantized_support import each_format
-from support import assert_same_bits, call, forget_failed_launches, normal, randomize
+from support import (
+    assert_same_bits,
+    assert_same_state,
+    call,
+    forget_failed_launches,
+    normal,
+    randomize,
+    state_of,
+)
 from test_layers import EVERYTHING
-from test_layers_quantized import HIDDEN, assert_same_state, new_layer, state_of
+from test_layers_quantized import HIDDEN, new_layer
 
 from paddle_moe import Experts, MoELayer
 from paddle_moe import _reference_quantized as specification
@@ -62,8 +70,9 @@ def test_loading_keeps_the_weights_addresses(device, random):
 
 
 def test_an_empty_layer_holds_no_values_and_says_so(device):
+    layer = empty_layer("int4")
     forget_failed_launches()
-    layer = empty_layer("int4").to(paddle.get_device())
+    layer.to(paddle.get_device())
     assert not layer.experts.w_in.values._is_initialized()
     with pytest.raises(ValueError, match="w_in holds no data"):
         call(layer, np.ones((3, HIDDEN), np.float32))

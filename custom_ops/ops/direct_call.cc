@@ -10,7 +10,6 @@
 #include <exception>
 #include <memory>
 
-#include "ops/support/allocation.h"
 #include "ops/support/register.h"
 
 // Paddle's header for these needs pybind11. Those that a later Paddle may change are weak, so that
@@ -110,8 +109,8 @@ class Op {
     }
   }
 
-  // The list of outputs, or None if the call is not plain.
-  PyObject* call(PyObject* inputs, PyObject* ints, PyObject* reals) const {
+  // The list of the first `most` outputs, or None if the call is not plain.
+  PyObject* call(PyObject* inputs, PyObject* ints, PyObject* reals, size_t most) const {
     Context context;
     if (!add_inputs(inputs, &context) || !add_options<IntOptions>(ints, &context) ||
         !add_options<FloatOptions>(reals, &context)) {
@@ -122,7 +121,9 @@ class Op {
       const WithoutGil released;
       Registered::GetKernelFn(info_)(&context);
     }
-    return to_python(*context.AllMutableOutput());
+    std::vector<Tensor>& outputs = *context.AllMutableOutput();
+    outputs.resize(std::min(outputs.size(), most));
+    return to_python(outputs);
   }
 
  private:
@@ -151,7 +152,7 @@ class Op {
     const std::vector<std::string>& names = Registered::GetOutputs(info_);
     context->AllMutableOutput()->reserve(names.size());
     for (size_t place = 0; place < names.size(); ++place) {
-      context->EmplaceBackOutput(blank_tensor());
+      context->EmplaceBackOutput(Tensor());
     }
     context->UpdatePlainOutputs(Registered::GetInputs(info_), names, {});
   }
@@ -176,11 +177,14 @@ class Op {
 Op* op_in(PyObject* capsule) { return static_cast<Op*>(PyCapsule_GetPointer(capsule, nullptr)); }
 
 PyObject* call(PyObject* capsule, PyObject* const* arguments, Py_ssize_t count) {
-  if (count != 3) {
-    return PyErr_Format(PyExc_TypeError, "expected inputs, int options and float options");
+  if (count != 3 && count != 4) {
+    return PyErr_Format(PyExc_TypeError,
+                        "expected inputs, two lists of options and perhaps a count");
   }
+  const size_t most = count == 4 ? PyLong_AsSize_t(arguments[3]) : SIZE_MAX;
+  if (PyErr_Occurred()) return nullptr;
   return raising_as_paddle_does(
-      [&] { return op_in(capsule)->call(arguments[0], arguments[1], arguments[2]); });
+      [&] { return op_in(capsule)->call(arguments[0], arguments[1], arguments[2], most); });
 }
 
 PyObject* bind(const char* name, PyObject* is_grad_enabled) {

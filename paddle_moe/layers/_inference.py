@@ -34,8 +34,8 @@ def _formats(activation: Any, shared_activation: Any, *matrices: weakref.ref) ->
     return format_options(activation, shared_activation, *(each() for each in matrices))
 
 
-def infer(layer: Layer, x: Tensor, mask: Tensor | None) -> list[Tensor] | None:
-    """In dynamic mode. Returns y, logits, weights and expert ids, or None to decline."""
+def infer(layer: Layer, x: Tensor, mask: Tensor | None, with_routing: bool) -> list[Tensor] | None:
+    """In dynamic mode. Returns y and, if asked, logits, weights and expert ids. None declines."""
     if in_sot() or amp_dtype():
         return None
     try:
@@ -82,7 +82,8 @@ def infer(layer: Layer, x: Tensor, mask: Tensor | None) -> list[Tensor] | None:
     except (KeyError, TypeError):  # a member of another kind, or a setting that has no hash
         return None
 
-    outputs = direct_op(op)(inputs, ints, floats)
-    if outputs is not None:
+    counts = router._is_counting()
+    outputs = direct_op(op)(inputs, ints, floats, 4 if with_routing or counts else 1)
+    if counts and outputs is not None:
         router._count(outputs[3])
     return outputs

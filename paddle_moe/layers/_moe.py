@@ -166,11 +166,10 @@ class MoELayer(Layer):
         """
         if return_routing is not False:
             return_routing = flag("return_routing", return_routing)
-        outputs = infer(self, x, mask) if in_dynamic_mode() else None
+        outputs = infer(self, x, mask, return_routing) if in_dynamic_mode() else None
         if outputs is None:
             outputs = self._forward_in_general(x, mask, return_routing)
-        y, logits, _, expert_ids = outputs
-        return (y, logits, expert_ids) if return_routing else y
+        return (outputs[0], outputs[1], outputs[3]) if return_routing else outputs[0]
 
     def _forward_in_general(self, x: Tensor, mask: Tensor | None, with_logits: bool) -> list[Any]:
         router, experts, shared = sublayers = self.router, self.experts, self.shared_expert

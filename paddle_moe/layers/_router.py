@@ -97,8 +97,11 @@ class Router(Layer):
         # Assignment would make it a buffer, which Paddle 2.6's `Layer.astype` would cast.
         self.__dict__["expert_load"] = to_tensor(np.zeros(self.num_experts, np.int64), place)
 
+    def _is_counting(self) -> bool:
+        return bool(self.training) and self.expert_load is not None
+
     def _count(self, expert_ids: Tensor) -> None:
-        if self.training and self.expert_load is not None:
+        if self._is_counting():
             count_once(self.expert_load, expert_ids)
 
     def reset_load(self) -> None:

@@ -5,14 +5,17 @@
 namespace paddle_moe {
 
 Status enter_gpu(int index, Gpu* gpu, int* previous) {
-  int major = 0, minor = 0;
+  thread_local Gpu known{nullptr, 0, 0, -1};  // asking again costs host time
   cudaError_t error = cudaGetDevice(previous);
   if (!error && *previous != index) error = cudaSetDevice(index);
-  if (!error) error = cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, index);
-  if (!error) error = cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, index);
-  if (!error) error = cudaDeviceGetAttribute(&gpu->sm_count, cudaDevAttrMultiProcessorCount, index);
-  gpu->index = index;
-  gpu->capability = 10 * major + minor;
+  if (!error && known.index != index) {
+    int major = 0, minor = 0, sms = 0;
+    error = cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, index);
+    if (!error) error = cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, index);
+    if (!error) error = cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, index);
+    if (!error) known = {nullptr, 10 * major + minor, sms, index};
+  }
+  *gpu = known;
   return to_status(error, "selecting the GPU");
 }
 

@@ -8,7 +8,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "ops/support/checks.h"
+#include "ops/support/allocation.h"
 
 namespace paddle_moe {
 
@@ -42,6 +42,16 @@ Result call_with(Result (*function)(Arguments...), Inputs& inputs,
   return call_with(function, inputs, options, std::index_sequence_for<Arguments...>{});
 }
 
+// Paddle brings its outputs. A direct call brings none, and takes a result that nothing else holds.
+inline void hand_over(Tensor result, Tensor* output) {
+  if (!output->defined() && result.impl().use_count() == 1) {
+    *output = std::move(result);
+    return;
+  }
+  if (!output->defined()) *output = blank_tensor();
+  paddle::AssignTensorImpl(result, output);
+}
+
 template <auto kFunction>
 void as_kernel(paddle::CustomOpKernelContext* context) {
   const auto call = [&] {
@@ -50,9 +60,9 @@ void as_kernel(paddle::CustomOpKernelContext* context) {
   if constexpr (std::is_void_v<decltype(call())>) {
     call();
   } else {
-    const std::vector<Tensor> results = call();
+    std::vector<Tensor> results = call();
     const std::vector<Tensor*>& outputs = *context->AllMutablePlainOutput();
-    for (size_t i = 0; i < outputs.size(); ++i) paddle::AssignTensorImpl(results.at(i), outputs[i]);
+    for (size_t i = 0; i < outputs.size(); ++i) hand_over(std::move(results.at(i)), outputs[i]);
   }
 }
 

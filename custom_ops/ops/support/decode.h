@@ -37,9 +37,8 @@ inline Tensor try_decode(const Device& device, const Tensor& x, DecodeParams par
 #ifdef PADDLE_MOE_WITH_CUDA
   if (device.is_gpu() && params.tokens > 0 && suits(params, device.gpu())) {
     Tensor y = device.empty(x.shape(), x.dtype());
-    const int64_t bytes = scratch_bytes(params, device.gpu());
-    Tensor scratch = device.empty({bytes}, DataType::UINT8);
-    params.y = y.data(), params.scratch = scratch.data();
+    const auto scratch = device.scratch(scratch_bytes(params, device.gpu()));
+    params.y = y.data(), params.scratch = scratch->ptr();
     check(run(params, device.gpu()));
     return y;
   }

@@ -97,17 +97,22 @@ class Device {
     return tensor;
   }
 
+  // Quicker to make than a tensor.
+  phi::Allocator::AllocationPtr scratch(size_t bytes) const {
+    return StreamAllocator(place_, gpu_.stream).Allocate(bytes);
+  }
+
   // Memory for the `scratch` of params, where its kernel wants any.
   template <class Params>
-  Tensor provide_scratch(Params* params) const {
+  phi::Allocator::AllocationPtr provide_scratch(Params* params) const {
     int64_t bytes = scratch_bytes(*params, Cpu{});
 #ifdef PADDLE_MOE_WITH_CUDA
     if (is_gpu()) bytes = scratch_bytes(*params, gpu_);
 #endif
     if (bytes == 0) return {};
-    Tensor scratch = empty({bytes}, DataType::UINT8);
-    params->scratch = scratch.data();
-    return scratch;
+    auto memory = scratch(bytes);
+    params->scratch = memory->ptr();
+    return memory;
   }
 
   template <class Params>

@@ -30,7 +30,7 @@ inline Tensor choose_tokens(const Device& device, ExpertChoiceParams choice) {
       device.empty({choice.sequences, choice.length, choice.experts}, DataType::FLOAT32);
   if (probabilities.numel() == 0 && !choice.weights) return probabilities;
   choice.probabilities = static_cast<float*>(address(probabilities));
-  const Tensor scratch = device.provide_scratch(&choice);
+  const auto scratch = device.provide_scratch(&choice);
   device.launch(choice);
   return probabilities;
 }

@@ -27,7 +27,7 @@ inline Tensor weight_gradient(const Device& device, const Tensor& w, const Tenso
                           segments,
                           writable(dw),
                           sorted_first};
-  const Tensor scratch = device.provide_scratch(&params);
+  const auto scratch = device.provide_scratch(&params);
   device.launch(params);
   return dw;
 }

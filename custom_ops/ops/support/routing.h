@@ -51,7 +51,7 @@ struct Scoring {
     const auto [tokens, hidden] = check_matrix("x", x);
     ScoreParams score{floats(x), floats(weight), floats(bias), writable(logits),
                       nullptr,   tokens,         hidden,       experts};
-    const Tensor scratch = device.provide_scratch(&score);
+    const auto scratch = device.provide_scratch(&score);
     device.launch(score);
     return logits;
   }
