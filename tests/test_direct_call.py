@@ -133,9 +133,3 @@ def test_a_library_without_it_still_serves(monkeypatch):
             assert direct_op("layer") is _direct._decline
         finally:
             direct_op.cache_clear()
-
-
-@pytest.mark.parametrize(("most", "expected"), [(1, 1), (2, 2), (5, 2)])
-def test_only_the_wanted_outputs_are_returned(most, expected):
-    outputs = direct_op("route")([ones(3, 8), None, None], INTS, FLOATS, most)
-    assert [each.dtype for each in outputs] == [paddle.float32, paddle.int32][:expected]

@@ -26,6 +26,7 @@ def test_it_is_taken_and_equals_the_general_route(device, random, monkeypatch, o
     with paddle.set_grad_enabled(frozen):
         for actual, wanted in zip(call(layer, x, mask, True), expected, strict=True):
             assert_same_bits(actual, wanted)
+        assert_same_bits(call(layer, x, mask), expected[0])
 
 
 def parameter(*shape):

@@ -109,8 +109,8 @@ class Op {
     }
   }
 
-  // The list of the first `most` outputs, or None if the call is not plain.
-  PyObject* call(PyObject* inputs, PyObject* ints, PyObject* reals, size_t most) const {
+  // The list of the outputs that the op has made, or None if the call is not plain.
+  PyObject* call(PyObject* inputs, PyObject* ints, PyObject* reals) const {
     Context context;
     if (!add_inputs(inputs, &context) || !add_options<IntOptions>(ints, &context) ||
         !add_options<FloatOptions>(reals, &context)) {
@@ -122,7 +122,7 @@ class Op {
       Registered::GetKernelFn(info_)(&context);
     }
     std::vector<Tensor>& outputs = *context.AllMutableOutput();
-    outputs.resize(std::min(outputs.size(), most));
+    while (!outputs.back().defined()) outputs.pop_back();
     return to_python(outputs);
   }
 
@@ -177,14 +177,11 @@ class Op {
 Op* op_in(PyObject* capsule) { return static_cast<Op*>(PyCapsule_GetPointer(capsule, nullptr)); }
 
 PyObject* call(PyObject* capsule, PyObject* const* arguments, Py_ssize_t count) {
-  if (count != 3 && count != 4) {
-    return PyErr_Format(PyExc_TypeError,
-                        "expected inputs, two lists of options and perhaps a count");
+  if (count != 3) {
+    return PyErr_Format(PyExc_TypeError, "expected inputs, int options and float options");
   }
-  const size_t most = count == 4 ? PyLong_AsSize_t(arguments[3]) : SIZE_MAX;
-  if (PyErr_Occurred()) return nullptr;
   return raising_as_paddle_does(
-      [&] { return op_in(capsule)->call(arguments[0], arguments[1], arguments[2], most); });
+      [&] { return op_in(capsule)->call(arguments[0], arguments[1], arguments[2]); });
 }
 
 PyObject* bind(const char* name, PyObject* is_grad_enabled) {

@@ -83,7 +83,8 @@ def infer(layer: Layer, x: Tensor, mask: Tensor | None, with_routing: bool) -> l
         return None
 
     counts = router._is_counting()
-    outputs = direct_op(op)(inputs, ints, floats, 4 if with_routing or counts else 1)
+    only_y = not (with_routing or counts)
+    outputs = direct_op(op)(inputs, [*ints, int(only_y)], floats)
     if counts and outputs is not None:
         router._count(outputs[3])
     return outputs

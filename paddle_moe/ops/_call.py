@@ -49,8 +49,6 @@ def call_op(
 def direct_op(name: str) -> DirectCall:
     """For dynamic mode. Takes the inputs and the two lists of options, and returns the outputs.
 
-    A fourth argument limits their number, since each takes a microsecond to wrap.
-
     It does nothing and returns None unless the inputs are dense, contiguous and filled tensors,
     none of which has its gradient recorded.
     """

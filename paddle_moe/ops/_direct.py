@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
@@ -11,7 +11,7 @@ from paddle import Tensor
 
 from .._library import load_ops
 
-DirectCall = Callable[..., list[Tensor] | None]
+DirectCall = Callable[[Sequence[Any], Sequence[int], Sequence[float]], list[Tensor] | None]
 
 
 def bind(registered_name: str) -> DirectCall:

@@ -44,7 +44,7 @@ Result call_with(Result (*function)(Arguments...), Inputs& inputs,
 
 // Paddle brings its outputs. A direct call brings none, and takes a result that nothing else holds.
 inline void hand_over(Tensor result, Tensor* output) {
-  if (!output->defined() && result.impl().use_count() == 1) {
+  if (!output->defined() && result.impl().use_count() <= 1) {
     *output = std::move(result);
     return;
   }

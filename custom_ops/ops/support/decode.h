@@ -18,32 +18,39 @@ inline DecodeExperts for_decode(const FeedForward& matrices, int experts) {
           matrices.out_scales()};
 }
 
-inline DecodeParams decode_params(const Tensor& x, const Choices& choices,
-                                  const FeedForward& experts) {
-  return {floats(x),
-          nullptr,
-          every_token(x).rows,
-          experts.hidden(),
-          static_cast<int>(last_size(choices.expert_ids)),
-          experts.format(),
-          integers(choices.expert_ids),
-          floats(choices.weights),
-          {},
-          for_decode(experts, experts.stack())};
+// Without the routing.
+inline DecodeParams for_decode(const Tensor& x, int top_k, const FeedForward& experts) {
+  DecodeParams params{floats(x),        nullptr, every_token(x).rows,
+                      experts.hidden(), top_k,   experts.format()};
+  params.routed = for_decode(experts, experts.stack());
+  return params;
 }
 
-// Returns y, or an undefined tensor if the call does not suit the path.
-inline Tensor try_decode(const Device& device, const Tensor& x, DecodeParams params) {
+// With the routing that `route` is to write.
+inline DecodeParams selecting(DecodeParams params, const RouteParams& route) {
+  params.route = route;
+  params.expert_ids = {route.expert_ids};
+  params.weights = {route.weights};
+  return params;
+}
+
+inline bool suits_decode(const Device& device, const DecodeParams& params) {
 #ifdef PADDLE_MOE_WITH_CUDA
-  if (device.is_gpu() && params.tokens > 0 && suits(params, device.gpu())) {
-    Tensor y = device.empty(x.shape(), x.dtype());
-    const auto scratch = device.scratch(scratch_bytes(params, device.gpu()));
-    params.y = y.data(), params.scratch = scratch->ptr();
-    check(run(params, device.gpu()));
-    return y;
-  }
+  return device.is_gpu() && params.tokens > 0 && suits(params, device.gpu());
+#else
+  return false;
 #endif
-  return {};
+}
+
+// Returns y.
+inline Tensor run_decode(const Device& device, const Tensor& x, DecodeParams params) {
+  Tensor y = device.empty(x.shape(), x.dtype());
+#ifdef PADDLE_MOE_WITH_CUDA
+  const auto scratch = device.scratch(scratch_bytes(params, device.gpu()));
+  params.y = y.data(), params.scratch = scratch->ptr();
+  check(run(params, device.gpu()));
+#endif
+  return y;
 }
 
 }  // namespace paddle_moe

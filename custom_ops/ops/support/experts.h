@@ -51,9 +51,10 @@ inline Tensor check_and_run_experts(const Tensor& x, const Choices& choices,
   const int most_choices = lesser(experts.check_stacked(device, x), kMaxChoices);
   check_pair_integers(device, "expert_ids", choices.expert_ids, tokens, most_choices);
   check_pair_weights(device, "weights", choices.weights, choices.expert_ids.shape());
-  if (!kept && capacity_factor <= 0) {
-    if (Tensor y = try_decode(device, x, decode_params(x, choices, experts)); y.defined()) return y;
-  }
+  DecodeParams decode = for_decode(x, last_size(choices.expert_ids), experts);
+  decode.expert_ids = integers(choices.expert_ids), decode.weights = floats(choices.weights);
+  if (!kept && capacity_factor <= 0 && suits_decode(device, decode))
+    return run_decode(device, x, decode);
   return run_experts(device, x, choices, experts, {capacity_factor}, {}, kept);
 }
 

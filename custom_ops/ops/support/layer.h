@@ -1,7 +1,10 @@
 // The whole token-choice layer, for the ops `layer`, `trainable_layer` and `quantized_layer`.
-// int options:   activation, the shared expert's activation, then route's
+// int options:   activation, the shared expert's activation, route's six, and whether a direct
+//                call wants only y
 // float options: route's scale, capacity factor (0: drop nothing)
 #pragma once
+
+#include <optional>
 
 #include "ops/support/experts.h"
 #include "ops/support/register.h"
@@ -34,6 +37,7 @@ struct Layer {
   FeedForward experts() const {
     return {w_in, w_out, b_in, b_out, activation_option(ints, 0), quantization};
   }
+  bool wants_only_y() const { return option(ints, 8, 0) != 0; }
   RowLimits limits() const { return {option(reals, 1, 0.f)}; }
   SharedExpert shared() const {
     return {*shared_w_in, *shared_w_out, shared_gate, activation_option(ints, 1),
@@ -63,30 +67,50 @@ struct Layer {
       shared().check(device, x);
     }
 
+    const std::optional<DecodeParams> decode =
+        kept || shared_kept ? std::nullopt : decode_params(device, x, selection);
+    if (decode && wants_only_y())
+      return {decode_in_scratch(device, x, selection, *decode), {}, {}, {}};
+
     const Tensor logits = scoring().run(device, x, DataType::FLOAT32);
-    Choices choices = selection.allocate(device, logits);
-    const RouteParams route = selection.params(logits, choices);
-    Tensor y = kept || shared_kept ? Tensor() : decode(device, x, choices, route);
-    if (!y.defined()) {
-      if (tokens > 0) device.launch(route);
+    const Choices choices =
+        decode ? selection.allocate(device, logits) : selection.run(device, logits);
+    Tensor y;
+    if (decode) {
+      y = run_decode(device, x, selecting(*decode, selection.params(logits, choices)));
+    } else {
       const Addend addend = shared_w_in ? shared().run(device, x, shared_kept) : Addend{};
       y = run_experts(device, x, choices, experts(), limits(), addend, kept);
     }
+    if (wants_only_y()) return {y, {}, {}, {}};
     return {y, logits, choices.weights, choices.expert_ids};
   }
 
-  // See try_decode().
-  Tensor decode(const Device& device, const Tensor& x, const Choices& choices,
-                const RouteParams& route) const {
+  // If the call suits the decode path.
+  std::optional<DecodeParams> decode_params(const Device& device, const Tensor& x,
+                                            const Selection& selection) const {
     if (limits().capacity_factor > 0) return {};
-    DecodeParams params = decode_params(x, choices, experts());
-    params.route = route;
+    DecodeParams params = for_decode(x, selection.options.top_k, experts());
     if (shared_w_in) {
       if (shared_quantization.format != quantization.format) return {};
       params.shared = for_decode(shared().matrices(), 1);
       params.shared_gate = floats(shared_gate);
     }
-    return try_decode(device, x, params);
+    return suits_decode(device, params) ? std::optional(params) : std::nullopt;
+  }
+
+  // Makes no tensors for the routing, which would take a fifth of the host's time.
+  Tensor decode_in_scratch(const Device& device, const Tensor& x, const Selection& selection,
+                           const DecodeParams& decode) const {
+    const int tokens = decode.tokens, experts = decode.routed.experts,
+              pairs = tokens * decode.top_k;
+    const auto scratch = device.scratch((tokens * experts + 2 * pairs) * sizeof(float));
+    float* logits = static_cast<float*>(scratch->ptr());
+    float* weights = logits + tokens * experts;
+    scoring().run(device, x, MutableFloats{logits});
+    const RouteParams route = selection.params({logits}, tokens, experts, weights,
+                                               reinterpret_cast<int32_t*>(weights + pairs));
+    return run_decode(device, x, selecting(decode, route));
   }
 };
 

@@ -44,15 +44,18 @@ struct Scoring {
     check_shape("the router's bias", *bias, {weight.dims()[0]}, "[E]");
   }
 
-  Tensor run(const Device& device, const Tensor& x, DataType dtype) const {
-    const int experts = weight.dims()[0];
-    Tensor logits = device.empty(with_last(x.shape(), experts), dtype);
-    if (x.numel() == 0) return logits;
+  void run(const Device& device, const Tensor& x, MutableFloats logits) const {
     const auto [tokens, hidden] = check_matrix("x", x);
-    ScoreParams score{floats(x), floats(weight), floats(bias), writable(logits),
+    const int experts = weight.dims()[0];
+    ScoreParams score{floats(x), floats(weight), floats(bias), logits,
                       nullptr,   tokens,         hidden,       experts};
     const auto scratch = device.provide_scratch(&score);
     device.launch(score);
+  }
+
+  Tensor run(const Device& device, const Tensor& x, DataType dtype) const {
+    Tensor logits = device.empty(with_last(x.shape(), weight.dims()[0]), dtype);
+    if (x.numel() > 0) run(device, x, writable(logits));
     return logits;
   }
 };
@@ -107,16 +110,15 @@ struct Selection {
     return {device.empty(shape, DataType::FLOAT32), device.empty(shape, DataType::INT32)};
   }
 
+  RouteParams params(Floats logits, int tokens, int experts, float* weights, int32_t* ids) const {
+    return {logits, floats(selection_bias), mask_data(mask), weights, ids, tokens, experts,
+            options};
+  }
+
   RouteParams params(const Tensor& logits, const Choices& choices) const {
     const auto [tokens, experts] = check_matrix("logits", logits);
-    return {floats(logits),
-            floats(selection_bias),
-            mask_data(mask),
-            float32s(choices.weights),
-            int32s(choices.expert_ids),
-            tokens,
-            experts,
-            options};
+    return params(floats(logits), tokens, experts, float32s(choices.weights),
+                  int32s(choices.expert_ids));
   }
 
   Choices run(const Device& device, const Tensor& logits) const {
