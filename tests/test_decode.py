@@ -273,6 +273,26 @@ def test_layer_selects_within_groups(device, random, tokens, group_score):
     assert_same_bits(call(layer, x), y)
 
 
+def test_layer_with_the_most_experts_and_groups(device, random):
+    routing = {"num_groups": 4096, "top_groups": 5}
+    layer, state = random_layer(random, (8, 8, 4096, 3), dtype="bfloat16", **routing)
+    y, logits, ids = call(layer, x := normal(random, "bfloat16", 3, 8), return_routing=True)
+    weights, expected_ids = reference.route(logits, 3)
+    assert np.array_equal(ids, expected_ids)
+    matrices = state["experts.w_in"], state["experts.w_out"]
+    assert_rows_close(y, reference.fused_experts(x, ids, weights, *matrices))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "inner", "activation"), [("bfloat16", 136, "swiglu"), ("float16", 264, "gelu")]
+)
+def test_enough_experts_at_work_for_wide_tiles(device, random, dtype, inner, activation):
+    case = experts_case(random, dtype, 128, 264, inner, 1024, 16, activation, bias=True)
+    case["expert_ids"][:100, 0], case["expert_ids"][:20, 1] = 3, 4
+    check_experts(case, None, device)
+
+
 @pytest.mark.parametrize("options", [{"bias": True}, EVERYTHING], ids=["routed", "all"])
 @pytest.mark.parametrize(("tokens", "real"), [(1, 0), (17, 0), (17, 1), (128, 65)])
 def test_padding_gets_only_the_shared_expert(device, random, options, tokens, real):

@@ -25,7 +25,7 @@ struct DecodeParams {
   Format format = Format::kUnquantized;
   Integers expert_ids;  // [T,K]
   Floats weights;       // [T,K]
-  RouteParams route{};  // if it has logits, it first writes those two
+  RouteParams route{};  // if it has logits, in float32, it first writes those two
   DecodeExperts routed;
   DecodeExperts shared;  // one expert, or none
   Floats shared_gate;    // [H], optional; x's dtype or float32

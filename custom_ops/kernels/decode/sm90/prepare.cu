@@ -14,9 +14,27 @@ constexpr int kSlab = kThreads * kLaneValues;
 // The grid is (tokens, jobs).
 enum Job { kRoute, kGate, kQuantize };
 
+// The whole block fetches the token's logits at once; the warp that routes would wait for each 32.
+__device__ void route(RouteParams p, float* memory) {
+  const int token = blockIdx.x;
+  float *logits = memory, *bias = memory + p.experts;
+#pragma unroll 4
+  for (int e = threadIdx.x; e < p.experts; e += kThreads) {
+    logits[e] = static_cast<const float*>(p.logits.data)[token * p.experts + e];
+  }
+  for (int e = threadIdx.x; p.selection_bias.data && e < p.experts; e += kThreads) {
+    bias[e] = load(p.selection_bias, e);
+  }
+  __syncthreads();
+  p.logits = {logits};
+  if (p.selection_bias.data) p.selection_bias = {bias};
+  if (p.mask) p.mask += token;
+  p.weights += token * p.options.top_k, p.expert_ids += token * p.options.top_k;
+  if (threadIdx.x < 32) route_token(p, 0, reinterpret_cast<uint32_t*>(bias + p.experts));
+}
+
 template <class T, class Gate>
-__device__ void score_gate(const PrepareParams& p, const T* x) {
-  __shared__ float of_warps[kThreads / 32];
+__device__ void score_gate(const PrepareParams& p, const T* x, float* of_warps) {
   float sum = 0.f;
 #pragma unroll 4
   for (int column = threadIdx.x * 8; column < p.hidden; column += kThreads * 8) {
@@ -39,7 +57,7 @@ __device__ void quantize(const PrepareParams& p, const T* x, int column) {
 
 template <class T>
 __global__ __launch_bounds__(kThreads, 8) void prepare_kernel(const PrepareParams p) {
-  extern __shared__ uint32_t keys[];
+  extern __shared__ float memory[];
   const T* x = static_cast<const T*>(p.x.data) + int64_t{blockIdx.x} * p.hidden;
   let_next_kernel_start();  // it reads nothing before its own wait
   await_earlier_kernels();
@@ -50,11 +68,12 @@ __global__ __launch_bounds__(kThreads, 8) void prepare_kernel(const PrepareParam
   }
   if (blockIdx.x >= p.tokens) return;
   if (blockIdx.y == kRoute) {
-    if (p.route.logits.data && threadIdx.x < 32) route_token(p.route, blockIdx.x, keys);
+    if (p.route.logits.data) route(p.route, memory);
   } else if (blockIdx.y >= kQuantize) {
     quantize(p, x, (blockIdx.y - kQuantize) * kSlab + threadIdx.x * kLaneValues);
   } else if (p.shared_gate.data) {
-    p.shared_gate.dtype == DType::kFloat32 ? score_gate<T, float>(p, x) : score_gate<T, T>(p, x);
+    p.shared_gate.dtype == DType::kFloat32 ? score_gate<T, float>(p, x, memory)
+                                           : score_gate<T, T>(p, x, memory);
   }
 }
 
@@ -64,10 +83,10 @@ Status launch_prepare(const PrepareParams& p, const Gpu& gpu) {
   const bool routes = p.route.logits.data;
   const int jobs = p.quantized_x.values ? kQuantize + ceil_div(p.hidden, kSlab)
                                         : 1 + (p.shared_gate.data ? kGate : kRoute);
-  const Grid grid{dim3(std::max(routes || jobs > 1 ? p.tokens : 1,
-                                std::min(ceil_div(p.zeroed_size, jobs * kThreads), gpu.sm_count)),
-                       jobs),
-                  kThreads, routes ? p.route.keys() * sizeof(uint32_t) : 0};
+  const int zeroing_blocks = std::min(ceil_div(p.zeroed_size, jobs * kThreads), gpu.sm_count);
+  const int words = std::max(routes ? 2 * p.route.experts + p.route.keys() : 0, kThreads / 32);
+  const Grid grid{dim3(std::max(routes || jobs > 1 ? p.tokens : 1, zeroing_blocks), jobs), kThreads,
+                  words * sizeof(float)};
   const auto kernel =
       p.x.dtype == DType::kFloat16 ? prepare_kernel<half> : prepare_kernel<bfloat16>;
   return launch("decode", kernel, grid, gpu, p);
