@@ -47,14 +47,17 @@ struct Memory {
       : ring(memory),
         shared(*reinterpret_cast<Shared*>(memory + p.slots * p.slot_bytes)),
         experts(reinterpret_cast<int16_t*>(&shared + 1)),
-        batches(reinterpret_cast<Batch*>(experts + pairs(p))) {}
+        batches(reinterpret_cast<Batch*>(experts + padded_pairs(p))) {}
 
   MOE_HOST_DEVICE static int pairs(const ExpertsParams& p) {
     return p.tokens * p.stacks[kRoutedStack].choices;
   }
 
+  // They are read eight at a time.
+  MOE_HOST_DEVICE static int padded_pairs(const ExpertsParams& p) { return (pairs(p) + 7) & -8; }
+
   static int bytes_after_ring(const ExpertsParams& p) {
-    return sizeof(Shared) + pairs(p) * (sizeof(int16_t) + sizeof(Batch));
+    return sizeof(Shared) + padded_pairs(p) * (sizeof(int16_t) + sizeof(Batch));
   }
 
   __device__ Queue queue(const ExpertsParams& p) const {
