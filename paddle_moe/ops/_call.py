@@ -17,8 +17,16 @@ from ._direct import DirectCall, bind
 
 _PREFIX = "static_op_paddle_moe_"
 
+
+def _untraced_in_paddle_2(function: Any) -> Any:
+    """Its SOT ignores `not_to_static`, and miscompiles starred and keyword-only arguments."""
+    from paddle.jit.sot.utils import no_eval_frame
+
+    return paddle.jit.not_to_static(functools.wraps(function)(no_eval_frame(function)))
+
+
 # Marks a function that to_static must run as it is, not trace: a bare op call breaks an SOT graph.
-untraced = paddle.jit.marker.unified if hasattr(paddle.jit, "marker") else paddle.jit.not_to_static
+untraced = paddle.jit.marker.unified if hasattr(paddle.jit, "marker") else _untraced_in_paddle_2
 
 
 @untraced
