@@ -1,0 +1,1 @@
+"""Puts our layers into other libraries' models."""
