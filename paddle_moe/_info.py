@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 import platform
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 
 from . import __version__, _gpu
 from ._library import prebuilt_library
 from ._stamp import check_library, paddle_build
 from ._toolchain import BuildError, architectures, find_cuda, find_cutlass, find_cxx, find_ninja
-from .build import _Build
+from .build import _find_or_plan
 
 
 def _gpus() -> str:
@@ -49,13 +51,13 @@ def _back_end() -> str:
 def _library() -> str:
     library = prebuilt_library()
     if library is None:
-        build = _Build()
-        return str(build.library) if build.library.exists() else f"will build in {build.workspace}"
+        found = _find_or_plan()
+        return str(found) if isinstance(found, Path) else f"will build in {found.workspace}"
     built_for = check_library(library).architectures
     if missing := set(architectures()) - set(built_for):
         raise BuildError(
             f"{library} has no code for sm_{min(missing)}: rebuild it with "
-            f"`python setup_ops.py --archs {','.join(architectures())}`"
+            f"`paddle-moe build --archs {','.join(architectures())} --output FILE`"
         )
     return f"{library} (PADDLE_MOE_LIBRARY)"
 
@@ -69,7 +71,17 @@ def _build_tools() -> dict[str, Callable[[], object]]:
     }
     if _gpu.count():
         tools |= {"CUDA compiler": lambda: find_cuda().nvcc.version, "CUTLASS": find_cutlass}
-    return tools
+    return {name: partial(_tool, find) for name, find in tools.items()}
+
+
+def _tool(find: Callable[[], object]) -> object:
+    try:
+        return find()
+    except BuildError:
+        # Without a compiler this raises the same problem, and adds what the cache holds.
+        if isinstance(_find_or_plan(), Path):
+            return "none; not needed, since the library is built"
+        raise
 
 
 def run() -> bool:

@@ -19,7 +19,7 @@ _loaded: str | None = None
 
 def prebuilt_library() -> Path | None:
     setting = os.environ.get("PADDLE_MOE_LIBRARY")
-    return Path(setting).expanduser().absolute() if setting else None
+    return Path(os.path.expanduser(setting)).absolute() if setting else None
 
 
 def load_ops() -> str:
@@ -43,7 +43,15 @@ def _register(library: Path) -> str:
         paddle.utils.cpp_extension.load_op_meta_info_and_register_op(str(library))
     except (OSError, RuntimeError, ValueError) as error:
         raise BuildError(
-            f"Paddle could not load {library}: delete it or rebuild it with `python setup_ops.py`. "
-            f"Paddle said: {error}"
+            f"Paddle could not load {library}: {_remedy(library)}. Paddle said: {error}"
         ) from error
     return str(library)
+
+
+def _remedy(library: Path) -> str:
+    if os.statvfs(library).f_flag & os.ST_NOEXEC:
+        variable = "PADDLE_MOE_LIBRARY" if prebuilt_library() else "PADDLE_MOE_CACHE"
+        return f"its file system is mounted noexec, so point {variable} at another"
+    if prebuilt_library():
+        return "rebuild it on a system like this one, with `paddle-moe build --output FILE`"
+    return "delete it, and it will be built again"

@@ -5,19 +5,22 @@ from __future__ import annotations
 
 import hashlib
 import json
+import platform
 import re
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import paddle
 
+from ._integrity import ELF_MAGIC, is_whole
 from ._toolchain import BuildError
 
 _PACKAGE = Path(__file__).parent
 # A wheel holds the sources inside the package; a checkout, beside it.
 SOURCES = _PACKAGE / "_csrc" if (_PACKAGE / "_csrc").is_dir() else _PACKAGE.parent / "custom_ops"
 _MARKER = "paddle_moe stamp: "
-_REBUILD = "Rebuild it here with `python setup_ops.py`, or unset PADDLE_MOE_LIBRARY."
+_REBUILD = "Rebuild it with `paddle-moe build --output FILE`, or unset PADDLE_MOE_LIBRARY."
 
 
 def read_sources() -> dict[str, bytes]:
@@ -32,7 +35,8 @@ def digest(*parts: object) -> str:
 
 def paddle_build() -> str:
     device = f"CUDA {paddle.version.cuda()}" if paddle.is_compiled_with_cuda() else "CPU"
-    return f"{paddle.__version__} ({device}, commit {paddle.version.commit[:8]})"
+    commit = paddle.version.commit[:8]
+    return f"{paddle.__version__} ({device}, {platform.machine()}, commit {commit})"
 
 
 @dataclass(frozen=True)
@@ -40,32 +44,77 @@ class Stamp:
     paddle: str
     sources: str
     architectures: list[str]
+    nvcc_flags: list[str]
 
     @staticmethod
-    def of(sources: dict[str, bytes], architectures: tuple[str, ...]) -> Stamp:
-        return Stamp(paddle_build(), digest(sources), list(architectures))
+    def of(
+        sources: dict[str, bytes], architectures: Sequence[str], nvcc_flags: Sequence[str]
+    ) -> Stamp:
+        flags = list(nvcc_flags) if architectures else []
+        return Stamp(paddle_build(), digest(sources), list(architectures), flags)
+
+    @property
+    def target(self) -> str:
+        return "-".join(f"sm_{each}" for each in self.architectures) or "cpu"
 
     def as_cxx(self) -> str:
         text = _MARKER + json.dumps(asdict(self))
         return f'extern "C" const char paddle_moe_stamp[] = R"stamp({text})stamp";\n'
 
+    def objection_to(self, library: Path) -> str | None:
+        """Why the library cannot serve for one with this stamp, or None if it can."""
+        try:
+            found = _read_stamp(library, self.sources)
+        except BuildError as error:
+            return str(error)
+        if missing := set(self.architectures) - set(found.architectures):
+            return f"{library} has no code for sm_{min(missing)}"
+        if self.architectures and found.nvcc_flags != self.nvcc_flags:
+            return f"{library} was built with other PADDLE_MOE_NVCC_FLAGS"
+        return None
+
 
 def check_library(library: Path) -> Stamp:
-    """Returns the library's stamp if it fits this Paddle and this paddle_moe."""
+    """Returns the library's stamp if it is whole, and fits this Paddle and this paddle_moe."""
     try:
-        found = re.search(_MARKER.encode() + rb"(\{.*?\})\0", library.read_bytes())
+        return _read_stamp(library, digest(read_sources()))
+    except BuildError as error:
+        raise BuildError(f"{error}. {_REBUILD}") from None
+
+
+def is_op_library(file: Path) -> bool:
+    """Whether it is one of any version, or what is left of one."""
+    contents = file.read_bytes()
+    return _is_remnant(contents) or (
+        contents.startswith(ELF_MAGIC) and _MARKER.encode() in contents
+    )
+
+
+def _is_remnant(contents: bytes) -> bool:
+    return ELF_MAGIC.startswith(contents[:4]) and not is_whole(contents)
+
+
+def _read_stamp(library: Path, sources: str) -> Stamp:
+    try:
+        contents = library.read_bytes()
     except OSError as error:
-        raise BuildError(
-            f"cannot read the op library {library}: {error.strerror}. {_REBUILD}"
-        ) from None
+        raise BuildError(f"cannot read the op library {library}: {error.strerror}") from None
+    damaged = BuildError(f"{library} is truncated or damaged")
+    found = re.search(_MARKER.encode() + rb"(\{.*?\})\0", contents)
     if found is None:
-        raise BuildError(f"{library} is not a paddle_moe op library. {_REBUILD}")
-    fields = json.loads(found[1])
-    if fields["paddle"] != paddle_build():
+        foreign = BuildError(f"{library} is not a paddle_moe op library")
+        raise damaged if _is_remnant(contents) else foreign
+    try:
+        fields = json.loads(found[1])
+        its_paddle, its_sources = fields["paddle"], fields["sources"]
+    except (KeyError, ValueError):
+        raise damaged from None
+    if its_paddle != paddle_build():
         raise BuildError(
-            f"{library} was built for Paddle {fields['paddle']}, but this is Paddle "
-            f"{paddle_build()}. {_REBUILD}"
+            f"{library} was built for Paddle {its_paddle}, but this is Paddle {paddle_build()}"
         )
-    if fields["sources"] != digest(read_sources()):
-        raise BuildError(f"{library} was built from another version of paddle_moe. {_REBUILD}")
+    if its_sources != sources:
+        raise BuildError(f"{library} was built from another version of paddle_moe")
+    if not is_whole(contents):
+        raise damaged
     return Stamp(**fields)

@@ -16,7 +16,7 @@ import paddle
 from . import _gpu
 
 _OLDEST_CAPABILITY = 75
-_PREBUILT = "or build elsewhere with setup_ops.py and set PADDLE_MOE_LIBRARY"
+_PREBUILT = "or run `paddle-moe build --output FILE` elsewhere and set PADDLE_MOE_LIBRARY"
 
 
 class BuildError(RuntimeError):
@@ -44,13 +44,33 @@ def _output(command: list[str]) -> str:
         raise BuildError(f"`{shlex.join(command)}` failed: {detail}") from None
 
 
+def _words(variable: str) -> list[str]:
+    try:
+        return shlex.split(os.environ.get(variable, ""))
+    except ValueError as error:
+        raise BuildError(f"cannot parse {variable}={os.environ[variable]}: {error}") from None
+
+
+def nvcc_flags() -> list[str]:
+    return _words("PADDLE_MOE_NVCC_FLAGS")
+
+
+def job_count() -> int:
+    setting = os.environ.get("MAX_JOBS") or str(len(os.sched_getaffinity(0)))
+    if not setting.strip().isdecimal():
+        raise BuildError(f"MAX_JOBS must be a number of compilers, such as 4; got {setting!r}")
+    return int(setting)
+
+
 def find_cxx() -> Compiler:
-    command = shlex.split(os.environ.get("CXX") or "g++")
+    command = _words("CXX") or ["g++"]
     if not shutil.which(command[0]):
         raise BuildError(
             f"the C++ compiler {command[0]} was not found: install g++ 9 or later, name a compiler "
             f"in CXX, {_PREBUILT}"
         )
+    if os.sep in command[0]:  # The build runs in another folder.
+        command[0] = os.path.abspath(command[0])
     return Compiler(tuple(command), _output([*command, "--version"]).partition("\n")[0])
 
 

@@ -6,7 +6,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from . import __version__, _info
+from . import __version__, _build_command, _info
 from ._bench import command as bench
 
 
@@ -15,12 +15,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="show the set-up, and what to do about any problem")
+    _build_command.add_arguments(
+        commands.add_parser("build", help="build the op library now, and print its path")
+    )
     bench.add_arguments(commands.add_parser("bench", help="check and time a model's MoE layer"))
     arguments = parser.parse_args(argv)
     try:
         if arguments.command == "info":
             return 0 if _info.run() else 1
-        bench.run(arguments)
+        (_build_command if arguments.command == "build" else bench).run(arguments)
     except (OSError, RuntimeError, ValueError) as error:
         print(f"paddle-moe: {error}", file=sys.stderr)
     except KeyboardInterrupt:

@@ -51,7 +51,7 @@ def test_fault_library_built_for_another_paddle(library, tmp_path):
     copy.write_bytes(Path(library).read_bytes().replace(ours.encode(), theirs.encode()))
     message = run_python("-c", ROUTE, PADDLE_MOE_LIBRARY=copy).stderr.splitlines()[-1]
     assert f"built for Paddle {theirs}, but this is Paddle {ours}" in message
-    assert "setup_ops.py" in message
+    assert "paddle-moe build" in message
 
 
 def test_other_files_are_not_loaded(library, tmp_path):

@@ -201,7 +201,8 @@ def test_info_shows_the_set_up(library, capsys):
     assert library in printed and "Paddle" in printed and "Back end" in printed
 
 
-def test_info_gives_the_remedy(monkeypatch, capsys):
+def test_info_gives_the_remedy(monkeypatch, capsys, tmp_path):
+    monkeypatch.setenv("PADDLE_MOE_CACHE", str(tmp_path))
     monkeypatch.delenv("PADDLE_MOE_LIBRARY", raising=False)
     monkeypatch.setenv("CXX", "absent")
     assert cli.main(["info"]) == 1
