@@ -13,10 +13,18 @@ except ModuleNotFoundError as error:
         name="paddle",
     ) from None
 
-from . import ops
+from . import distributed, ops
 from ._library import load_ops
 from .build import BuildError
-from .layers import ExpertChoiceLayer, Experts, FusedEcMoe, MoELayer, Router, SharedExpert
+from .layers import (
+    ExpertChoiceLayer,
+    Experts,
+    FusedEcMoe,
+    MoELayer,
+    Router,
+    ShardedExperts,
+    SharedExpert,
+)
 from .layers._balance import update_selection_bias
 
 __version__ = "0.1.0"
@@ -27,7 +35,9 @@ __all__ = [
     "FusedEcMoe",
     "MoELayer",
     "Router",
+    "ShardedExperts",
     "SharedExpert",
+    "distributed",
     "load_ops",
     "ops",
     "update_selection_bias",

@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 import paddle_moe  # isort: skip  (before paddle: see its __init__)
 import paddle
+from ranks import Ranks
 
 from paddle_moe import _gpu
 
@@ -64,3 +65,14 @@ def device(request, monkeypatch):
     yield name
     ctypes.CDLL(None).mallopt(M_PERTURB, 0)
     paddle.set_device("cpu")
+
+
+@pytest.fixture(scope="session")
+def on_ranks():
+    """on_ranks(size, function, **arguments) runs function(group, **arguments) in each process."""
+    groups = {}
+    yield lambda size, function, **arguments: groups.setdefault(size, Ranks(size))(
+        function, **arguments
+    )
+    for ranks in groups.values():
+        ranks.stop()

@@ -147,6 +147,13 @@ def random_layer(random, sizes, composed=False, **options):
     return layer, state
 
 
+def load(layer, state):
+    """Loads arrays by name, which must be all of the layer's state."""
+    missing, unexpected = layer.set_state_dict({k: to_tensor(v) for k, v in state.items()})
+    assert not missing and not unexpected
+    return layer
+
+
 def state_of(layer):
     return {name: to_numpy(tensor) for name, tensor in layer.state_dict().items()}
 

@@ -74,7 +74,7 @@ def shard_of(name):
     return f"model-{name.split('.')[2]}{'b' if 'down_proj' in name else 'a'}.safetensors"
 
 
-def write_checkpoint(folder, config=None, tensors=None, sharded=False):
+def write_checkpoint(folder, config=None, tensors=None, sharded=False, shard_of=shard_of):
     tensors = deepseek_tensors() if tensors is None else tensors
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config or deepseek_config(), indent=2))

@@ -13,15 +13,21 @@ _DTYPES = FLOATS | {"uint8": np.uint8}
 
 
 def assemble(
-    tensors: Tensors, block: str, pieces: list[Piece], dtype: str | None, fallback: str
+    tensors: Tensors,
+    block: str,
+    pieces: list[Piece],
+    dtype: str | None,
+    fallback: str,
+    left_to_others: tuple[str, ...],
 ) -> tuple[dict[str, np.ndarray], str]:
     """Returns the arrays and the layer's dtype. `block` is the prefix of the pieces' source names.
 
-    `dtype` None means as stored, or `fallback` if all of the experts are quantised.
+    `dtype` None means as stored, or `fallback` if all of the experts are quantised. Names that
+    start with one of `left_to_others` are for other ranks to read.
     """
     sources = [(piece, _checked_source(tensors, block, piece)) for piece in pieces]
     dtypes, dtype = _target_dtypes(sources, dtype, fallback)
-    _refuse_left_overs(tensors, block, {source.name for _, source in sources})
+    _refuse_left_overs(tensors, block, {source.name for _, source in sources}, left_to_others)
     shapes = {piece.target: piece.target_shape for piece in pieces}
     arrays = {name: np.empty(shape, _DTYPES[dtypes[name]]) for name, shape in shapes.items()}
     for piece, source in sources:
@@ -43,12 +49,15 @@ def _checked_source(tensors: Tensors, block: str, piece: Piece) -> StoredTensor:
     return source
 
 
-def _refuse_left_overs(tensors: Tensors, block: str, used: set[str]) -> None:
+def _refuse_left_overs(
+    tensors: Tensors, block: str, used: set[str], left_to_others: tuple[str, ...]
+) -> None:
     """Skipping a bias or an expert would silently give another model."""
     # A shared expert of width 0 is still saved, as empty matrices and their gate.
     harmless = used | {block + SHARED_GATE}
     for name in tensors.names:
-        if name.startswith(block) and name not in harmless and 0 not in tensors[name].shape:
+        ours = name.startswith(block) and not name.startswith(left_to_others)
+        if ours and name not in harmless and 0 not in tensors[name].shape:
             raise ValueError(f"the checkpoint has a tensor {name} that config.json has no use for")
 
 

@@ -56,13 +56,13 @@ class Piece:
     dtype: str | None = None  # the target's, if it does not follow the layer's
 
 
-def list_pieces(layout: Layout, arguments: Mapping[str, Any]) -> list[Piece]:
-    """`arguments` are MoELayer's."""
+def list_pieces(layout: Layout, arguments: Mapping[str, Any], held: range) -> list[Piece]:
+    """`arguments` are MoELayer's, and `held` the experts in its arrays."""
     experts, hidden = arguments["num_experts"], arguments["hidden_size"]
     inner = arguments["intermediate_size"]
     pieces: list[Piece] = []
-    for expert in range(experts):
-        pieces += _expert(layout, expert, experts, hidden, inner)
+    for expert in held:
+        pieces += _expert(layout, expert, experts, held, hidden, inner)
 
     shape = (experts, hidden)
     pieces.append(Piece(f"{layout.router}.weight", shape, "router.weight", shape))
@@ -81,15 +81,19 @@ def list_pieces(layout: Layout, arguments: Mapping[str, Any]) -> list[Piece]:
     return pieces
 
 
-def _expert(layout: Layout, expert: int, experts: int, hidden: int, inner: int) -> Iterator[Piece]:
+def _expert(
+    layout: Layout, expert: int, experts: int, held: range, hidden: int, inner: int
+) -> Iterator[Piece]:
+    count, place = len(held), held.index(expert)
+
     def from_stack(source: str, stored: tuple, target: str, shape: tuple, arrange: Any) -> Piece:
-        return Piece(source, (experts, *stored), target, (experts, *shape), expert, arrange, expert)
+        return Piece(source, (experts, *stored), target, (count, *shape), place, arrange, expert)
 
     w_in, w_out = (hidden, 2 * inner), (inner, hidden)
     match layout.storage:
         case Storage.SEPARATE:
             names = [f"experts.{expert}.{name}.weight" for name in layout.matrices]
-            yield from _gate_up_down(names, "experts", (experts,), (expert,), hidden, inner)
+            yield from _gate_up_down(names, "experts", (count,), (place,), hidden, inner)
         case Storage.STACKED:
             gate_up, down = layout.matrices
             yield from_stack(gate_up, w_in[::-1], "experts.w_in", w_in, np.transpose)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 from numpy import ndarray
@@ -25,8 +26,12 @@ def read_layer(
     dtype: str | None = None,
     *,
     revision: str | None = None,
+    held: Callable[[int], range] = range,
 ) -> tuple[dict[str, Any], dict[str, ndarray]]:
-    """Returns `MoELayer`'s arguments, and its arrays by state-dict name."""
+    """Returns `MoELayer`'s arguments, and its arrays by state-dict name.
+
+    `held` maps the number of experts to those that are read. No other expert's file is opened.
+    """
     layer_index = any_int("layer_index", layer_index)
     files = open_files(folder_or_hub_name, revision)
     config = Config(files.fetch("config.json"))
@@ -45,10 +50,15 @@ def read_layer(
     block = prefix + layout.block
     refuse_quantized_tensors([name for name in tensors.names if name.startswith(block)], block_fp8)
 
-    pieces = list_pieces(layout, arguments)
+    count = arguments["num_experts"]
+    experts = held(count)
+    pieces = list_pieces(layout, arguments, experts)
     if block_fp8:
         pieces = with_fp8_pieces(tensors, block, layout, pieces)
-    arrays, arguments["dtype"] = assemble(tensors, block, pieces, dtype, _declared_dtype(config))
+    others = tuple(f"{block}experts.{e}." for e in range(count) if e not in experts)
+    arrays, arguments["dtype"] = assemble(
+        tensors, block, pieces, dtype, _declared_dtype(config), others
+    )
     arguments["router_dtype"] = arrays["router.weight"].dtype.name
     return arguments, arrays
 

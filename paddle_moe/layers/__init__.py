@@ -4,5 +4,14 @@ from ._expert_choice import ExpertChoiceLayer, FusedEcMoe
 from ._experts import Experts, SharedExpert
 from ._moe import MoELayer
 from ._router import Router
+from ._sharded import ShardedExperts
 
-__all__ = ["ExpertChoiceLayer", "Experts", "FusedEcMoe", "MoELayer", "Router", "SharedExpert"]
+__all__ = [
+    "ExpertChoiceLayer",
+    "Experts",
+    "FusedEcMoe",
+    "MoELayer",
+    "Router",
+    "ShardedExperts",
+    "SharedExpert",
+]

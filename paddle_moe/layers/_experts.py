@@ -42,8 +42,11 @@ class _FeedForward(Quantizable):
         self.hidden_size = hidden = positive_int("hidden_size", hidden_size)
         self.intermediate_size = inner = positive_int("intermediate_size", intermediate_size)
         columns = 2 * inner if activation in GATED_ACTIVATIONS else inner
-        self.w_in = new_matrix(self, [*stack, hidden, columns], hidden)
-        self.w_out = new_matrix(self, [*stack, inner, hidden], inner)
+        self.w_in = self._new_matrix([*stack, hidden, columns])
+        self.w_out = self._new_matrix([*stack, inner, hidden])
+
+    def _new_matrix(self, shape: list[int]) -> Tensor:
+        return new_matrix(self, shape, shape[-2])
 
     def quantize(self: _Self, format: str) -> _Self:
         """A copy for inference, in "fp8", "int8" or "int4". See `MoELayer.quantize`."""
@@ -94,6 +97,11 @@ class Experts(_FeedForward):
         return [self.w_in, self.w_out, self.b_in, self.b_out]
 
     def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+        return self._run(x, expert_ids, weights, self.capacity_factor)
+
+    def _run(
+        self, x: Tensor, expert_ids: Tensor, weights: Tensor, capacity_factor: float | None
+    ) -> Tensor:
         x, w_in, w_out, b_in, b_out = auto_cast(x, *self._weights())
         return ops.fused_experts(
             x,
@@ -104,7 +112,7 @@ class Experts(_FeedForward):
             b_in,
             b_out,
             self.activation,
-            capacity_factor=self.capacity_factor,
+            capacity_factor=capacity_factor,
             recompute=self._recomputes(),
         )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from typing import Any
 
@@ -10,6 +11,7 @@ from paddle.nn import Layer
 
 from .._dtypes import DTypeLike, float_name
 from ..checkpoints import read_layer
+from ..distributed._partition import Partition
 from ..ops import QuantizedWeight
 from ..ops._layer import format_options, quantized_matrices, unpack_quantized, whole_layer
 from ..ops._options import flag, positive_int
@@ -19,6 +21,7 @@ from ._fill import fill_state
 from ._inference import infer
 from ._quantized import Quantizable, quantized_copy
 from ._router import Router
+from ._sharded import ShardedExperts
 from ._stock import cast_once, is_stock
 
 
@@ -39,6 +42,8 @@ class MoELayer(Layer):
             are one of their summed width.
         shared_gate: scale the shared expert by the sigmoid of a learnt gate.
         capacity_factor, recompute: see `Experts`. The shared expert recomputes too.
+        expert_group: a `paddle.distributed` group over which to spread the routed experts. See
+            `ShardedExperts`.
     """
 
     def __init__(
@@ -65,6 +70,7 @@ class MoELayer(Layer):
         count_load: bool = False,
         capacity_factor: float | None = None,
         recompute: bool = False,
+        expert_group: Any = None,
     ) -> None:
         dtype = float_name(dtype)
         super().__init__(dtype=dtype)
@@ -90,7 +96,8 @@ class MoELayer(Layer):
         )
         if router_dtype == "float32":
             keep_float32(self.router)
-        self.experts = Experts(
+        sharded = functools.partial(ShardedExperts, expert_group=expert_group)
+        self.experts = (Experts if expert_group is None else sharded)(
             hidden_size,
             intermediate_size,
             num_experts,
@@ -121,6 +128,7 @@ class MoELayer(Layer):
         dtype: DTypeLike = None,
         *,
         revision: str | None = None,
+        expert_group: Any = None,
     ) -> MoELayer:
         """Loads one MoE block of a Hugging Face safetensors checkpoint onto the current device.
 
@@ -130,9 +138,18 @@ class MoELayer(Layer):
             dtype: None keeps the stored one, and a float32 router in float32. A block-FP8
                 checkpoint gives a layer like `quantize("fp8")`'s, whose activations have `dtype`.
             revision: a branch, tag or commit of a Hub repository.
+            expert_group: read and hold only this rank's experts.
         """
         dtype = None if dtype is None else float_name(dtype)
-        arguments, arrays = read_layer(folder_or_hub_name, layer_index, dtype, revision=revision)
+
+        def held(count: int) -> range:
+            return range(count) if expert_group is None else Partition(expert_group, count).held
+
+        arguments, arrays = read_layer(
+            folder_or_hub_name, layer_index, dtype, revision=revision, held=held
+        )
+        if expert_group is not None:  # a subclass need not take it otherwise
+            arguments["expert_group"] = expert_group
         if arguments["router_dtype"] == arguments["dtype"]:
             arguments["router_dtype"] = None  # so that AMP treats the router like the rest
         with LazyGuard():

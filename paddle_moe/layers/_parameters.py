@@ -12,12 +12,16 @@ from paddle.nn import Layer, initializer
 from .._dtypes import FLOATS, to_tensor
 
 
-def new_matrix(layer: Layer, shape: list[int], fan_in: int, attr: Any = None) -> paddle.Tensor:
-    """Uniform within ±1/√fan_in. Paddle's defaults would take a stack for a convolution kernel."""
+def new_matrix(
+    layer: Layer, shape: list[int], fan_in: int, attr: Any = None, *, seed: int = 0
+) -> paddle.Tensor:
+    """Uniform within ±1/√fan_in. Paddle's defaults would take a stack for a convolution kernel.
+
+    The seed 0 stands for Paddle's global generator.
+    """
     bound = fan_in**-0.5
-    return layer.create_parameter(
-        shape, attr, dtype=layer._dtype, default_initializer=initializer.Uniform(-bound, bound)
-    )
+    uniform = initializer.UniformInitializer(-bound, bound, seed)
+    return layer.create_parameter(shape, attr, dtype=layer._dtype, default_initializer=uniform)
 
 
 def new_bias(layer: Layer, shape: list[int], attr: Any = None) -> paddle.Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -68,7 +68,7 @@ class Quantizable(Layer):
         """A parent's `state_dict`, `set_state_dict` and export all call this, and nothing else."""
         destination = OrderedDict() if destination is None else destination
         prefix, weights = structured_name_prefix, self._quantized_weights()
-        loading = None if use_hook else state_being_loaded()
+        loading = None if use_hook else self._state_being_loaded(prefix)
         if not weights:
             if loading:
                 refuse_quantized_state(loading[0], prefix)
@@ -94,6 +94,9 @@ class Quantizable(Layer):
             *args,
             **kwargs,
         )
+
+    def _state_being_loaded(self, prefix: str) -> tuple[Mapping[str, Any], bool] | None:
+        return state_being_loaded()
 
     def _refuse_save_dtype(self) -> None:
         """`amp.decorate` gives every layer a hook, and a parent's would cast our scales too."""

@@ -23,7 +23,7 @@ _SET_STATE_DICT = inspect.unwrap(Layer.set_state_dict).__code__
 Weights = Mapping[str, QuantizedWeight]
 
 
-class _Slot(NamedTuple):
+class Slot(NamedTuple):
     """What `set_state_dict` needs of a tensor that it loads into."""
 
     shape: tuple[int, ...]
@@ -68,7 +68,7 @@ def refuse_quantized_state(state: Mapping[str, Any], prefix: str) -> None:
         )
 
 
-def loading_entries(weights: Weights, state: Mapping[str, Any], prefix: str) -> dict[str, _Slot]:
+def loading_entries(weights: Weights, state: Mapping[str, Any], prefix: str) -> dict[str, Slot]:
     """Checks `state`, and returns the slots through which `set_state_dict` will then load it."""
     if prefix + "w_in" in state:
         raise ValueError(
@@ -81,14 +81,14 @@ def loading_entries(weights: Weights, state: Mapping[str, Any], prefix: str) -> 
         shapes = QuantizedWeight.stored_shapes(weight.format, weight.shape, gated=weight.gated)
         expected[f"{prefix}{name}.values"] = "uint8", shapes.values
         expected[f"{prefix}{name}.scales"] = "float32", shapes.scales
-    slots = {key: _Slot(shape) for key, (_, shape) in expected.items()}
+    slots = {key: Slot(shape) for key, (_, shape) in expected.items()}
     if not any(key in state for key in expected):
         return slots  # Paddle reports them as missing, as in any partial load.
 
     for key, (dtype, shape) in expected.items():
         _check_entry(state, key, dtype, shape)
         _check_header(key, state[key], weights["w_in"].format)
-    slots[prefix + _HEADER[0]] = _Slot((1,), functools.partial(_load, weights, state, prefix))
+    slots[prefix + _HEADER[0]] = Slot((1,), functools.partial(_load, weights, state, prefix))
     return slots
 
 

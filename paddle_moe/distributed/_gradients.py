@@ -1,0 +1,105 @@
+"""Gradients of parameters that differ from rank to rank."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import paddle
+from paddle import Tensor, distributed
+from paddle.distributed import fleet
+from paddle.nn import Layer
+from paddle.nn.clip import ClipGradBase
+
+from ..ops._options import positive_float
+from ._partition import check_group
+
+
+class _Color(dict[str, Any]):
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Color:
+        """Copying a parameter copies its attributes, but a group cannot be copied."""
+        return self
+
+
+def mark_as_expert(parameter: Tensor) -> None:
+    """By these, Paddle's wrappers and PaddleFormers' trainer know not to average it over ranks."""
+    parameter.no_sync = parameter.expert = parameter.is_distributed = parameter.is_moe_param = True
+    parameter.color = _Color(color="moe_expert")
+    hybrid: Any = getattr(fleet.fleet, "_hcg", None)
+    if hasattr(hybrid, "get_moe_sharding_parallel_group"):
+        parameter.color["group"] = hybrid.get_moe_sharding_parallel_group()
+
+
+def _is_expert(parameter: Tensor) -> bool:
+    return bool(getattr(parameter, "expert", False))
+
+
+@paddle.no_grad()
+def average_expert_gradients(model: Layer, expert_group: Any, replica_group: Any = None) -> None:
+    """Does for the experts what `paddle.DataParallel` does for the other parameters.
+
+    An expert's gradient is a sum over the losses of its group's ranks. This makes it their mean,
+    in place. Call it once before each optimiser step, unless a trainer scales it for you.
+
+    Args:
+        replica_group: with several expert groups, the ranks that hold the same experts as this
+            one. The mean is then over their groups too.
+    """
+    if not isinstance(model, Layer):
+        raise TypeError(f"model must be a paddle.nn.Layer, got {type(model).__name__}")
+    ranks = check_group("expert_group", expert_group).nranks
+    replicas = 1 if replica_group is None else check_group("replica_group", replica_group).nranks
+    if replicas > 1 and len(set(replica_group.ranks) & set(expert_group.ranks)) > 1:
+        raise ValueError(
+            f"replica_group must share only this rank with expert_group {expert_group.ranks}, "
+            f"got {replica_group.ranks}"
+        )
+    experts = list(filter(_is_expert, model.parameters()))
+    if not experts:
+        raise ValueError("model has no sharded experts: pass expert_group to its layers")
+    for parameter in experts:
+        gradient = parameter.main_grad if hasattr(parameter, "main_grad") else parameter.grad
+        if gradient is None:
+            continue
+        mean = gradient.astype("float32") / (ranks * replicas)  # Gloo overflows in float16
+        if replicas > 1:
+            distributed.all_reduce(mean, group=replica_group)
+        gradient.copy_(mean.astype(gradient.dtype), False)
+
+
+class ClipGradByGlobalNorm(ClipGradBase):
+    """`paddle.nn.ClipGradByGlobalNorm` with every rank's experts in the norm.
+
+    Paddle's own would see only this rank's, and so scale the shared parameters' gradients
+    differently on each. The norm is summed in float32, whatever the gradients' dtypes.
+    """
+
+    def __init__(self, clip_norm: float, expert_group: Any) -> None:
+        super().__init__()
+        self.clip_norm = positive_float("clip_norm", clip_norm)
+        self._group = check_group("expert_group", expert_group)
+
+    def __str__(self) -> str:
+        return f"Gradient Clip By GlobalNorm over all experts, global_norm={self.clip_norm:f}"
+
+    @paddle.no_grad()
+    def _dygraph_clip(self, pairs: list[tuple[Tensor, Any]]) -> list[tuple[Tensor, Tensor]]:
+        pairs = [(parameter, gradient) for parameter, gradient in pairs if gradient is not None]
+        clipped = [pair for pair in pairs if getattr(pair[0], "need_clip", True)]
+        of_experts = _sum_of_squares([g for parameter, g in clipped if _is_expert(parameter)])
+        if self._group.nranks > 1:
+            distributed.all_reduce(of_experts, group=self._group)
+        of_others = _sum_of_squares([g for parameter, g in clipped if not _is_expert(parameter)])
+        scale = self.clip_norm / (of_experts + of_others).sqrt().clip(min=self.clip_norm)
+        return [
+            (parameter, _scaled(g, scale) if getattr(parameter, "need_clip", True) else g)
+            for parameter, g in pairs
+        ]
+
+
+def _sum_of_squares(gradients: list[Tensor]) -> Tensor:
+    squares = (gradient.astype("float32").square().sum() for gradient in gradients)
+    return sum(squares, paddle.zeros([1], "float32"))
+
+
+def _scaled(gradient: Tensor, scale: Tensor) -> Tensor:
+    return (gradient.astype("float32") * scale).astype(gradient.dtype)

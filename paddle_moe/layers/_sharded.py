@@ -1,0 +1,190 @@
+"""Experts spread over the ranks of a group."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from .._dtypes import DTypeLike, float_name
+from ..distributed._dispatch import run_across_ranks
+from ..distributed._gradients import mark_as_expert
+from ..distributed._partition import Partition
+from ..ops._options import MAX_CHOICES, MAX_EXPERTS, int_in_range, positive_float, positive_int
+from ._amp import auto_cast
+from ._experts import Experts
+from ._parameters import new_matrix
+from ._stored_form import Slot, state_being_loaded
+
+# The entries of a state dict whose first axis counts experts.
+_STACKS = (
+    *(f"{matrix}{part}" for matrix in ("w_in", "w_out") for part in ("", ".values", ".scales")),
+    "b_in",
+    "b_out",
+)
+
+
+class ShardedExperts(Experts):
+    """`Experts` of which this rank holds only `local_experts`, a range of the E ids.
+
+    Every rank of `expert_group` must take part in each forward and backward pass, with any number
+    of tokens. Together they compute what `Experts` would on their tokens joined in rank order.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        num_experts: int,
+        dtype: DTypeLike = None,
+        *,
+        expert_group: Any,
+        activation: str | None = "swiglu",
+        bias: bool = False,
+        capacity_factor: float | None = None,
+        recompute: bool = False,
+    ) -> None:
+        partition = Partition(expert_group, positive_int("num_experts", num_experts, MAX_EXPERTS))
+        self.__dict__["_partition"] = partition  # `_new_matrix` needs it before this is a Layer
+        super().__init__(
+            hidden_size,
+            intermediate_size,
+            len(partition.held),
+            dtype,
+            activation=activation,
+            bias=bias,
+            capacity_factor=capacity_factor,
+            recompute=recompute,
+        )
+        self.num_experts = partition.num_experts
+        self._mark_parameters()
+
+    @property
+    def expert_group(self) -> Any:
+        return self._partition.group
+
+    @property
+    def local_experts(self) -> range:
+        return self._partition.held
+
+    def _new_matrix(self, shape: list[int]) -> Tensor:
+        """Ranks with one seed get different experts, and their generators stay in step."""
+        seed = int(paddle.randint(1, 2**31 - MAX_EXPERTS, [1]).item()) + self.local_experts.start
+        return new_matrix(self, shape, shape[-2], seed=seed)
+
+    def _mark_parameters(self) -> None:
+        for parameter in self._parameters.values():
+            if isinstance(parameter, Tensor):
+                mark_as_expert(parameter)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A parameter's deep copy loses its marks."""
+        super().__setstate__(state)
+        self._mark_parameters()
+
+    def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+        if not paddle.in_dynamic_mode():
+            raise NotImplementedError(
+                "a layer with an expert_group runs only in eager mode, because its routing decides "
+                "the sizes of its messages. To export it, load its checkpoint into one process."
+            )
+        self._check_inputs(x, expert_ids, weights)
+        want_grad = any(not parameter.stop_gradient for parameter in self.parameters())
+        return run_across_ranks(
+            self._partition, auto_cast(x)[0], expert_ids, weights, self._run_local, want_grad
+        )
+
+    def _check_inputs(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> None:
+        """The op would refuse the same, but in terms of the rows that it received."""
+        for name, given in {"x": x, "expert_ids": expert_ids, "weights": weights}.items():
+            if not isinstance(given, Tensor):
+                raise TypeError(f"{name} must be a paddle.Tensor, got {type(given).__name__}")
+        float_name(x.dtype, "x")
+        float_name(weights.dtype, "weights")
+        if expert_ids.dtype not in (paddle.int32, paddle.int64):
+            raise ValueError(f"expert_ids must be int32 or int64, got {expert_ids.dtype}")
+        shape, pairs = list(x.shape), list(expert_ids.shape)
+        if shape[-1:] != [self.hidden_size]:
+            raise ValueError(f"x must have shape [..., {self.hidden_size}], got {shape}")
+        if not pairs or pairs[:-1] != shape[:-1] or list(weights.shape) != pairs:
+            raise ValueError(
+                f"expert_ids and weights must have shape [..., K] to match x {shape}, "
+                f"got {pairs} and {list(weights.shape)}"
+            )
+        most = min(self.num_experts, MAX_CHOICES)
+        int_in_range("K, the last axis of expert_ids,", pairs[-1], 1, most)
+
+    def _run_local(self, x: Tensor, expert_ids: Tensor, weights: Tensor, pairs: int) -> Tensor:
+        """`pairs` is the whole group's number, from which an expert's capacity follows."""
+        factor = self.capacity_factor
+        if factor is not None:
+            exact = Fraction(str(positive_float("capacity_factor", factor)))
+            capacity = max(math.ceil(exact * pairs / self.num_experts), 1)
+            # The factor that the op rounds up to this capacity, given the rows that came here.
+            factor = (capacity - 0.5) * len(self.local_experts) / math.prod(expert_ids.shape)
+        return self._run(x, expert_ids, weights, factor)
+
+    def sharded_state_dict(self, structured_name_prefix: str = "") -> dict[str, Any]:
+        """For `paddle.distributed.save_state_dict` and `load_state_dict`."""
+        if not hasattr(paddle.distributed, "ShardedWeight"):
+            raise NotImplementedError(
+                f"sharded checkpoints need Paddle 3.3, but this is {paddle.__version__}"
+            )
+        entries = super().sharded_state_dict(structured_name_prefix)
+        for key in entries.keys() & {structured_name_prefix + name for name in _STACKS}:
+            entry = entries[key]
+            entry.global_shape = (self.num_experts, *entry.local_shape[1:])
+            entry.global_offset = (self.local_experts.start, *entry.global_offset[1:])
+        return entries
+
+    def _whole_stacks(self, state: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+        """The entries that hold all E experts."""
+        found = {prefix + name: state.get(prefix + name) for name in _STACKS}
+        return {
+            key: entry
+            for key, entry in found.items()
+            if isinstance(entry, (Tensor, np.ndarray)) and [*entry.shape][:1] == [self.num_experts]
+        }
+
+    def _state_being_loaded(self, prefix: str) -> tuple[Mapping[str, Any], bool] | None:
+        """As if it held only this rank's experts."""
+        if (loading := state_being_loaded()) is None:
+            return None
+        whole = self._whole_stacks(loading[0], prefix)
+        return {**loading[0], **{key: self._ours(each) for key, each in whole.items()}}, loading[1]
+
+    def _ours(self, stack: Any) -> Any:
+        return stack[self.local_experts.start : self.local_experts.stop]
+
+    def _state_dict_impl(
+        self,
+        destination: Any = None,
+        include_sublayers: bool = True,
+        structured_name_prefix: str = "",
+        include_non_persistable_buffer: bool = False,
+        use_hook: bool = True,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        """Lets `set_state_dict` take an unsharded layer's entries, which Paddle would skip."""
+        prefix, extra = structured_name_prefix, include_non_persistable_buffer
+        entries = super()._state_dict_impl(
+            destination, include_sublayers, prefix, extra, use_hook, *args, **kwargs
+        )
+        if not use_hook and (loading := state_being_loaded()) and loading[1]:
+            for key in entries.keys() & self._whole_stacks(loading[0], prefix):
+                shape = self.num_experts, *entries[key].shape[1:]
+                entries[key] = Slot(shape, functools.partial(self._set_ours, entries[key]))
+        return entries
+
+    def _set_ours(self, target: Any, stack: Any) -> None:
+        target.set_value(self._ours(stack))
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, local_experts={self.local_experts} of {self.num_experts}"
