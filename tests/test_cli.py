@@ -1,5 +1,6 @@
 import json
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,6 +12,7 @@ from paddle_moe._bench import timing
 from paddle_moe._bench.cases import parse_shape
 from paddle_moe._bench.command import _WORKLOADS
 from paddle_moe._bench.data import Source
+from paddle_moe.build import build_library
 
 SMALL = "64,32,8,2"
 FORMATS = ["fp8", "int8", "int4"]
@@ -207,3 +209,42 @@ def test_info_gives_the_remedy(monkeypatch, capsys, tmp_path):
     monkeypatch.setenv("CXX", "absent")
     assert cli.main(["info"]) == 1
     assert capsys.readouterr().out.count("install g++") == 1
+
+
+def test_info_needs_no_compiler_for_a_cached_library(monkeypatch, capsys):
+    monkeypatch.delenv("PADDLE_MOE_LIBRARY", raising=False)
+    build_library()
+    monkeypatch.setenv("CXX", "absent")
+    cli.main(["info"])
+    printed = capsys.readouterr().out
+    assert "not needed" in printed and "install g++" not in printed
+
+
+def test_build_prints_the_cached_library(capsys):
+    assert cli.main(["build"]) == 0
+    assert capsys.readouterr().out == f"{build_library()}\n"
+
+
+def test_build_copies_into_a_new_folder_and_replaces_its_own_file(tmp_path, capsys):
+    output, whole = tmp_path / "new" / "paddle_moe_ops.so", build_library().read_bytes()
+    assert cli.main(["build", "--output", f"{output.parent}/"]) == 0
+    assert capsys.readouterr().out == f"{output}\n"
+    for earlier in (whole, whole[:1000]):
+        output.write_bytes(earlier)
+        assert cli.main(["build", "--output", str(output)]) == 0
+        assert output.read_bytes() == whole and list(output.parent.iterdir()) == [output]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--output", "notes"], "exists and is not a paddle_moe op library"),
+        (["--output", "notes/ops.so"], "Choose another --output"),
+        (["--archs", "hopper"], "must be cpu or a list from 75 up"),
+    ],
+)
+def test_build_refuses(tmp_path, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    Path("notes").write_text("mine")
+    assert cli.main(["build", *arguments]) == 1
+    assert message in capsys.readouterr().err and Path("notes").read_text() == "mine"
