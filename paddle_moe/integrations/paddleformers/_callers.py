@@ -1,0 +1,55 @@
+"""Tells when PaddleFormers asks for a state dict in order to find the parameters themselves.
+
+Its trainer files optimiser state under the key whose tensor has the parameter's name, and its LoRA
+freezes a model through the state dict. Neither tells a layer why it asks, so we look up the stack.
+"""
+
+from __future__ import annotations
+
+import inspect
+from pathlib import Path
+from types import FrameType
+
+from ._classes import is_within
+
+_FLEX_LOAD = "_load_flex_checkpoint"
+_ASKERS = (
+    _FLEX_LOAD,
+    "_save_flex_model_state",  # because the load reads every key that the optimiser needs
+    "_set_pipeline_name_mapping",
+    "mark_only_lora_as_trainable",
+)
+
+
+def caller_wants_parameters() -> bool:
+    frame = _asking_frame()
+    if frame is None or frame.f_code.co_name != _FLEX_LOAD:
+        return frame is not None
+    if frame.f_locals["self"].args.load_from_hf:  # only weights, by their stock keys
+        return False
+    if "model_sharded_state_dict" not in frame.f_locals:  # nothing has been loaded yet
+        _refuse_stock_run(Path(frame.f_locals["resume_from_checkpoint"]))
+    return True
+
+
+def _asking_frame() -> FrameType | None:
+    frame = inspect.currentframe()
+    while frame is not None:
+        module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
+        if is_within(module, "paddleformers") and function in _ASKERS:
+            return frame
+        if is_within(module, "paddleformers.trainer") and "optimizer" in function:
+            return frame
+        frame = frame.f_back
+    return None
+
+
+def _refuse_stock_run(folder: Path) -> None:
+    """The trainer would find no moments or master weights for our stacks, and might not say so."""
+    for path in folder.glob("model_state/*.metadata"):
+        if b".experts.w_in" not in path.read_bytes():  # quicker than unpickling it for each block
+            raise ValueError(
+                f"{folder} is from a run that was not patched, so its optimiser state does not "
+                "fit our stacked experts. Resume it unpatched, or load only its weights: "
+                f"paddle.distributed.load_state_dict(model.sharded_state_dict(), '{path.parent}')"
+            )

@@ -1,0 +1,122 @@
+"""Our experts, with the call and the state dict of the stock ones that they replace."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.nn import Layer
+
+from ...layers import Experts
+from ...layers._parameters import new_bias
+from ...layers._stored_form import state_being_loaded
+from ._callers import caller_wants_parameters
+from ._entries import Entries
+from ._layout import Piece
+from ._stock_experts import TRAINING_ATTRIBUTES, StockExperts
+
+
+def _alias(name: str) -> property:
+    return property(
+        lambda layer: getattr(layer, name), lambda layer, value: setattr(layer, name, value)
+    )
+
+
+class PatchedExperts(Experts):
+    # The trainer spares a parameter weight decay only if "bias" is in its name.
+    b_in: Any = _alias("bias_in")
+    b_out: Any = _alias("bias_out")
+
+    def __init__(self, stock: Layer, described: StockExperts, recompute: bool) -> None:
+        """Takes the values of `stock`, and leaves it as it is."""
+        pieces, activation, experts, hidden, inner, dtype = described
+        has_bias = any(piece.parameter == "bias_in" for piece in pieces)
+        with paddle.LazyGuard():
+            super().__init__(
+                hidden, inner, experts, dtype, activation=activation, recompute=recompute
+            )
+            self.bias_in = new_bias(self, [experts, 2 * inner]) if has_bias else None
+            self.bias_out = new_bias(self, [experts, hidden]) if has_bias else None
+        self._pieces, self._entries = pieces, Entries()
+        self.training = stock.training
+        tensors = dict(stock.named_parameters())
+        for piece in pieces:
+            self._take(piece, tensors[piece.key])
+
+    def _take(self, piece: Piece, tensor: Tensor) -> None:
+        if piece.is_whole_parameter:
+            setattr(self, piece.parameter, tensor)
+            return
+        stack = getattr(self, piece.parameter)
+        if not stack._is_initialized():
+            paddle.empty(stack.shape, stack.dtype, device=tensor.place)._share_buffer_to(stack)
+            stack._init_func = None  # or initialize() would overwrite the values
+            for attribute in TRAINING_ATTRIBUTES:
+                setattr(stack, attribute, getattr(tensor, attribute))
+        piece.write(stack, tensor)
+
+    def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+        self._entries.settle()
+        # Paddle's topk marks its ids as needing a gradient, and backward would stop to wait for it.
+        y = super().forward(x, expert_ids.detach(), weights)
+        return y if y.dtype == x.dtype else y.astype(x.dtype)  # as the stock ones do under O1
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._entries.settle()
+        return super().__getstate__()
+
+    def _apply(self, *args: Any, **kwargs: Any) -> None:
+        self._entries.settle()
+        super()._apply(*args, **kwargs)
+
+    def _state_dict_impl(
+        self,
+        destination: Any = None,
+        include_sublayers: bool = True,
+        structured_name_prefix: str = "",
+        include_non_persistable_buffer: bool = False,
+        use_hook: bool = True,
+        keep_vars: bool = True,
+    ) -> Any:
+        self._entries.settle()
+        prefix = structured_name_prefix
+        # `jit.save` needs what its program reads, and quantised weights have no stock form.
+        if include_non_persistable_buffer or self._quantized_weights():
+            arguments = include_sublayers, prefix, include_non_persistable_buffer, use_hook
+            return super()._state_dict_impl(destination, *arguments, keep_vars)
+
+        destination = OrderedDict() if destination is None else destination
+        only_to_load = not use_hook and state_being_loaded() is not None
+        for piece in self._pieces:
+            stack = getattr(self, piece.parameter)
+            entry = self._entries.new(piece, stack if keep_vars else stack.detach(), only_to_load)
+            destination[prefix + piece.key] = entry
+        new_names = [each.parameter for each in self._pieces if not each.is_whole_parameter]
+        if new_names and not only_to_load and caller_wants_parameters():
+            destination.update((prefix + name, getattr(self, name)) for name in new_names)
+        for hook in self._state_dict_hooks.values() if use_hook else ():
+            result = hook(destination)
+            destination = destination if result is None else result
+        return destination
+
+
+class PatchedStackedExperts(PatchedExperts):
+    """For `fd_fallback=True`, whose sharded checkpoints hold each stack as one matrix."""
+
+    def sharded_state_dict(self, structured_name_prefix: str = "") -> dict[str, Any]:
+        from paddle.distributed import build_sharded_state_dict  # only in Paddle 3.3
+
+        state = self.state_dict()
+        if not self._quantized_weights():
+            state = {key: each.reshape([-1, each.shape[-1]]) for key, each in state.items()}
+        return build_sharded_state_dict(state, None, structured_name_prefix)
+
+
+class PatchedGptOssExperts(PatchedExperts):
+    def forward(self, x: Tensor, router_indices: Tensor, routing_weights: Tensor) -> Tensor:
+        """Its router gives a weight for every expert, [T, E], and x is [B, S, H]."""
+        weights = paddle.take_along_axis(routing_weights, router_indices, 1, broadcast=False)
+        y = super().forward(x.reshape([-1, self.hidden_size]), router_indices, weights)
+        return y.reshape([x.shape[0], -1, self.hidden_size])

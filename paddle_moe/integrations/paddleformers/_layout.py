@@ -1,0 +1,52 @@
+"""Where each of the stock model's tensors lies in our stacked parameters."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+import paddle
+from paddle import Tensor
+
+# "interleaved" is gpt-oss's order, in which gate and up columns alternate.
+Columns = Literal["all", "gate", "up", "interleaved"]
+
+
+class Piece(NamedTuple):
+    key: str  # in the stock experts' state dict
+    name: str  # the stock tensor's own
+    parameter: str  # ours
+    expert: int | None  # None for the whole stack
+    columns: Columns
+
+    @property
+    def is_whole_parameter(self) -> bool:
+        return self.expert is None and self.columns == "all"
+
+    def region(self, stack: Tensor) -> Tensor:
+        """A view of the memory that holds the piece, in our order."""
+        view = stack.detach() if self.expert is None else stack.detach()[self.expert]
+        half = view.shape[-1] // 2
+        if self.columns == "gate":
+            return view[..., :half]
+        return view[..., half:] if self.columns == "up" else view
+
+    def read(self, stack: Tensor) -> Tensor:
+        with paddle.amp.auto_cast(False):  # O2 casts the input of any op, even a reshape
+            view = self.region(stack)
+            return _regrouped(view, [2, -1]) if self.columns == "interleaved" else view
+
+    def write(self, stack: Tensor, value: Tensor) -> None:
+        value = value.detach()
+        if not value.place._equals(stack.place):
+            value = value._copy_to(stack.place, True)
+        with paddle.no_grad(), paddle.amp.auto_cast(False):
+            if self.columns == "interleaved":
+                value = _regrouped(value, [-1, 2])
+            paddle.assign(value, self.region(stack))
+
+
+def _regrouped(tensor: Tensor, grid: list[int]) -> Tensor:
+    """A copy whose columns, laid out row by row in `grid`, are read column by column."""
+    *leading, _ = shape = tensor.shape
+    order = [*range(len(leading)), len(leading) + 1, len(leading)]
+    return tensor.reshape([*leading, *grid]).transpose(order).contiguous().reshape(shape)

@@ -1,0 +1,171 @@
+"""Reads a block's stock experts, and refuses those that ours cannot stand in for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from paddle import Tensor, nn
+
+from ..._dtypes import float_name
+from ._classes import has_stock_forward, is_a
+from ._layout import Columns, Piece
+
+_LISTED: dict[str, tuple[str, Columns]] = {
+    "up_gate_proj.weight": ("w_in", "all"),  # the gate half comes first, despite the name
+    "gate_proj.weight": ("w_in", "gate"),
+    "up_proj.weight": ("w_in", "up"),
+    "down_proj.weight": ("w_out", "all"),
+    "up_gate_proj.bias": ("bias_in", "all"),
+    "gate_proj.bias": ("bias_in", "gate"),
+    "up_proj.bias": ("bias_in", "up"),
+    "down_proj.bias": ("bias_out", "all"),
+}
+_STACKED: dict[str, tuple[str, Columns]] = {
+    "gate_up_proj": ("w_in", "all"),
+    "down_proj": ("w_out", "all"),
+}
+_GPT_OSS: dict[str, tuple[str, Columns]] = {
+    "gate_up_proj": ("w_in", "interleaved"),
+    "down_proj": ("w_out", "all"),
+    "gate_up_proj_bias": ("bias_in", "interleaved"),
+    "down_proj_bias": ("bias_out", "all"),
+}
+# What an optimiser reads from a parameter. A stack has one value of each.
+TRAINING_ATTRIBUTES = ("stop_gradient", "optimize_attr", "regularizer", "need_clip")
+_PARALLEL_MARKS = ("is_distributed", "is_moe_param", "no_sync", "expert")
+
+
+class UnsupportedError(Exception):
+    """Its message completes "cannot patch <block>: "."""
+
+
+class StockExperts(NamedTuple):
+    """Holds no tensor, so that each block's memory is freed as soon as it is patched."""
+
+    pieces: tuple[Piece, ...]
+    activation: str
+    num_experts: int
+    hidden_size: int
+    intermediate_size: int
+    dtype: str
+
+
+def describe(experts: nn.Layer) -> StockExperts:
+    if isinstance(experts, nn.LayerList):
+        pieces, activation = _describe_list(experts)
+    else:
+        pieces, activation = _describe_stack(experts)
+    _check_no_hooks(experts)
+    tensors = dict(experts.named_parameters(remove_duplicate=False))
+    _check_tensors(pieces, tensors)
+    down = tensors[next(piece.key for piece in pieces if piece.parameter == "w_out")]
+    count = len(experts) if isinstance(experts, nn.LayerList) else down.shape[0]
+    inner, hidden = down.shape[-2:]
+    return StockExperts(tuple(pieces), activation, count, hidden, inner, _dtype(tensors.values()))
+
+
+def _describe_list(experts: nn.LayerList) -> tuple[list[Piece], str]:
+    pieces: list[Piece] = []
+    for index, expert in enumerate(experts):
+        _check_mlp(f"experts.{index}", expert)
+        pieces += _pieces(expert, _LISTED, index)
+    _check_alike(
+        "shape",
+        [[(key, each.shape) for key, each in expert.named_parameters()] for expert in experts],
+    )
+    activations = ["swiglu" if each.fuse_swiglu else _activation(each.act_fn) for each in experts]
+    _check_alike("activation", activations)
+    return pieces, activations[0]
+
+
+def _describe_stack(experts: nn.Layer) -> tuple[list[Piece], str]:
+    if not (is_a(experts, "MoeExperts") and has_stock_forward(experts)):
+        raise UnsupportedError(
+            f"its experts are a {type(experts).__name__}, not PaddleFormers' plain ones. "
+            "Merge any LoRA weights first"
+        )
+    if not is_a(experts, "GptOssExperts"):
+        return _pieces(experts, _STACKED, None), _activation(experts.act_fn)
+    if (experts.alpha, experts.limit) != (1.702, 7.0):
+        raise UnsupportedError(
+            f"its activation has alpha={experts.alpha} and limit={experts.limit}, "
+            "but clamped_swiglu has 1.702 and 7"
+        )
+    return _pieces(experts, _GPT_OSS, None), "clamped_swiglu"
+
+
+def _check_mlp(name: str, expert: nn.Layer | None) -> None:
+    if expert is None:
+        raise UnsupportedError(f"it is expert parallel: {name} is on another rank")
+    if not (is_a(expert, "MLP") and has_stock_forward(expert)):
+        raise UnsupportedError(f"{name} does not run PaddleFormers' own MLP")
+    if getattr(expert, "moe_dropout_prob", 0) > 0:
+        raise UnsupportedError("our experts have no dropout, but moe_dropout_prob is not 0")
+    for key, child in expert.named_children():
+        if key != "act_fn" and not (type(child) is nn.Linear and has_stock_forward(child)):
+            raise UnsupportedError(
+                f"{name}.{key} is a {type(child).__name__}, not a plain Linear. "
+                "LoRA, quantised and tensor-parallel experts are not supported"
+            )
+
+
+def _activation(layer: nn.Layer) -> str:
+    if type(layer) is nn.Silu:
+        return "swiglu"
+    if type(layer) is nn.GELU and layer._approximate in (False, "none"):
+        return "geglu"
+    raise UnsupportedError(f"its activation must be silu or gelu (erf), got {layer!r}")
+
+
+def _pieces(
+    layer: nn.Layer, places: dict[str, tuple[str, Columns]], expert: int | None
+) -> list[Piece]:
+    prefix = "" if expert is None else f"{expert}."
+    pieces = []
+    for key, tensor in layer.state_dict(use_hook=False).items():
+        if key not in places:
+            raise UnsupportedError(f"our experts have no place for experts.{prefix}{key}")
+        parameter, columns = places[key]
+        pieces.append(Piece(prefix + key, tensor.name, parameter, expert, columns))
+    return pieces
+
+
+def _check_no_hooks(experts: nn.Layer) -> None:
+    for name, layer in experts.named_sublayers("experts", include_self=True):
+        if layer._forward_pre_hooks or layer._forward_post_hooks:
+            raise UnsupportedError(f"{name} has a forward hook, which would be lost")
+
+
+def _check_tensors(pieces: list[Piece], tensors: dict[str, Tensor]) -> None:
+    stacks: dict[str, list[Tensor]] = {}
+    for piece in pieces:
+        tensor = tensors[piece.key]
+        if not tensor._is_initialized():
+            raise UnsupportedError(f"experts.{piece.key} holds no data. Load the weights first")
+        if tensor.is_dist() or any(getattr(tensor, mark, False) for mark in _PARALLEL_MARKS):
+            raise UnsupportedError(f"it is expert or tensor parallel: see experts.{piece.key}")
+        stacks.setdefault(piece.parameter, []).append(tensor)
+    if ("bias_in" in stacks) != ("bias_out" in stacks):
+        raise UnsupportedError("only one of its experts' two products has a bias")
+    _check_alike("device", [str(tensor.place) for tensor in tensors.values()])
+    for stack in stacks.values():
+        for attribute in TRAINING_ATTRIBUTES:
+            _check_alike(attribute, [getattr(tensor, attribute) for tensor in stack])
+
+
+def _dtype(tensors: Iterable[Tensor]) -> str:
+    dtypes = [tensor.dtype for tensor in tensors]
+    _check_alike("dtype", dtypes)
+    try:
+        return float_name(dtypes[0], "its experts' dtype")
+    except ValueError as error:
+        raise UnsupportedError(str(error)) from None
+
+
+def _check_alike(what: str, values: list[Any]) -> None:
+    for value in values:
+        if value != values[0]:
+            raise UnsupportedError(
+                f"its experts become one stack, but differ in {what}: {values[0]} and {value}"
+            )
