@@ -13,15 +13,22 @@ PYTEST_ARGS ?=
 # One environment for each Paddle, because its wheels overwrite each other.
 VENV := .venv/$(shell echo '$(PADDLE) $(PADDLE_INDEX) $(PYTHON)' | cksum | cut -d' ' -f1)
 BIN := $(VENV)/bin
+# PaddleFormers is large and holds other packages back, so it has an environment of its own.
+FORMERS_VENV := .venv/paddleformers-$(shell echo '$(PYTHON)' | cksum | cut -d' ' -f1)
 NATIVE_SOURCES = $(shell find custom_ops -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: run test lint format python clean
+.PHONY: run test test-paddleformers lint format python clean
 
 run: $(VENV)/has-test
 	$(BIN)/paddle-moe bench granite-1b --op layer --tokens 512
 
 test: $(VENV)/has-test $(if $(COMPARE),$(VENV)/has-compare)
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+# Without PaddleFormers pytest would leave these tests out, so the import comes first.
+test-paddleformers: $(FORMERS_VENV)/installed
+	$(FORMERS_VENV)/bin/python -c 'import paddleformers'
+	$(FORMERS_VENV)/bin/python -m pytest tests/paddleformers_integration $(PYTEST_ARGS)
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
@@ -50,4 +57,12 @@ $(VENV)/has-paddle:
 .PRECIOUS: $(VENV)/has-%
 $(VENV)/has-%: $(VENV)/has-paddle pyproject.toml
 	$(BIN)/pip install --quiet --no-compile --editable '.[$*]'
+	touch $@
+
+# Its trainer needs older pyarrow and datasets. Given those limits at once, pip finds no solution.
+$(FORMERS_VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(FORMERS_VENV)
+	$(FORMERS_VENV)/bin/pip install --quiet --no-compile paddlepaddle==3.3.1 pytest hypothesis \
+		--editable '.[paddleformers]'
+	$(FORMERS_VENV)/bin/pip install --quiet --no-compile 'pyarrow<22' 'datasets<5'
 	touch $@
