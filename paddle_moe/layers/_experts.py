@@ -52,6 +52,11 @@ class _FeedForward(Quantizable):
         """A copy for inference, in "fp8", "int8" or "int4". See `MoELayer.quantize`."""
         return quantized_copy(self, format, {"": self})
 
+    def _cast_matrices(self) -> list[Any]:
+        """SOT loses track of a quantised weight that comes back from an untraced function."""
+        w_in, w_out = self.w_in, self.w_out
+        return [w_in, w_out] if isinstance(w_in, ops.QuantizedWeight) else auto_cast(w_in, w_out)
+
     def _recomputes(self) -> bool:
         """Always in eval mode, so that an exported model keeps nothing for a backward pass."""
         return self.recompute or not self.training
@@ -102,7 +107,8 @@ class Experts(_FeedForward):
     def _run(
         self, x: Tensor, expert_ids: Tensor, weights: Tensor, capacity_factor: float | None
     ) -> Tensor:
-        x, w_in, w_out, b_in, b_out = auto_cast(x, *self._weights())
+        x, b_in, b_out = auto_cast(x, self.b_in, self.b_out)
+        w_in, w_out = self._cast_matrices()
         return ops.fused_experts(
             x,
             expert_ids,
@@ -138,7 +144,8 @@ class SharedExpert(_FeedForward):
         return [self.w_in, self.w_out, self.gate]
 
     def forward(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
-        x, w_in, w_out, gate, add_to = auto_cast(x, *self._weights(), add_to)
+        x, gate, add_to = auto_cast(x, self.gate, add_to)
+        w_in, w_out = self._cast_matrices()
         return ops.shared_expert(
             x,
             w_in,

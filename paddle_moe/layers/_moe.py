@@ -224,8 +224,8 @@ class MoELayer(Layer):
             )
             inputs = unpack_quantized(inputs)
         # All but the router's tensors and the scales. Quantised values, being bytes, stay so.
-        inputs[0], inputs[2], inputs[3] = auto_cast(inputs[0], inputs[2], inputs[3])
-        inputs[7:12] = auto_cast(*inputs[7:12])
+        x, w_in, w_out = auto_cast(inputs[0], inputs[2], inputs[3])
+        inputs = [x, inputs[1], w_in, w_out, *inputs[4:7], *auto_cast(*inputs[7:12]), *inputs[12:]]
         outputs = whole_layer(
             inputs,
             [experts.activation, shared_activation, experts.capacity_factor, *router._settings()],

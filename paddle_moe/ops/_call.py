@@ -145,5 +145,7 @@ def _with_gradient(variable: Any) -> Any:
 
 
 def detached(value: Any) -> Any:
-    """In a static graph. A parameter's own detach() gives an eager tensor, which crashes it."""
-    return _convert_into_variable(value).detach()
+    """In a static graph, where detach() has no bfloat16 kernel and crashes on a parameter."""
+    view = paddle.reshape(_convert_into_variable(value), [0] * len(value.shape))
+    view.stop_gradient = True
+    return view
