@@ -22,7 +22,16 @@ from gradient_support import (
     trainable,
     upload,
 )
-from support import Graph, assert_same_bits, call, each_dtype, normal, randomize
+from support import (
+    Graph,
+    assert_rows_close,
+    assert_same_bits,
+    call,
+    each_dtype,
+    gradients,
+    normal,
+    randomize,
+)
 
 from paddle_moe import MoELayer, ops
 from paddle_moe._bench.memory import allocated_bytes
@@ -158,6 +167,31 @@ def test_to_static_gives_the_same_bits(random, name, to_static):
     for frozen in [[], *([key] for key in everything if len(everything) > 1)]:
         found = backward(lambda **tensors: static(tensors), dy, arrays, frozen)
         assert_same_gradients(found, {k: v for k, v in everything.items() if k not in frozen})
+
+
+class RoutedByPaddle(paddle.nn.Layer):
+    def __init__(self, op, detach):
+        super().__init__()
+        self.op, self.detach = op, detach
+
+    def forward(self, x, w_in, w_out):
+        weights, ids = paddle.topk(x, 2)
+        ids = ids.cast("int32").detach() if self.detach else ids
+        if self.op == "fused_experts":
+            return ops.fused_experts(x, ids, weights, w_in, w_out)
+        rows, row_id_map = ops.permute(x, ids)
+        return ops.unpermute(rows, row_id_map, weights) * (w_in.sum() + w_out.sum())
+
+
+@pytest.mark.parametrize("op", ["fused_experts", "permute"])
+@pytest.mark.parametrize("static", [False, True])
+def test_ids_from_paddles_topk_do_not_stop_the_backward_pass(random, op, static):
+    inputs = [normal(random, "float32", *shape) for shape in [(7, 4), (4, 4, 6), (4, 3, 4)]]
+    dy, layer = normal(random, "float32", 7, 4), RoutedByPaddle(op, detach=False)
+    found = gradients(paddle.jit.to_static(layer, full_graph=True) if static else layer, inputs, dy)
+    expected = gradients(RoutedByPaddle(op, detach=True), inputs, dy)
+    for actual, wanted in zip(found, expected, strict=True):
+        assert_rows_close(actual, wanted)
 
 
 def test_fault_gradients_repeat_bit_for_bit(device, random):

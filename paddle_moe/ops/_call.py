@@ -29,6 +29,15 @@ def _untraced_in_paddle_2(function: Any) -> Any:
 untraced = paddle.jit.marker.unified if hasattr(paddle.jit, "marker") else _untraced_in_paddle_2
 
 
+def always_eager(function: Any) -> Any:
+    """Marks a function at which SOT must break its graph."""
+    from paddle.jit.sot.utils import no_eval_frame
+
+    function = functools.wraps(function)(no_eval_frame(function))
+    mark = getattr(getattr(paddle.jit, "marker", None), "force_dynamic", None)
+    return mark(function) if mark else function
+
+
 @untraced
 def call_op(
     name: str,
@@ -42,7 +51,7 @@ def call_op(
     check_tensors(name, inputs)
     if eager:
         run = paddle.base.core.eager._run_custom_op
-        return run(_PREFIX + name, *inputs, int_options, float_options)
+        return run(_PREFIX + name, *map(_constant_if_index, inputs), int_options, float_options)
     # SOT makes an int symbolic once it varies between layers. That would abort the op, whereas
     # after a TypeError SOT tries again with constants.
     if not all(isinstance(each, int) for each in int_options):
@@ -51,6 +60,13 @@ def call_op(
     if paddle.framework.in_pir_mode():
         return list(paddle._C_ops._run_custom_op(op, *inputs, *options))
     return _append_to_program(op, inputs, options)
+
+
+def _constant_if_index(tensor: Tensor | None) -> Tensor | None:
+    """`paddle.topk`'s ids want a gradient, for which the backward pass would stop and wait."""
+    if tensor is None or tensor.stop_gradient or tensor.dtype not in (paddle.int32, paddle.int64):
+        return tensor
+    return tensor.detach()
 
 
 @functools.cache

@@ -59,8 +59,7 @@ class PatchedExperts(Experts):
 
     def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
         self._entries.settle()
-        # Paddle's topk marks its ids as needing a gradient, and backward would stop to wait for it.
-        y = super().forward(x, expert_ids.detach(), weights)
+        y = super().forward(x, expert_ids, weights)
         return y if y.dtype == x.dtype else y.astype(x.dtype)  # as the stock ones do under O1
 
     def __getstate__(self) -> dict[str, Any]:
