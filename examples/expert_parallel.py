@@ -46,8 +46,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"--load: {arguments.load} is not a folder")
     if arguments.save and arguments.save.exists():
         parser.error(f"--save: {arguments.save} already exists")
-    if (arguments.load or arguments.save) and not hasattr(paddle.distributed, "ShardedWeight"):
-        parser.error("sharded checkpoints need Paddle 3.3")
+    if not hasattr(paddle.distributed, "ShardedWeight"):
+        parser.error(f"this example needs Paddle 3.3, not {paddle.__version__}")
     return arguments
 
 

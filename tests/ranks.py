@@ -1,8 +1,10 @@
 """Processes joined by Gloo on the loopback interface, which run a test's function together."""
 
+import contextlib
 import functools
 import multiprocessing
 import os
+import random
 import socket
 import time
 import traceback
@@ -22,8 +24,11 @@ LOOPBACK = {
 
 
 def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return f"127.0.0.1:{server.getsockname()[1]}"
+    """Below the ports that Linux hands out, one of which a connection might take before us."""
+    for port in random.SystemRandom().sample(range(15000, 32000), 100):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return f"127.0.0.1:{port}"
+    raise OSError("found no free port")
 
 
 def own_group(partition):

@@ -11,6 +11,7 @@ import pytest
 from paddle.distributed.fleet.utils import recompute
 from ranks import own_group
 from support import assert_rows_close, assert_same_bits, call, load, normal, random_layer, randomize
+from test_training import auto_cast
 
 from paddle_moe import Experts, MoELayer, ShardedExperts
 from paddle_moe._dtypes import to_numpy, to_tensor
@@ -33,7 +34,7 @@ def step(layer, inputs, dy, frozen=(), forward=None):
     tensors = {name: to_tensor(array) for name, array in inputs.items()}
     for name in tensors.keys() & {"x", "weights"} - set(frozen):
         tensors[name].stop_gradient = False
-    y = (forward or layer)(*tensors.values())
+    y = forward(layer, *tensors.values()) if forward else layer(*tensors.values())
     y.backward(to_tensor(dy))
     found = {"y": to_numpy(y)}
     for name, tensor in [*tensors.items(), *layer.named_parameters()]:
@@ -55,7 +56,7 @@ def sharded_step(group, kind, sizes, options, state, shares, forward=None):
     layer = load(kind(*sizes, **options, expert_group=group), state)
     inputs = dict(shares[max(group.rank, 0)])
     dy = inputs.pop("dy")
-    return step(layer, inputs, dy, forward=forward and (lambda *args: forward(layer, *args)))
+    return step(layer, inputs, dy, forward=forward)
 
 
 def assert_joined(results, expected, dtype):
@@ -73,7 +74,7 @@ def check(on_ranks, whole, sizes, options, state, inputs, tokens, forward=None):
     shares = split({**inputs, "dy": dy}, tokens)
     case = {"sizes": sizes, "options": options, "state": state, "shares": shares}
     results = on_ranks(len(tokens), sharded_step, kind=kind, forward=forward, **case)
-    assert_joined(results, step(whole, inputs, dy), dy.dtype.name)
+    assert_joined(results, step(whole, inputs, dy, forward=forward), dy.dtype.name)
     return results
 
 
@@ -155,13 +156,7 @@ def twice(layer, x):
 
 
 def test_one_layer_after_another(on_ranks, random):
-    sizes, tokens = (HIDDEN, INNER, 8, 2), (5, 0, 3, 8)
-    whole, state = random_layer(random, sizes)
-    x, dy = (normal(random, "float32", 16, HIDDEN) for _ in range(2))
-    case = {"sizes": sizes, "options": {}, "state": state, "forward": twice}
-    shares = split({"x": x, "dy": dy}, tokens)
-    results = on_ranks(4, sharded_step, kind=MoELayer, shares=shares, **case)
-    assert_joined(results, step(whole, {"x": x}, dy, forward=lambda x: twice(whole, x)), "float32")
+    check_layer(on_ranks, random, (5, 0, 3, 8), forward=twice)
 
 
 def reentrant(layer, x):
@@ -172,9 +167,54 @@ def not_reentrant(layer, x):
     return recompute(layer, x, preserve_rng_state=False, use_reentrant=False)
 
 
+def under_sot(layer, x):
+    return paddle.jit.to_static(layer, full_graph=False)(x)
+
+
+@pytest.mark.skipif(not hasattr(paddle.jit, "marker"), reason="SOT needs Paddle 3")
+def test_sot_runs_the_exchange_eagerly(on_ranks, random):
+    check_layer(on_ranks, random, (5, 8), forward=under_sot)
+
+
 @pytest.mark.parametrize("forward", [reentrant, not_reentrant])
 def test_recompute(on_ranks, random, forward):
     check_layer(on_ranks, random, (5, 8), forward=forward, recompute=True)
+
+
+def routed_by_paddle(layer, x):
+    weights, expert_ids = paddle.topk(layer.router.logits(x), 2)
+    return layer.experts(x, expert_ids, weights)
+
+
+def test_under_a_router_of_paddles_ops(on_ranks, random):
+    check_layer(on_ranks, random, (4, 5), forward=routed_by_paddle)
+
+
+def step_under_amp(group, level, state, shares):
+    layer = load(ShardedExperts(HIDDEN, INNER, 600, expert_group=group), state)
+    inputs = dict(shares[group.rank])
+    dy = inputs.pop("dy")
+    with auto_cast(level, "bfloat16"):
+        return step(layer, inputs, dy)
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_amp_rounds_neither_ids_nor_routing_weights(on_ranks, random, level):
+    """bfloat16 holds only the first 256 integers."""
+    whole = Experts(HIDDEN, INNER, 600)
+    state, dy = randomize(whole, random), normal(random, "bfloat16", 12, HIDDEN)
+    inputs = {
+        "x": normal(random, "float32", 12, HIDDEN),
+        "expert_ids": random.integers(0, 600, (12, 2)),
+        "weights": normal(random, "float32", 12, 2),
+    }
+    shares = split({**inputs, "dy": dy}, (6, 6))
+    results = on_ranks(2, step_under_amp, level=level, state=state, shares=shares)
+    with auto_cast(level, "bfloat16"):
+        expected = step(whole, inputs, dy)
+    assert results[0]["y"].dtype == dy.dtype
+    assert_joined(results, expected, "bfloat16")
+    assert_joined(results, {"weights": expected["weights"]}, "float32")
 
 
 def step_with_frozen(group, state, shares, frozen):

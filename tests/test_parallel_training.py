@@ -25,6 +25,7 @@ from paddle_moe._dtypes import to_numpy, to_tensor
 from paddle_moe.distributed import ClipGradByGlobalNorm, average_expert_gradients
 
 HIDDEN, INNER, EXPERTS, STEPS, CLIP = 16, 12, 7, 4, 0.5
+IS_PADDLE_2 = paddle.__version__.startswith("2.")
 
 
 class Model(paddle.nn.Layer):
@@ -56,12 +57,23 @@ def train(model, wrapped, batches, clip, weight, before_step=lambda: None):
     return state_of(model)
 
 
+def data_parallel(model):
+    """Paddle 2.6's refuses a trainable parameter that is not to be synchronised."""
+    hidden = [each for each in model.parameters() if IS_PADDLE_2 and hasattr(each, "no_sync")]
+    for each in hidden:
+        each.trainable = False
+    # Small buckets, so that all-reduces come between our exchanges.
+    wrapped = paddle.DataParallel(model, comm_buffer_size=1e-5, last_comm_buffer_size=1e-5)
+    for each in hidden:
+        each.trainable = True
+    return wrapped
+
+
 def train_sharded(world, state, batches, tokens, clip, groups, replicas):
     group = own_group(groups) if groups else world
     replica_group = own_group(replicas) if replicas else None
     model = load(Model(group), state)
-    # Small buckets, so that all-reduces come between our exchanges.
-    wrapped = paddle.DataParallel(model, comm_buffer_size=1e-5, last_comm_buffer_size=1e-5)
+    wrapped = data_parallel(model)
     start = sum(tokens[: world.rank])
     return train(
         model,
@@ -85,7 +97,7 @@ def train_sharded(world, state, batches, tokens, clip, groups, replicas):
     ids=["two", "four", "one_without_tokens", "two_groups_of_two"],
 )
 def test_training_matches_one_process(on_ranks, random, tokens, groups, replicas, clip):
-    if 0 in tokens and paddle.__version__.startswith("2."):
+    if 0 in tokens and IS_PADDLE_2:
         pytest.skip("Paddle 2.6's own layers refuse an empty batch")
     whole = Model()
     state = randomize(whole, random)

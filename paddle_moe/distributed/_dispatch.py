@@ -12,8 +12,9 @@ from paddle import Tensor
 
 from .. import ops
 from .._dtypes import FLOATS, to_tensor
+from ..ops._call import always_eager
 from ..ops._options import dtype_code
-from ._exchange import exchanged, reshaped
+from ._exchange import exchanged, reshaped, without_amp
 from ._partition import Partition
 from ._transport import all_gather
 
@@ -35,6 +36,7 @@ class _Call(NamedTuple):
     experts_want_grad: int
 
 
+@always_eager
 def run_across_ranks(
     partition: Partition,
     x: Tensor,
@@ -44,36 +46,55 @@ def run_across_ranks(
     experts_want_grad: bool,
 ) -> Tensor:
     """The tensors are those of `ops.fused_experts`, with ids that count all ranks' experts."""
-    group, shape = partition.group, x.shape
-    tokens, hidden, top_k = math.prod(shape[:-1]), shape[-1], expert_ids.shape[-1]
+    tokens, top_k = math.prod(x.shape[:-1]), expert_ids.shape[-1]
+    sizes = tokens, x.shape[-1], top_k, partition.num_experts, dtype_code("x", x.dtype)
     wanted = not x.stop_gradient, not weights.stop_gradient, experts_want_grad
-    sizes = tokens, hidden, top_k, partition.num_experts, dtype_code("x", x.dtype)
     call = _Call(*sizes, paddle.is_grad_enabled(), *wanted)
+    with without_amp():
+        dispatch = _Dispatch(partition, call, expert_ids)
+        received = dispatch.send(x, weights)
+    y_rows = experts(*received, dispatch.total.tokens * top_k)
+    with without_amp():
+        return reshaped(dispatch.combine(y_rows), x.shape)
 
-    pairs = [max(tokens, 1), top_k]
-    expert_ids = expert_ids.reshape(pairs) if tokens else paddle.full(pairs, -1, "int32")
-    has_expert = (expert_ids >= 0) & (expert_ids < partition.num_experts)
-    destinations = _each_once(_or_none(has_expert, partition.owners(expert_ids)))
-    counts, total = _agree(partition, destinations, call)
 
-    def to_send(tensor: Tensor, wanting_grad: int = 0) -> tuple[Tensor, Tensor]:
-        rows, row_id_map = ops.permute(
-            tensor, destinations, max(int(counts[partition.rank].sum()), 1)
-        )
-        return _joining(rows, wanting_grad), row_id_map
+class _Dispatch:
+    """One call's way out and back. A rank with no tokens has a blank one, with no expert."""
 
-    x_rows, row_id_map = to_send(reshaped(x, [pairs[0], hidden]), total.x_wants_grad)
-    weight_rows, _ = to_send(_float32(reshaped(weights, pairs)), total.weights_want_grad)
-    # `permute` moves only floats. Counted from 1, the ids of a blank row mean no expert.
-    id_rows, _ = to_send(_float32(_or_none(has_expert, expert_ids) + 1))
-    x_rows, weight_rows, id_rows = exchanged(group, counts, x_rows, weight_rows, id_rows)
+    def __init__(self, partition: Partition, call: _Call, expert_ids: Tensor) -> None:
+        self.partition, self.pairs = partition, [max(call.tokens, 1), call.top_k]
+        if call.tokens == 0:
+            expert_ids = paddle.full(self.pairs, -1, "int32")
+        expert_ids = expert_ids.detach().reshape(self.pairs)
+        has_expert = (expert_ids >= 0) & (expert_ids < partition.num_experts)
+        self.expert_ids = _or_none(has_expert, expert_ids)
+        self.destinations = _each_once(_or_none(has_expert, partition.owners(expert_ids)))
+        self.counts, self.total = _agree(partition, self.destinations, call)
 
-    local_ids = id_rows.detach().astype("int32") - (partition.held.start + 1)
-    if top_k > partition.num_experts // group.nranks:  # so on every rank, or on none
-        local_ids, weight_rows = _by_expert(local_ids, weight_rows, len(partition.held))
-    y_rows = experts(x_rows, local_ids, weight_rows, total.tokens * top_k)
-    (y_rows,) = exchanged(group, counts.T, _joining(y_rows, total.experts_want_grad))
-    return reshaped(ops.unpermute(y_rows, row_id_map, top_k=top_k), shape)
+    def send(self, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The x, local expert ids and weights of the tokens that come to this rank."""
+        partition, (tokens, top_k) = self.partition, self.pairs
+        x, self.row_id_map = self._rows(reshaped(x, [tokens, x.shape[-1]]))
+        weights, _ = self._rows(_float32(reshaped(weights, self.pairs)))
+        # `permute` moves only floats. Counted from 1, the ids of a blank row mean no expert.
+        ids, _ = self._rows(_float32(self.expert_ids + 1))
+        x = _joining(x, self.total.x_wants_grad)
+        weights = _joining(weights, self.total.weights_want_grad)
+        x, weights, ids = exchanged(partition.group, self.counts, x, weights, ids)
+
+        ids = ids.detach().astype("int32") - (partition.held.start + 1)
+        if top_k > partition.num_experts // partition.group.nranks:  # on every rank, or on none
+            ids, weights = _by_expert(ids, weights, len(partition.held))
+        return x, ids, weights
+
+    def _rows(self, tensor: Tensor) -> tuple[Tensor, Tensor]:
+        sent = int(self.counts[self.partition.rank].sum())
+        return ops.permute(tensor, self.destinations, max(sent, 1))
+
+    def combine(self, y_rows: Tensor) -> Tensor:
+        y_rows = _joining(y_rows, self.total.experts_want_grad)
+        (y_rows,) = exchanged(self.partition.group, self.counts.T, y_rows)
+        return ops.unpermute(y_rows, self.row_id_map, top_k=self.pairs[1])
 
 
 def _or_none(keep: Tensor, values: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ empty tensors here and there, so between these steps a blank row stands in for n
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,11 @@ from paddle.autograd import PyLayer
 from paddle.distributed.communication.group import Group
 
 from ._transport import all_to_all
+
+
+def without_amp() -> AbstractContextManager[None]:
+    """At O2, even a reshape or a concat would round ids and routing weights to half precision."""
+    return paddle.amp.auto_cast(False)
 
 
 def reshaped(tensor: Tensor, shape: list[int]) -> Tensor:
@@ -32,7 +38,9 @@ def exchanged(group: Group, counts: np.ndarray, *tensors: Tensor) -> tuple[Tenso
 
 def _reshape(tensor: Tensor, shape: list[int]) -> Tensor:
     if 0 in shape:
-        return paddle.empty(shape, tensor.dtype)
+        # From a PyLayer, Paddle 2.6 passes on only a tensor that has memory.
+        blank = paddle.zeros([max(size, 1) for size in shape], tensor.dtype)
+        return blank[tuple(slice(size) for size in shape)]
     if 0 in tensor.shape:
         return paddle.zeros(shape, tensor.dtype)
     # Reshaping to the same shape returns the input, which a PyLayer takes for work in place.
@@ -42,12 +50,13 @@ def _reshape(tensor: Tensor, shape: list[int]) -> Tensor:
 class _Reshape(PyLayer):
     @staticmethod
     def forward(context: Any, tensor: Tensor, shape: list[int]) -> Tensor:
-        context.shape, context.dtype = tensor.shape, tensor.dtype
+        context.shape = tensor.shape
         return _reshape(tensor, shape)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Tensor:
-        return _reshape(gradient, context.shape)
+        with without_amp():
+            return _reshape(gradient, context.shape)
 
 
 def _exchange(group: Group, counts: np.ndarray, rows: Tensor) -> Tensor:
@@ -76,7 +85,8 @@ class _Exchange(PyLayer):
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return tuple(
-            None if frozen else _exchange(context.group, context.counts.T, gradient)
-            for gradient, frozen in zip(gradients, context.frozen, strict=True)
-        )
+        with without_amp():
+            return tuple(
+                None if frozen else _exchange(context.group, context.counts.T, gradient)
+                for gradient, frozen in zip(gradients, context.frozen, strict=True)
+            )
