@@ -13,7 +13,7 @@ except ModuleNotFoundError as error:
         name="paddle",
     ) from None
 
-from . import distributed, ops
+from . import distributed, integrations, ops
 from ._library import load_ops
 from .build import BuildError
 from .layers import (
@@ -38,6 +38,7 @@ __all__ = [
     "ShardedExperts",
     "SharedExpert",
     "distributed",
+    "integrations",
     "load_ops",
     "ops",
     "update_selection_bias",
