@@ -17,13 +17,16 @@ BIN := $(VENV)/bin
 FORMERS_VENV := .venv/paddleformers-$(shell echo '$(PYTHON)' | cksum | cut -d' ' -f1)
 NATIVE_SOURCES = $(shell find custom_ops -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: run test test-paddleformers lint format python clean
+.PHONY: run test test-install test-paddleformers lint format python clean
 
 run: $(VENV)/has-test
 	$(BIN)/paddle-moe bench granite-1b --op layer --tokens 512
 
 test: $(VENV)/has-test $(if $(COMPARE),$(VENV)/has-compare)
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+test-install: $(VENV)/has-test
+	$(BIN)/python -m pytest tests/install $(PYTEST_ARGS)
 
 # Without PaddleFormers pytest would leave these tests out, so the import comes first.
 test-paddleformers: $(FORMERS_VENV)/installed

@@ -190,6 +190,17 @@ def test_under_a_router_of_paddles_ops(on_ranks, random):
     check_layer(on_ranks, random, (4, 5), forward=routed_by_paddle)
 
 
+def case_for_two(random, experts, dy_dtype):
+    whole = Experts(HIDDEN, INNER, experts)
+    state, dy = randomize(whole, random), normal(random, dy_dtype, 12, HIDDEN)
+    inputs = {
+        "x": normal(random, "float32", 12, HIDDEN),
+        "expert_ids": random.integers(0, experts, (12, 2)),
+        "weights": normal(random, "float32", 12, 2),
+    }
+    return whole, state, inputs, dy, split({**inputs, "dy": dy}, (6, 6))
+
+
 def step_under_amp(group, level, state, shares):
     layer = load(ShardedExperts(HIDDEN, INNER, 600, expert_group=group), state)
     inputs = dict(shares[group.rank])
@@ -201,14 +212,7 @@ def step_under_amp(group, level, state, shares):
 @pytest.mark.parametrize("level", ["O1", "O2"])
 def test_amp_rounds_neither_ids_nor_routing_weights(on_ranks, random, level):
     """bfloat16 holds only the first 256 integers."""
-    whole = Experts(HIDDEN, INNER, 600)
-    state, dy = randomize(whole, random), normal(random, "bfloat16", 12, HIDDEN)
-    inputs = {
-        "x": normal(random, "float32", 12, HIDDEN),
-        "expert_ids": random.integers(0, 600, (12, 2)),
-        "weights": normal(random, "float32", 12, 2),
-    }
-    shares = split({**inputs, "dy": dy}, (6, 6))
+    whole, state, inputs, dy, shares = case_for_two(random, 600, "bfloat16")
     results = on_ranks(2, step_under_amp, level=level, state=state, shares=shares)
     with auto_cast(level, "bfloat16"):
         expected = step(whole, inputs, dy)
@@ -236,14 +240,7 @@ def step_with_frozen(group, state, shares, frozen):
     ],
 )
 def test_ranks_may_want_different_gradients(on_ranks, random, frozen):
-    whole = Experts(HIDDEN, INNER, 4)
-    state, dy = randomize(whole, random), normal(random, "float32", 12, HIDDEN)
-    inputs = {
-        "x": normal(random, "float32", 12, HIDDEN),
-        "expert_ids": random.integers(0, 4, (12, 2)),
-        "weights": normal(random, "float32", 12, 2),
-    }
-    shares = split({**inputs, "dy": dy}, (6, 6))
+    whole, state, inputs, dy, shares = case_for_two(random, 4, "float32")
     results = on_ranks(2, step_with_frozen, state=state, shares=shares, frozen=frozen)
     expected = step(whole, inputs, dy)
     for rank, result in enumerate(results):
