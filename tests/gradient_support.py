@@ -32,11 +32,13 @@ def _by_ast(function):
     return paddle.jit.to_static(function, full_graph=True)
 
 
-def _by_sot(function):
+def by_sot(function):
     if not hasattr(paddle.jit, "marker"):
         pytest.skip("SOT needs Paddle 3")
+    from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
     from paddle.jit.sot.utils import min_graph_size_guard, strict_mode_guard
 
+    OpcodeExecutorCache().clear()  # after 20 traces of a function, SOT stops tracing it
     static = paddle.jit.to_static(function, full_graph=False)
 
     def run(*args, **kwargs):
@@ -47,7 +49,7 @@ def _by_sot(function):
     return run
 
 
-each_tracer = pytest.mark.parametrize("to_static", [_by_ast, _by_sot], ids=["ast", "sot"])
+each_tracer = pytest.mark.parametrize("to_static", [_by_ast, by_sot], ids=["ast", "sot"])
 
 
 def upload(arguments, frozen=()):

@@ -9,7 +9,7 @@ import numpy as np
 import paddle
 import pytest
 from export_support import export, predict, predicted
-from gradient_support import EVERYTHING
+from gradient_support import EVERYTHING, by_sot
 from paddle.static import InputSpec
 from support import ROOT, assert_same_bits, call, normal, random_routing, randomize, run_python
 
@@ -140,19 +140,17 @@ def test_one_full_graph_serves_any_number_of_tokens(case):
 @each_case
 def test_sot_makes_one_graph_with_no_break(case, training):
     from paddle.jit.sot.opcode_translator.executor.opcode_executor import OpcodeExecutor
-    from paddle.jit.sot.utils import min_graph_size_guard, strict_mode_guard
     from paddle.jit.sot.utils.info_collector import BreakGraphReasonInfo
 
     layer, _, runs = new_case(case)
     if training:
         layer.train()
-    static = paddle.jit.to_static(layer, full_graph=False)
+    static = by_sot(layer)
     ends = mock.patch.object(
         OpcodeExecutor, "compile_return", autospec=True, side_effect=OpcodeExecutor.compile_return
     )
     breaks = mock.patch.object(BreakGraphReasonInfo, "collect_break_graph_reason")
-    # Left alone, SOT would run a small graph, or one that it fails on, eagerly.
-    with min_graph_size_guard(0), strict_mode_guard(True), ends as ended, breaks as broke:
+    with ends as ended, breaks as broke:
         assert_runs(static, runs, training)
     assert ended.called
     assert not broke.call_args_list
