@@ -13,6 +13,7 @@ from unittest import mock
 
 import paddle_moe  # isort: skip  (before paddle: see its __init__)
 import paddle
+from support import run_python
 
 PATIENCE = 180  # seconds, after which the ranks are taken to wait for each other
 LOOPBACK = {
@@ -29,6 +30,13 @@ def free_address():
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return f"127.0.0.1:{port}"
     raise OSError("found no free port")
+
+
+def launch(processes, log_folder, *script, **environment):
+    """Runs a script and its arguments under `paddle.distributed.launch`."""
+    command = ["-m", "paddle.distributed.launch", "--master", free_address(), "--host", "127.0.0.1"]
+    command += ["--nproc_per_node", processes, "--log_dir", log_folder]
+    return run_python(*command, *script, **LOOPBACK, **environment)
 
 
 def own_group(partition):

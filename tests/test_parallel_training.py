@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 import paddle
 import pytest
-from ranks import LOOPBACK, free_address, own_group
+from ranks import launch, own_group
 from support import (
     ROOT,
     assert_rows_close,
@@ -16,7 +16,6 @@ from support import (
     load,
     normal,
     randomize,
-    run_python,
     state_of,
 )
 
@@ -199,9 +198,7 @@ def test_one_seed_gives_distinct_experts_and_the_same_other_parameters(on_ranks)
 
 def losses_of_the_example(processes, folder, *arguments):
     script = [ROOT / "examples" / "expert_parallel.py", "--steps", 20, *arguments]
-    launch = ["-m", "paddle.distributed.launch", "--master", free_address(), "--host", "127.0.0.1"]
-    launch += ["--nproc_per_node", processes, "--log_dir", folder / "log"]
-    result = run_python(*launch, *script, **LOOPBACK)
+    result = launch(processes, folder / "log", *script)
     assert result.returncode == 0, result.stdout + result.stderr
     return [float(each) for each in re.findall(r"loss (\S+)", result.stdout)]
 

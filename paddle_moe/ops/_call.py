@@ -18,11 +18,15 @@ from ._direct import DirectCall, bind
 _PREFIX = "static_op_paddle_moe_"
 
 
-def _untraced_in_paddle_2(function: Any) -> Any:
-    """Its SOT ignores `not_to_static`, and miscompiles starred and keyword-only arguments."""
+def _hidden_from_sot(function: Any) -> Any:
     from paddle.jit.sot.utils import no_eval_frame
 
-    return paddle.jit.not_to_static(functools.wraps(function)(no_eval_frame(function)))
+    return functools.wraps(function)(no_eval_frame(function))
+
+
+def _untraced_in_paddle_2(function: Any) -> Any:
+    """Its SOT ignores `not_to_static`, and miscompiles starred and keyword-only arguments."""
+    return paddle.jit.not_to_static(_hidden_from_sot(function))
 
 
 # Marks a function that to_static must run as it is, not trace: a bare op call breaks an SOT graph.
@@ -31,9 +35,7 @@ untraced = paddle.jit.marker.unified if hasattr(paddle.jit, "marker") else _untr
 
 def always_eager(function: Any) -> Any:
     """Marks a function at which SOT must break its graph."""
-    from paddle.jit.sot.utils import no_eval_frame
-
-    function = functools.wraps(function)(no_eval_frame(function))
+    function = _hidden_from_sot(function)
     mark = getattr(getattr(paddle.jit, "marker", None), "force_dynamic", None)
     return mark(function) if mark else function
 

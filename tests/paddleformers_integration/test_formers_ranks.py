@@ -1,7 +1,6 @@
 """Two processes on Gloo. Each runs this file as a script."""
 
 import json
-import socket
 import sys
 from pathlib import Path
 
@@ -9,7 +8,8 @@ import numpy as np
 import paddle
 import pytest
 from paddle.distributed import fleet
-from support import assert_same_state, normal, run_python
+from ranks import launch
+from support import assert_same_state, normal
 from tiny_models import (
     HIDDEN,
     gradients_of,
@@ -64,18 +64,9 @@ def pipeline(rank, folder):
 
 @pytest.mark.parametrize("scenario", [data_parallel, pipeline])
 def test_two_ranks(scenario, tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
     here = Path(__file__)
-    result = run_python(
-        *("-m", "paddle.distributed.launch", "--master", f"127.0.0.1:{port}"),
-        *("--host", "127.0.0.1", "--nproc_per_node", 2, "--log_dir", tmp_path / "logs"),
-        *(here, scenario.__name__, tmp_path),
-        POD_IP="127.0.0.1",
-        GLOO_SOCKET_IFNAME="lo",
-        PYTHONPATH=f"{here.parents[1]}:{here.parents[2]}",
-    )
+    path = f"{here.parents[1]}:{here.parents[2]}"
+    result = launch(2, tmp_path / "logs", here, scenario.__name__, tmp_path, PYTHONPATH=path)
     finished = sorted(each.parent.name for each in tmp_path.glob("*/finished"))
     assert finished == ["0", "1"], result.stdout[-3000:] + result.stderr[-3000:]
 
