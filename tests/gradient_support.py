@@ -12,6 +12,7 @@ from paddle_moe._dtypes import FLOATS, to_numpy, to_tensor
 
 GRADIENT_TOLERANCES = {"float32": 1e-4, "float16": 3e-3, "bfloat16": 1.5e-2}
 STACKS = ("w_in", "w_out", "b_in", "b_out", "w", "bias")
+SMOOTH_ACTIVATIONS = ["swiglu", "geglu", "gelu", "gelu_tanh", "silu", None]
 # Experts that end before, on and past the edges of Hopper's tiles, and an empty one.
 RAGGED_COUNTS = np.array([1, 15, 0, 17, 63, 65, 193, 400, 1100], np.int32)
 # A layer with every option: first those that the reference takes, then those that add state.
@@ -91,6 +92,18 @@ def backward(function, dy, arguments, frozen=(), layer=None):
     first_float(function(**given)).backward(to_tensor(dy))
     assert all(given[name].grad is None for name in frozen if name in given)
     return take_gradients(leaves | trainable(function if layer is None else layer))
+
+
+def forward_and_backward(function, dy, given, leaves):
+    """y and the gradients of `leaves`, by name, as tensors: it never waits for the GPU."""
+    for leaf in leaves.values():
+        leaf.stop_gradient = False
+    y = function(**given)
+    wanted = leaves | trainable(function)
+    found = paddle.grad(y, list(wanted.values()), dy)
+    for leaf in leaves.values():
+        leaf.stop_gradient = True  # so that new values may be copied into it
+    return {"y": y.detach(), **dict(zip(wanted, found, strict=True))}
 
 
 def assert_parts_close(name, actual, expected, dtype, parts=1):

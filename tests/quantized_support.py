@@ -17,13 +17,15 @@ E4M3_STEP = 2**-3.5
 E4M3_ERROR = E4M3_STEP / 12**0.5
 
 
-def quantized_pair(w, format, gated=False):
-    """A QuantizedWeight, and in float64 the weight that the specification says it stands for."""
+def round_trip(w, format, gated=False):
+    """In float64, the weight that the specification says a quantised w stands for."""
     stored = specification.quantize_weight(w, format, gated=gated)
-    return (
-        ops.quantize_weight(to_tensor(w), format, gated=gated),
-        specification.dequantize_weight(*stored, format, w.shape, gated=gated),
-    )
+    return specification.dequantize_weight(*stored, format, w.shape, gated=gated)
+
+
+def quantized_pair(w, format, gated=False):
+    """A QuantizedWeight, and the weight that it stands for."""
+    return ops.quantize_weight(to_tensor(w), format, gated=gated), round_trip(w, format, gated)
 
 
 def quantized_cases(case, format):

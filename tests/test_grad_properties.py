@@ -2,11 +2,10 @@
 
 import numpy as np
 import pytest
-from gradient_support import assert_gradients_match_reference, experts_step
+from gradient_support import SMOOTH_ACTIVATIONS, assert_gradients_match_reference, experts_step
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-SMOOTH_ACTIVATIONS = ["swiglu", "geglu", "gelu", "gelu_tanh", "silu", None]
 # In a few features rounding does not average out, and no tolerance holds for every draw.
 widths = st.integers(4, 70).map(lambda n: 8 * n)
 

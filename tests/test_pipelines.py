@@ -1,7 +1,10 @@
 """Each family, around its grouped GEMM, is the same layer as `fused_experts`."""
 
+from functools import partial
+
 import numpy as np
 import pytest
+from pipelines import PIPELINES
 from support import (
     Graph,
     assert_same_bits,
@@ -18,33 +21,6 @@ from paddle_moe._dtypes import FLOATS, to_numpy, to_tensor
 EXPERTS, TOP_K = 12, 3
 
 
-def permute_pipeline(x, logits, mask, w_in, w_out):
-    counts, scores, ids, _ = ops.top_k_gating(logits, TOP_K, mask)
-    rows, row_id_map = ops.permute(x, ids)
-    rows = ops.grouped_gemm(
-        ops.grouped_gemm(rows, w_in, counts, activation="swiglu"), w_out, counts
-    )
-    return ops.unpermute(rows, row_id_map, scores)
-
-
-def scatter_pipeline(x, logits, mask, w_in, w_out):
-    counts, scores, ids, offsets = ops.top_k_gating(logits, TOP_K, mask)
-    rows, _, slots = ops.moe_scatter(x, counts, ids, offsets)
-    rows = ops.grouped_gemm(
-        ops.grouped_gemm(rows, w_in, counts, activation="swiglu"), w_out, counts
-    )
-    return ops.moe_gather(rows, scores, slots)
-
-
-def masked_pipeline(x, logits, mask, w_in, w_out):
-    weights, ids = ops.route(logits, TOP_K, mask=mask)
-    rows, counts, positions = ops.moe_deepgemm_permute(x, ids, EXPERTS, x.shape[0])
-    rows = ops.masked_grouped_gemm(rows, w_in, counts, activation="swiglu")
-    return ops.moe_deepgemm_depermute(
-        ops.masked_grouped_gemm(rows, w_out, counts), positions, ids, weights
-    )
-
-
 def fused(x, logits, mask, w_in, w_out):
     weights, ids = ops.route(logits, TOP_K, mask=mask)
     return ops.fused_experts(x, ids, weights, w_in, w_out)
@@ -57,7 +33,7 @@ def arguments(random, dtype):
 
 
 each_pipeline = pytest.mark.parametrize(
-    "pipeline", [permute_pipeline, scatter_pipeline, masked_pipeline]
+    "pipeline", [partial(each, top_k=TOP_K) for each in PIPELINES.values()], ids=PIPELINES
 )
 
 
