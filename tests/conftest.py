@@ -26,8 +26,18 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--configurations",
+        default="0-99",
+        metavar="FIRST[-LAST]",
+        help="the numbers that test_random.py runs",
+    )
+
+
 def pytest_generate_tests(metafunc):
-    if "device" not in metafunc.fixturenames:
+    given = [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")]
+    if "device" not in metafunc.fixturenames or "device" in given:
         return
     back_ends = ["cpu", *GPU_BACK_ENDS] if _gpu.count() else ["cpu"]
     if metafunc.definition.get_closest_marker("gpu"):
