@@ -9,6 +9,7 @@ PYTHON ?= python3
 # COMPARE=1 adds torch and transformers, which the checkpoint tests compare with.
 COMPARE ?=
 PYTEST_ARGS ?=
+VERIFY_ARGS ?=
 
 # One environment for each Paddle, because its wheels overwrite each other.
 VENV := .venv/$(shell echo '$(PADDLE) $(PADDLE_INDEX) $(PYTHON)' | cksum | cut -d' ' -f1)
@@ -17,7 +18,7 @@ BIN := $(VENV)/bin
 FORMERS_VENV := .venv/paddleformers-$(shell echo '$(PYTHON)' | cksum | cut -d' ' -f1)
 NATIVE_SOURCES = $(shell find custom_ops -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: run test test-install test-paddleformers lint format python clean
+.PHONY: run test test-install test-paddleformers verify-gpu lint format python clean
 
 run: $(VENV)/has-test
 	$(BIN)/paddle-moe bench granite-1b --op layer --tokens 512
@@ -32,6 +33,9 @@ test-install: $(VENV)/has-test
 test-paddleformers: $(FORMERS_VENV)/installed
 	$(FORMERS_VENV)/bin/python -c 'import paddleformers'
 	$(FORMERS_VENV)/bin/python -m pytest tests/paddleformers_integration $(PYTEST_ARGS)
+
+verify-gpu: $(VENV)/has-verify
+	$(BIN)/python tests/verify_gpu.py $(VERIFY_ARGS)
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .
