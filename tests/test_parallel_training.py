@@ -141,6 +141,18 @@ def test_clipping_mixes_dtypes_and_honours_need_clip(on_ranks):
         assert w_in.dtype.name == "bfloat16" and (w_out == 300).all()
 
 
+def clip_unequal(group):
+    w_out = MoELayer(2, 1, 2, 1, expert_group=group).experts.w_out
+    gradient = np.array([[2, 4], [6, 8]], np.float32)[group.rank].reshape(w_out.shape)
+    ((_, clipped),) = ClipGradByGlobalNorm(1, group)([(w_out, to_tensor(gradient))])
+    return gradient / to_numpy(clipped)
+
+
+def test_fault_clipping_sums_the_ranks_squared_norms(on_ranks):
+    """They are 20 and 100."""
+    np.testing.assert_allclose(on_ranks(2, clip_unequal), 120**0.5, 1e-5)
+
+
 def average_main_grad(group):
     layer = MoELayer(4, 2, 2, 1, expert_group=group)
     layer.experts.w_in.main_grad = paddle.ones(layer.experts.w_in.shape)
