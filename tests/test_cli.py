@@ -113,6 +113,20 @@ def test_bench_reports_host_time(device, tmp_path, capsys):
     assert capsys.readouterr().out.split()[-1] == f"{layer['host_microseconds']:.1f}"
 
 
+def test_bench_gives_a_peer_of_route_experts_the_logits(monkeypatch, tmp_path):
+    seen = []
+
+    def rival(x, routings, w_in, w_out, format):
+        seen.extend((tuple(logits.shape), top_k) for logits, top_k in routings)
+        yield [lambda: None]
+
+    monkeypatch.setitem(sys.modules, "rivals", SimpleNamespace(rival=rival))
+    options = ["--op", "route-experts", "--peer", "rivals:rival", "--tokens", "19"]
+    (result,) = bench(tmp_path, SMALL, *options, "--device", "cpu")
+    assert list(result["peer_microseconds"]) == ["rivals:rival"]
+    assert set(seen) == {((19, 8), 2)}
+
+
 def test_bench_takes_an_outside_peers_best_configuration(monkeypatch, tmp_path, capsys):
     """Each call here returns its own time."""
     seen = []

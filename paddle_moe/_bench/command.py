@@ -26,7 +26,7 @@ from .data import Source
 from .formats import FORMATS, relative_product_rate
 from .products import ExpertChoiceWorkload, MaskedGemmWorkload, RouterWorkload
 from .report import CEILINGS, Ceilings, Result, line, table
-from .token_choice import ExpertsWorkload, LayerWorkload
+from .token_choice import ExpertsWorkload, LayerWorkload, RouteExpertsWorkload
 from .training import TrainWorkload
 
 
@@ -36,6 +36,7 @@ class Workload(Protocol):
 
 _WORKLOADS: dict[str, Callable[..., Workload]] = {
     "experts": ExpertsWorkload,
+    "route-experts": RouteExpertsWorkload,
     "layer": LayerWorkload,
     "train": TrainWorkload,
     "router": RouterWorkload,
@@ -43,7 +44,8 @@ _WORKLOADS: dict[str, Callable[..., Workload]] = {
     "masked-gemm": MaskedGemmWorkload,
     **{op: partial(row_ops.RowWorkload, op) for op in row_ops.OPS},
 }
-_QUANTIZABLE = ("experts", "layer")
+_WITH_OUTSIDE_PEERS = ("experts", "route-experts")
+_QUANTIZABLE = (*_WITH_OUTSIDE_PEERS, "layer")
 _TOLERANCES = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2}
 _GRADIENT_TOLERANCES = {"float32": 1e-4, "float16": 3e-3, "bfloat16": 1.5e-2}
 # The reference rounds activations to e4m3 as the op does, but a few land on the next number, which
@@ -88,7 +90,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="MODULE:FUNCTION",
         help="also time this beside experts: FUNCTION(x, routings, w_in, w_out, format) yields, for"
-        " each of its configurations, a list with a call for each routing",
+        " each of its configurations, a list with a call for each routing. A routing is"
+        " (weights, expert ids), or (logits, K) for route-experts",
     )
     add("--ceilings", nargs=2, type=float, metavar=("TFLOPS", "TBPS"), help="for another card")
     add("--json", type=Path, metavar="FILE", help="also write the results to this new file")
@@ -137,7 +140,7 @@ def _check_options(arguments: argparse.Namespace) -> None:
         raise ValueError("--recompute changes only a training step: add --op train")
     if arguments.host_time and "layer" not in arguments.op:
         raise ValueError("--host-time measures only a layer: add --op layer")
-    if arguments.peer and "experts" not in arguments.op:
+    if arguments.peer and not set(_WITH_OUTSIDE_PEERS) & set(arguments.op):
         raise ValueError("--peer is timed only beside the experts: add --op experts")
     others = [op for op in arguments.op if op not in _QUANTIZABLE]
     if others and set(arguments.format) != {"none"}:
@@ -190,7 +193,7 @@ class _Bench:
     def _model_results(self, op: str, model: str) -> Iterator[Result]:
         options: dict[str, dict[str, Any]] = {
             "train": {"recompute": self.arguments.recompute},
-            "experts": {"outside": self.outside},
+            **{name: {"outside": self.outside} for name in _WITH_OUTSIDE_PEERS},
         }
         given = self.shapes[model], Source(self.dtype), self.arguments.skew
         workload: Any = _WORKLOADS[op](*given, **options.get(op, {}))

@@ -23,9 +23,9 @@ class Outside(NamedTuple):
     """A peer of "experts" that the user names.
 
     `function(x, routings, w_in, w_out, format)` gets Paddle tensors: a list of (weights, expert
-    ids), and the matrices unquantised. It yields a list of calls, one for each routing, for each of
-    its configurations, and nothing if it lacks the format. On a GPU the calls are captured in a
-    CUDA graph by torch. Their results are not checked.
+    ids), or of (logits, K) in "route-experts", and the matrices unquantised. It yields a list of
+    calls, one for each routing, for each of its configurations, and nothing if it lacks the format.
+    On a GPU the calls are captured in a CUDA graph by torch. Their results are not checked.
     """
 
     name: str

@@ -1,10 +1,10 @@
-"""The workloads "experts" (`fused_experts`, routing given) and "layer" (`MoELayer`)."""
+"""The workloads "experts" (routing given), "route-experts" (logits given) and "layer"."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
@@ -19,6 +19,12 @@ from .formats import matrix_bytes
 from .probes import ProbeReference, plant, probe_count
 
 Routing = tuple[paddle.Tensor, paddle.Tensor]
+
+
+class Inputs(NamedTuple):
+    x: paddle.Tensor
+    logits: list[paddle.Tensor]
+    routings: list[Routing]
 
 
 class TokenChoiceWorkload:
@@ -57,7 +63,8 @@ class ExpertsWorkload(TokenChoiceWorkload):
         super().__init__(shape, source, skew)
         self.outside = outside
         self.probe_logits = source.logits(len(self.probes), self.bias)
-        self.inputs: dict[int, tuple[paddle.Tensor, list[Routing]]] = {}
+        self.route = partial(ops.route, top_k=shape.top_k, renormalize=True)
+        self.inputs: dict[int, Inputs] = {}
 
     def use_format(self, format: str | None) -> None:
         super().use_format(format)
@@ -67,9 +74,7 @@ class ExpertsWorkload(TokenChoiceWorkload):
             self.matrices = first, ops.quantize_weight(w_out, format)
 
     def trial(self, tokens: int) -> Trial:
-        if tokens not in self.inputs:
-            self.inputs[tokens] = self._draw(tokens)
-        x, routings = self.inputs[tokens]
+        x, _, routings = self._inputs(tokens)
         calls = [partial(ops.fused_experts, x, ids, w, *self.matrices) for w, ids in routings]
         trial = Trial(calls, self.reference.error(calls[0](), *routings[0]), *self._work(routings))
         given = x, routings, *self._weights()
@@ -83,13 +88,31 @@ class ExpertsWorkload(TokenChoiceWorkload):
             trial.peers["loop"] = partial(peers.paddle_loop, *given)
         return trial
 
-    def _draw(self, tokens: int) -> tuple[paddle.Tensor, list[Routing]]:
-        x = self.source.draw(tokens, self.shape.hidden)
-        logits = [self.source.logits(tokens, self.bias) for _ in range(variants(tokens))]
-        plant(x, self.probes)
-        plant(logits[0], self.probe_logits)
-        route = partial(ops.route, top_k=self.shape.top_k, renormalize=True)
-        return to_tensor(x), [route(to_tensor(each)) for each in logits]
+    def _inputs(self, tokens: int) -> Inputs:
+        if tokens not in self.inputs:
+            x = self.source.draw(tokens, self.shape.hidden)
+            arrays = [self.source.logits(tokens, self.bias) for _ in range(variants(tokens))]
+            plant(x, self.probes)
+            plant(arrays[0], self.probe_logits)
+            logits = [to_tensor(each) for each in arrays]
+            self.inputs[tokens] = Inputs(to_tensor(x), logits, list(map(self.route, logits)))
+        return self.inputs[tokens]
+
+
+class RouteExpertsWorkload(ExpertsWorkload):
+    """For peers whose time includes choosing the experts."""
+
+    def trial(self, tokens: int) -> Trial:
+        x, logits, routings = self._inputs(tokens)
+        calls = [partial(self._forward, x, each) for each in logits]
+        trial = Trial(calls, self.reference.error(calls[0](), *routings[0]), *self._work(routings))
+        given = x, [(each, self.shape.top_k) for each in logits], *self._weights(), self.format
+        trial.outside_peers = {name: partial(function, *given) for name, function in self.outside}
+        return trial
+
+    def _forward(self, x: paddle.Tensor, logits: paddle.Tensor) -> paddle.Tensor:
+        weights, expert_ids = self.route(logits)
+        return ops.fused_experts(x, expert_ids, weights, *self.matrices)
 
 
 class LayerWorkload(TokenChoiceWorkload):
