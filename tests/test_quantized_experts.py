@@ -26,7 +26,7 @@ from paddle_moe._dtypes import to_numpy, to_tensor
 from paddle_moe.ops import QuantizedWeight
 from paddle_moe.ops._inference import call_for_inference
 from paddle_moe.ops._options import activation_code, route_options
-from paddle_moe.ops._quantized_weight import layer_options
+from paddle_moe.ops._quantized_weight import size_options
 
 
 @each_format
@@ -142,9 +142,7 @@ def test_whole_layer_is_its_parts(device, random, format, tokens, quantizes_shar
         scales = [None, None]
     inputs = [x, router, w_in.values, w_out.values, None, None, None, b_in, b_out, *values, None]
     inputs += [w_in.scales, w_out.scales, *scales]
-    sizes = layer_options(
-        (w_in, w_out, "swiglu"), (*shared, "swiglu") if quantizes_shared else None
-    )
+    sizes = size_options((w_in, w_out, "swiglu"), (*shared, "swiglu") if quantizes_shared else None)
     ints, reals = route_options(2, "softmax", False, 1, 1, "top2", 1.0)
     ints = [*sizes, *[activation_code("swiglu")] * 2, *ints]
     y, logits, weights, expert_ids = call_for_inference("quantized_layer", inputs, ints, reals)

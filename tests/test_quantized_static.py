@@ -14,7 +14,7 @@ from paddle_moe._dtypes import to_numpy, to_tensor
 from paddle_moe.ops import QuantizedWeight
 from paddle_moe.ops._inference import call_for_inference
 from paddle_moe.ops._options import activation_code
-from paddle_moe.ops._quantized_weight import layer_options
+from paddle_moe.ops._quantized_weight import size_options
 
 SHAPES = {"w_in": (3, 40, 48), "w_out": (3, 24, 40), "shared_in": (40, 32), "shared_out": (16, 40)}
 
@@ -101,7 +101,7 @@ class Calls(Block):
         self.counts = to_tensor(np.array([5, 5, 5]))
         self.masked_w = self.w_out.stored()
         self.options = [
-            *layer_options((self.w_in, self.w_out, "swiglu")),
+            *size_options((self.w_in, self.w_out, "swiglu")),
             activation_code("swiglu"),
         ]
 

@@ -10,8 +10,7 @@ from paddle import Tensor
 from ._call import untraced
 from ._inference import call_for_inference
 from ._options import activation_code, capacity_option, route_options
-from ._quantized_weight import QuantizedWeight
-from ._quantized_weight import layer_options as quantized_layer_options
+from ._quantized_weight import QuantizedWeight, size_options
 from ._trainable import call_differentiable
 
 
@@ -48,7 +47,7 @@ def quantized_matrices(inputs: list[Any]) -> list[Any]:
 def format_options(activation: Any, shared_activation: Any, *matrices: Any) -> list[int]:
     """Checks `quantized_matrices`, and returns the first options of `quantized_layer`."""
     shared = (matrices[2], matrices[3], shared_activation) if len(matrices) > 2 else None
-    return quantized_layer_options((matrices[0], matrices[1], activation), shared)
+    return size_options((matrices[0], matrices[1], activation), shared)
 
 
 def unpack_quantized(inputs: list[Any]) -> list[Any]:

@@ -182,7 +182,7 @@ def matrix_options(
     return [format_code(w_in.format), hidden, inner]
 
 
-def layer_options(
+def size_options(
     experts: tuple[QuantizedWeight, QuantizedWeight, str | None],
     shared: tuple[QuantizedWeight, QuantizedWeight, str | None] | None = None,
 ) -> list[int]:
