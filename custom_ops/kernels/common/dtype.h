@@ -36,6 +36,11 @@ struct Integers {
   }
 };
 
+struct Bytes {
+  const void* data = nullptr;
+  int size = 0;
+};
+
 // Whether every row of a matrix starts on a 16-byte boundary.
 MOE_HOST_DEVICE bool rows_aligned(const void* data, int64_t row_bytes) {
   return (reinterpret_cast<uintptr_t>(data) | row_bytes) % 16 == 0;

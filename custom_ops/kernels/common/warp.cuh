@@ -1,4 +1,4 @@
-// Reductions over a whole warp. Every lane gets the result.
+// Sums and maxima over a whole warp. Every lane gets a result.
 #pragma once
 
 #include "kernels/common/launch.cuh"
@@ -23,6 +23,16 @@ __device__ __forceinline__ int warp_sum(int value) {
 #else
   return warp_reduce(value, [](int a, int b) { return a + b; });
 #endif
+}
+
+// Over this lane and those before it.
+__device__ __forceinline__ int warp_running_sum(int value) {
+#pragma unroll
+  for (int step = 1; step < 32; step *= 2) {
+    const int earlier = __shfl_up_sync(kWholeWarp, value, step);
+    if (threadIdx.x % 32 >= step) value += earlier;
+  }
+  return value;
 }
 
 __device__ __forceinline__ uint32_t warp_max(uint32_t value) {

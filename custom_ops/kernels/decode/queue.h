@@ -13,8 +13,8 @@ namespace paddle_moe {
 
 enum { kSharedStack, kRoutedStack, kStacks };
 
-// For 0 ≤ a < 2²¹. A block's first load waits for several of these, and an integer division takes
-// five times as long.
+// For 0 ≤ a < 2²¹. A block's first load waits for several of these, and an integer division is
+// far slower.
 MOE_HOST_DEVICE int quotient(int a, int b) {
 #ifdef __CUDA_ARCH__
   return __fdividef(a + 0.5f, b);

@@ -1,7 +1,7 @@
 // Finds a tile by its number, from the plan's counts, with no table in memory.
 #pragma once
 
-#include "kernels/common/launch.cuh"
+#include "kernels/common/warp.cuh"
 #include "kernels/gemm/gemm.h"
 #include "kernels/gemm/tiling.h"
 
@@ -31,11 +31,7 @@ class Scheduler {
     const bool exists = window_ + lane < segments.experts;
     start_ = exists ? segments.start(window_ + lane) : 0;
     count_ = exists ? segments.count(window_ + lane) : 0;
-    int tiles = tiling.tiles(count_);
-    for (int step = 1; step < 32; step *= 2) {
-      const int earlier = __shfl_up_sync(kWholeWarp, tiles, step);
-      if (lane >= step) tiles += earlier;
-    }
+    const int tiles = warp_running_sum(tiling.tiles(count_));
     tiles_end_ = __shfl_sync(kWholeWarp, tiles_end_, 31) + tiles;
   }
 

@@ -99,7 +99,7 @@ struct Layer {
     return suits_decode(device, params) ? std::optional(params) : std::nullopt;
   }
 
-  // Makes no tensors for the routing, which would take a fifth of the host's time.
+  // Makes no tensors for the routing, since each costs the host about 1 µs.
   Tensor decode_in_scratch(const Device& device, const Tensor& x, const Selection& selection,
                            const DecodeParams& decode) const {
     const int tokens = decode.tokens, experts = decode.routed.experts,

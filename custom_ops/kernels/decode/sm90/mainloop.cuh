@@ -2,10 +2,10 @@
 #pragma once
 
 #include <cute/arch/copy_sm75.hpp>
-#include <cute/arch/mma_sm80.hpp>
 
 #include "kernels/decode/sm90/shared.cuh"
 #include "kernels/gemm/sm90/step_math.cuh"
+#include "kernels/gemm/sm90/warp_mma.cuh"
 
 namespace paddle_moe::sm90::decode {
 
@@ -126,8 +126,7 @@ struct Walk {
   __device__ __forceinline__ static void multiply_line(const Boxes& boxes,
                                                        const uint32_t (&rows)[kEights][8],
                                                        float (&parts)[kProducts][4 * kEights]) {
-    using Mma = std::conditional_t<std::is_same_v<T, half>, cute::SM80_16x8x16_F32F16F16F32_TN,
-                                   cute::SM80_16x8x16_F32BF16BF16F32_TN>;
+    using Mma = WarpMma<T>;
 #pragma unroll
     for (int n = 0; n < 4 * kProducts; ++n) {
       const int k = n / kProducts, product = n % kProducts;

@@ -5,6 +5,7 @@
 #include <cute/arch/cluster_sm90.hpp>
 
 #include "kernels/common/dtype.cuh"
+#include "kernels/common/warp.cuh"
 #include "kernels/decode/sm90/publisher.cuh"
 
 namespace paddle_moe::sm90::decode {
@@ -26,11 +27,7 @@ __device__ __forceinline__ void find_pairs(const ExpertsParams& p, const Memory&
     found |= uint64_t{eight & (1u << min(size - i, 8)) - 1} << i;
   }
   int end = __popcll(found);
-#pragma unroll
-  for (int step = 1; step < 32; step *= 2) {
-    const int earlier = __shfl_up_sync(kWholeWarp, end, step);
-    if (lane >= step) end += earlier;
-  }
+  end = warp_running_sum(end);
 #pragma unroll 1
   for (int row = end - __popcll(found) - task.first_row; found; ++row, found &= found - 1) {
     if (row < 0 || row >= task.rows) continue;

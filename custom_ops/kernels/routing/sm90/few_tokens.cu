@@ -1,25 +1,22 @@
 // For few tokens, latency is everything.
 //
-// A cluster owns a few experts' logits, and each of its warps two adjacent lines of every
-// 8192 of the depth. A warp has all its loads in flight at once, straight into mma fragments: a dot
+// A cluster owns a few experts' logits, and each of its warps a few adjacent lines of the
+// depth at a time. A warp has all its loads in flight at once, straight into mma fragments: a dot
 // product does not mind the order of its terms, so a lane takes 16 adjacent bytes of both operands.
 #include <cute/arch/cluster_sm90.hpp>
-#include <cute/arch/mma_sm80.hpp>
 
 #include "kernels/common/launch.cuh"
+#include "kernels/common/prefetch.cuh"
 #include "kernels/gemm/sm90/barrier.cuh"
+#include "kernels/gemm/sm90/warp_mma.cuh"
 #include "kernels/routing/sm90/logits.cuh"
 #include "kernels/routing/sm90/score.h"
 
 namespace paddle_moe::sm90 {
 namespace {
 
-constexpr int kWarps = 8;
-constexpr int kThreads = 32 * kWarps;
 constexpr int kCluster = 8;
 constexpr int kChunk = 32;  // of the depth: what the four lanes of a row load at once
-constexpr int kChunks = 4;
-constexpr int kWarpDepth = kChunks * kChunk;
 
 // An asynchronous store into block `rank`, which counts down its `inbox`. An ordinary store would
 // need a cluster-wide fence. `target` and `inbox` are this block's copies.
@@ -36,18 +33,18 @@ __device__ __forceinline__ void send(float4 v, float4* target, Barrier& inbox, i
 
 template <class T>
 __device__ void multiply(const uint4 (&x)[2], const uint4& w, float4& d) {
-  using Mma = std::conditional_t<std::is_same_v<T, half>, cute::SM80_16x8x16_F32F16F16F32_TN,
-                                 cute::SM80_16x8x16_F32BF16BF16F32_TN>;
+  using Mma = WarpMma<T>;
   Mma::fma(d.x, d.y, d.z, d.w, x[0].x, x[1].x, x[0].y, x[1].y, w.x, w.y, d.x, d.y, d.z, d.w);
   Mma::fma(d.x, d.y, d.z, d.w, x[0].z, x[1].z, x[0].w, x[1].w, w.z, w.w, d.x, d.y, d.z, d.w);
 }
 
 // The grid is (cluster, expert tiles). A piece is one lane's part of a product of 16 tokens by 8
 // experts.
-template <class T, int kExperts>
-__global__ __launch_bounds__(kThreads, 2) void few_tokens_kernel(const ScoreParams p) {
+template <class T, int kExperts, int kWarps, int kChunks>
+__global__ __launch_bounds__(32 * kWarps, 2) void few_tokens_kernel(const ScoreParams p) {
   constexpr int kProducts = kExperts / 8, kPieces = 32 * kProducts, kShare = kPieces / kCluster;
-  static_assert(kFewTokens == 16 && kPieces <= kThreads);
+  static_assert(kFewTokens == 16 && kPieces <= 32 * kWarps);
+  constexpr int kWarpDepth = kChunks * kChunk;
   __shared__ float4 of_warps[kWarps][kPieces], of_blocks[kCluster][kShare];
   __shared__ uint64_t inbox_word;
   Barrier& inbox = reinterpret_cast<Barrier&>(inbox_word);
@@ -61,11 +58,11 @@ __global__ __launch_bounds__(kThreads, 2) void few_tokens_kernel(const ScorePara
   for (int n = 0; n < kProducts; ++n) w[n] = row(p.w, first_expert + 8 * n + lane / 4, p.experts);
   for (int i = 0; i < 2; ++i) x[i] = row(p.x, 8 * i + lane / 4, p.tokens);
 
-  // Unlike a load, a prefetch into L2 is safe while the kernel before may still write.
-  const T* early = row(p.w, first_expert + warp * kCluster + rank, p.experts);
-  if (warp < kExperts / kCluster && lane == 0 && early) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(early),
-                 "r"(min(2 * p.hidden, 1 << 15)));
+  const int first = (warp * kCluster + rank) * kWarpDepth;
+  for (const T* weights : w) {
+    for (int k = first + lane % 4 * 64; weights && k < min(p.hidden, first + kWarpDepth);
+         k += 4 * 64)
+      prefetch_line(weights + k);
   }
   if (threadIdx.x == 0) {
     inbox.init(1);
@@ -77,8 +74,7 @@ __global__ __launch_bounds__(kThreads, 2) void few_tokens_kernel(const ScorePara
   await_earlier_kernels();
 
   float4 sums[kProducts] = {};
-  for (int start = (warp * kCluster + rank) * kWarpDepth; start < p.hidden;
-       start += kCluster * kWarps * kWarpDepth) {
+  for (int start = first; start < p.hidden; start += kCluster * kWarps * kWarpDepth) {
     uint4 weights[kChunks][kProducts], tokens[kChunks][2];
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {
@@ -112,21 +108,25 @@ __global__ __launch_bounds__(kThreads, 2) void few_tokens_kernel(const ScorePara
               first_expert + piece / 32 * 8 + piece % 4 * 2 + part % 2, sum);
 }
 
-template <int kExperts>
+template <int kExperts, int kWarps = 8, int kChunks = 4>
 Status launch_tiles(const ScoreParams& p, const Gpu& gpu) {
-  const Grid grid{dim3(kCluster, ceil_div(p.experts, kExperts)), kThreads, 0, kCluster};
-  const auto kernel = p.x.dtype == DType::kFloat16 ? few_tokens_kernel<half, kExperts>
-                                                   : few_tokens_kernel<bfloat16, kExperts>;
+  const Grid grid{dim3(kCluster, ceil_div(p.experts, kExperts)), 32 * kWarps, 0, kCluster};
+  const auto kernel = p.x.dtype == DType::kFloat16
+                          ? few_tokens_kernel<half, kExperts, kWarps, kChunks>
+                          : few_tokens_kernel<bfloat16, kExperts, kWarps, kChunks>;
   return launch("router GEMM", kernel, grid, gpu, p);
 }
 
 }  // namespace
 
 // Narrow tiles use more SMs. Wide ones win where only they let every block have an SM of its own,
-// and where even two narrow blocks on each SM would not hold all the clusters.
+// and where even two narrow blocks on each SM would not hold all the clusters. The widest reads x
+// least often, which pays only when x is large.
 Status score_few_tokens(const ScoreParams& p, const Gpu& gpu) {
   const auto blocks = [&](int tile) { return kCluster * ceil_div(p.experts, tile); };
   const int alone = gpu.sm_count * 9 / 10;  // clusters cannot use every SM
+  if (p.tokens > 8 && blocks(24) > alone && blocks(32) <= alone)
+    return launch_tiles<32, 4, 7>(p, gpu);
   const bool wide = (blocks(16) > alone && blocks(24) <= alone) || blocks(16) > 2 * alone;
   return wide ? launch_tiles<24>(p, gpu) : launch_tiles<16>(p, gpu);
 }

@@ -43,7 +43,7 @@ inline double cost(const ScoreShape& shape, const ScoreParams& p, const Resident
   const double loop = steps * (10 + 6.1 * shape.groups + 0.025 * area);
   const double sum = area * (4.6 * (shape.splits - 1) + 0.91) / shape.splits;
   const double traffic = steps * (0.019 * shape.groups + 0.0024 * shape.tokens / shape.twins);
-  const double products = 0.13 * steps * area;
+  const double products = 0.22 * steps * area + 1.1 * sum;
   return std::max(waves * (230 * shape.twins + loop + sum) + blocks * traffic, waves * products);
 }
 
