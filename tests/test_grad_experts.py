@@ -81,6 +81,16 @@ def test_one_bias_alone(device, random, bias):
     check("bfloat16", dy, {**case, "b_in": None, "b_out": None, bias: case[bias]})
 
 
+@pytest.mark.parametrize("options", [{}, {"recompute": True}], ids=str)
+@pytest.mark.parametrize("factor", [None, 0.7])
+def test_experts_so_wide_that_rows_are_sorted_first(device, random, factor, options):
+    dy, case = experts_step(random, "bfloat16", 350, 200, 4104, 3, 2, bias=True)
+    case["expert_ids"][::7, 1] = -1
+    case["capacity_factor"] = factor
+    assert_matches_reference("fused_experts", **case)
+    assert_gradients_match_reference("fused_experts", "bfloat16", dy, case, **options)
+
+
 def test_leading_axes_wide_ids_and_half_weights(device, random):
     dy, case = experts_step(random, "bfloat16", 111, 72, 40, 6, 2)
     case["weights"] = case["weights"].astype(dy.dtype)

@@ -42,7 +42,8 @@ SCENARIOS = {
     "prefill": Scenario(1500, 4096, (264, 264, 96, 8)),
     "prefill_fp8": Scenario(800, 4096, (264, 264, 48, 8), "fp8"),
     "prefill_int8": Scenario(400, 4096, (264, 264, 48, 8), "int8"),
-    "training": Scenario(800, 4096, (136, 136, 80, 16), training=True),
+    "training": Scenario(600, 4096, (136, 136, 80, 16), training=True),
+    "training_wide": Scenario(200, 1024, (72, 4104, 6, 3), training=True),
 }
 
 

@@ -22,10 +22,11 @@ std::vector<Tensor> forward(const Tensor& x, const Tensor& counts, const Tensor&
 
   Tensor ends = device.empty({experts}, DataType::INT64);
   const Tensor slots = device.empty(assignments.shape(), DataType::INT32);
+  const SpreadParams copy{source, {integers(slots), tokens, top_k}, nullptr, width};
   device.launch(SlotParams{integers(counts), integers(assignments), integers(offsets),
-                           ends.data<int64_t>(), int32s(slots), tokens * top_k, experts});
-  const Tensor rows =
-      spread_rows(device, x, {source, {integers(slots), tokens, top_k}}, {tokens * top_k, width});
+                           ends.data<int64_t>(), int32s(slots), tokens * top_k, experts,
+                           copy.first_rows()});
+  const Tensor rows = spread_rows(device, x, copy, {tokens * top_k, width});
   check_none_dropped(assignments, experts, slots,
                      "its offset is outside expert_counts, or they sum past T·K");
   return {rows, ends, slots};

@@ -2,6 +2,11 @@
 // launch), so every kernel calls await_earlier_kernels() before it writes global memory, or reads
 // what may still be written. For the same reason no kernel uses __restrict__ or __ldg: nvcc moves
 // such loads above the wait.
+//
+// A kernel with `starts_early` waits in a few threads only, and works beside the launch before. Its
+// caller vouches that the two share no memory that either writes, freed tensors included. All that
+// came before that launch must have ended, so that launch must let the next start only after its
+// own wait.
 #pragma once
 
 #include <cuda_runtime.h>

@@ -13,7 +13,8 @@ constexpr int kWarps = 8;
 
 // A tile's time grows with its expert's rows, so the longest go first and the short fill the tail.
 // A warp ranks one expert.
-__global__ void order_kernel(const Segments segments, Segment* order, int32_t* tile_counter) {
+__global__ void order_kernel(const OrderParams p) {
+  const Segments& segments = p.segments;
   const int expert = blockIdx.x * kWarps + threadIdx.x / 32, lane = threadIdx.x % 32;
   await_earlier_kernels();
   if (expert >= segments.experts) return;
@@ -22,8 +23,8 @@ __global__ void order_kernel(const Segments segments, Segment* order, int32_t* t
   for (int e = lane; e < segments.experts; e += 32)
     before += segments.count(e) > count || (segments.count(e) == count && e < expert);
   before = warp_sum(before);
-  if (lane == 0) order[before] = {expert, start, count};
-  if (lane == 0 && expert == 0) *tile_counter = 0;
+  if (lane == 0) p.order[before] = {expert, start, count};
+  if (lane == 0 && expert == 0 && p.tile_counter) *p.tile_counter = 0;
 }
 
 // One small matrix would leave most SMs idle, so its rows are cut into runs, whose results are
@@ -65,7 +66,13 @@ Status run(const InnerGradParams& params, const Gpu& gpu) {
   return run_in_turn(params, gpu);
 }
 
+Status run(const OrderParams& params, const Gpu& gpu) {
+  const Grid grid{dim3(ceil_div(params.segments.experts, kWarps)), 32 * kWarps};
+  return launch("weight gradient", order_kernel, grid, gpu, params);
+}
+
 size_t scratch_bytes(const WeightGradParams& p, const Gpu& gpu) {
+  if (p.order) return 0;
   if (p.segments.counts) return (p.segments.experts + 1) * sizeof(Segment);
   const int splits = ceil_div(p.segments.rows, split_rows(p, gpu));
   return splits < 2 ? 0 : splits * p.matrix_size() * size_of(p.out.dtype);
@@ -73,13 +80,12 @@ size_t scratch_bytes(const WeightGradParams& p, const Gpu& gpu) {
 
 Status run(const WeightGradParams& params, const Gpu& gpu) {
   if (!params.segments.counts) return multiply_dense(params, gpu);
+  if (params.order) return multiply(params, gpu);
   WeightGradParams p = params;
   auto* order = static_cast<Segment*>(p.scratch);
   p.order = order;
   p.tile_counter = reinterpret_cast<int32_t*>(order + p.segments.experts);
-  const Grid grid{dim3(ceil_div(p.segments.experts, kWarps)), 32 * kWarps};
-  const Status status =
-      launch("weight gradient", order_kernel, grid, gpu, p.segments, order, p.tile_counter);
+  const Status status = run(OrderParams{p.segments, order, p.tile_counter}, gpu);
   return status.ok() ? multiply(p, gpu) : status;
 }
 

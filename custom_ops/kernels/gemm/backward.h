@@ -27,6 +27,16 @@ struct alignas(16) Segment {
   int expert, start, count;
 };
 
+// The experts, longest first, which is how a GPU takes them in a weight's gradient.
+struct OrderParams {
+  Segments segments;
+  Segment* order;                   // [E]
+  int32_t* tile_counter = nullptr;  // optional; becomes zero
+};
+
+inline Status run(const OrderParams&, const Cpu&) { return {}; }
+Status run(const OrderParams& params, const Gpu& gpu);
+
 // A weight's gradient: out[e] = Σ sorted[row] ⊗ gathered[token of row], over the expert's rows in a
 // fixed order. An expert with none gets zeros.
 struct WeightGradParams {
@@ -40,10 +50,11 @@ struct WeightGradParams {
   bool sorted_first = false;  // out is [E,sorted_width,gathered_width] instead
   void* scratch = nullptr;    // scratch_bytes()
 
-  // Set by run() for its GPU kernels: the experts, longest first, and a counter of claimed tiles.
-  // Without them, "expert" s is the s-th run of `split_rows` rows.
+  // run() makes the first two in the scratch, unless they are given. A dense product has neither:
+  // its "expert" s is the s-th run of `split_rows` rows, which run() sets.
   const Segment* order = nullptr;
-  int32_t* tile_counter = nullptr;
+  int32_t* tile_counter = nullptr;  // zero
+  bool starts_early = false;        // only with a given order: see launch.cuh
   int split_rows = 0;
 
   MOE_HOST_DEVICE int64_t matrix_size() const { return int64_t{sorted_width} * gathered_width; }

@@ -49,6 +49,18 @@ struct GemmParams {
   const float* x_scales = nullptr;  // [any,⌈depth/128⌉], in FP8
   Fp8Rows quantized_out;            // if given, the result goes here, and `out` is only scratch
 
+  // On Hopper, a GEMM may take up the SMs that the one before leaves idle at its end. That one
+  // counts the rows of its finished tiles, and this one waits for an expert at a time. Not in FP8.
+  int32_t* finished_rows = nullptr;  // [E], zero
+  const int32_t* awaited_rows = nullptr;
+  int64_t awaited_columns = 0;
+
+  // `before` is the launch before, and shares no written memory with this but x.
+  void follow(const GemmParams& before) {
+    awaited_rows = before.finished_rows;
+    awaited_columns = before.columns();
+  }
+
   // For FP8: replaces x by its quantised rows.
   void take_fp8(Fp8Rows rows) {
     x = {rows.values, DType::kFloat8E4m3};

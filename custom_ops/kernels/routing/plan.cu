@@ -3,6 +3,7 @@
 #include <cub/block/block_scan.cuh>
 
 #include "kernels/common/dtype.cuh"
+#include "kernels/common/prefetch.cuh"
 #include "kernels/common/warp.cuh"
 #include "kernels/routing/runs.h"
 
@@ -173,9 +174,12 @@ __global__ __launch_bounds__(kThreads, 1) void place_kernel(const PlanParams p, 
 }
 
 __global__ __launch_bounds__(kThreads, 1) void runs_kernel(const PlanParams p,
-                                                           const SortedRuns runs, const int size) {
+                                                           const SortedRuns runs, const int size,
+                                                           const Bytes read_next) {
   extern __shared__ int counters[];
   const Run run = Run{0, p.pairs}.part(blockIdx.x, kRuns);
+  if (threadIdx.x * 16 < run.end - run.begin) prefetch(p.expert_ids, run.begin + threadIdx.x * 16);
+  prefetch(read_next);
   clear(counters, size);
   await_earlier_kernels();
   // `permute` plans for 4096 experts, and mostly has far fewer.
@@ -206,10 +210,10 @@ Status run(const PlanParams& params, const Gpu& gpu) {
   return launch("plan", place_kernel, {blocks, kThreads, size * sizeof(int)}, gpu, params, size);
 }
 
-Status sort_runs(const PlanParams& params, const Gpu& gpu) {
+Status sort_runs(const PlanParams& params, Bytes read_next, const Gpu& gpu) {
   const int size = counters_for(params);
   return launch("plan", runs_kernel, {dim3(kRuns), kThreads, size * sizeof(int)}, gpu, params,
-                SortedRuns(params), size);
+                SortedRuns(params), size, read_next);
 }
 
 }  // namespace paddle_moe

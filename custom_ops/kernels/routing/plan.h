@@ -9,7 +9,7 @@
 namespace paddle_moe {
 
 // Each GEMM that follows a plan claims its tiles from a counter of its own, which the plan zeroes.
-constexpr int kTileCounters = 3;
+constexpr int kTileCounters = 5;
 
 // Only `positions` and `scratch` are needed; the other outputs are written if given.
 struct PlanParams {
@@ -30,6 +30,7 @@ struct PlanParams {
   Floats weights;                    // [T,K]
   int32_t* kept_ids = nullptr;       // [T,K] the ids, and −1 where the position is
   int32_t* tile_counters = nullptr;  // [kTileCounters]
+  int32_t* finished_rows = nullptr;  // [E] become zero: see GemmParams
   int32_t* scratch = nullptr;        // [scratch_size()]
 
   // Every block reads every other's histogram, so their number is capped.
@@ -44,6 +45,7 @@ struct PlanParams {
   // Returns the position of the expert's first pair.
   MOE_HOST_DEVICE int record_expert(int expert, int start, int count, bool write) const {
     if (write && starts) starts[expert] = start;
+    if (write && finished_rows) finished_rows[expert] = 0;
     if (write && counts) counts[expert] = lesser(count, limit);
     return within_expert ? 0 : start;
   }

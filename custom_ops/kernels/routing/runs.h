@@ -29,7 +29,7 @@ struct SortedRuns {
   }
 };
 
-// Reads the plan's inputs, and writes only its scratch.
-Status sort_runs(const PlanParams& params, const Gpu& gpu);
+// Reads the plan's inputs, and writes only its scratch. It prefetches `read_next`.
+Status sort_runs(const PlanParams& params, Bytes read_next, const Gpu& gpu);
 
 }  // namespace paddle_moe

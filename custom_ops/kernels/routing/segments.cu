@@ -4,6 +4,7 @@
 
 #include "kernels/common/dtype.cuh"
 #include "kernels/common/launch.cuh"
+#include "kernels/common/prefetch.cuh"
 #include "kernels/routing/segments.h"
 
 namespace paddle_moe {
@@ -56,6 +57,9 @@ __global__ __launch_bounds__(kThreads) void segments_kernel(const SegmentParams 
 __global__ __launch_bounds__(kThreads) void slots_kernel(const SlotParams p) {
   extern __shared__ int64_t ends[];
   const int64_t pair = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  if (pair % 16 == 0 && pair < p.pairs) prefetch(p.expert_ids, pair), prefetch(p.offsets, pair);
+  if (pair % 16 == 0 && pair < p.experts) prefetch(p.counts, pair);
+  prefetch(p.read_next);
   await_earlier_kernels();
   const int64_t expert = pair < p.pairs ? p.expert_ids[pair] : -1;
   const int64_t offset = pair < p.pairs ? p.offsets[pair] : -1;

@@ -45,6 +45,7 @@ struct SlotParams {
   int32_t* slots;       // [T,K]; −1 with no expert, or an offset outside its expert or the rows
   int pairs;
   int experts;
+  Bytes read_next;  // which a GPU prefetches
 
   MOE_HOST_DEVICE int64_t count(int expert) const {
     return counts[expert] < 0 ? 0 : lesser<int64_t>(counts[expert], INT32_MAX);

@@ -17,9 +17,10 @@ struct Chunk {
   Bits bits;
 
   // Rows stream through once. Saying so leaves L2 to the indices and to what is reread.
+  template <bool kStreams = true>
   __device__ __forceinline__ static Chunk read(const void* rows, int64_t index) {
     const Bits* source = static_cast<const Bits*>(rows) + index;
-    if constexpr (kWide) {
+    if constexpr (kWide && kStreams) {
       return {__ldcs(source)};
     } else {
       return {*source};

@@ -1,6 +1,7 @@
 // A thread sums chunks of one token's columns, with several loads in flight.
 #include "kernels/common/activation.h"
 #include "kernels/common/launch.cuh"
+#include "kernels/rows/bursts.cuh"
 #include "kernels/rows/chunk.cuh"
 #include "kernels/rows/combine.h"
 
@@ -9,19 +10,38 @@ namespace {
 
 constexpr int kThreads = 128;
 
+// With so few, writes are a large share of the bytes: rows come in bursts, and are read as ordinary
+// data, which measured faster.
+constexpr int kFewChoices = 2;
+
+// A thread of a token's first block fetches one row.
+__device__ __forceinline__ void prefetch_burst(const CombineParams& p, const Bursts& bursts,
+                                               int64_t token, int chunks) {
+  const int64_t first = bursts.fetched_by(token, p.map.tokens);
+  if (first < 0 || threadIdx.x >= bursts.each * p.map.choices) return;
+  const int64_t row = p.map.row(first + threadIdx.x % bursts.each, threadIdx.x / bursts.each);
+  if (row >= 0)
+    prefetch_bytes(static_cast<const uint4*>(p.rows.data) + row * chunks, chunks * sizeof(uint4));
+}
+
 // kRows rows are read at a time, kChunks chunks of each. The grid is (tokens × slabs).
 template <class In, class Out, int kSize, int kRows, int kChunks>
-__global__ __launch_bounds__(kThreads) void combine_kernel(const CombineParams p, const int slabs) {
+__global__ __launch_bounds__(kThreads) void combine_kernel(const CombineParams p, const int slabs,
+                                                           const Bursts bursts) {
   using Values = Chunk<In, kSize>[kChunks];
   const int chunks = p.width / kSize, lane = threadIdx.x % 32;
   const int64_t token = blockIdx.x / slabs;
   const int first_chunk = blockIdx.x % slabs * kChunks * blockDim.x + threadIdx.x;
-  await_earlier_kernels();
+  if (!p.starts_early || blockIdx.x == gridDim.x - 1) await_earlier_kernels();
+  if (kRows == kFewChoices && bursts.tokens && first_chunk == threadIdx.x)
+    prefetch_burst(p, bursts, token, chunks);
 
   float sums[kChunks][kSize] = {};
   const auto read = [&](const void* rows, int64_t row, Values& values) {
     for (int j = 0, chunk = first_chunk; j < kChunks; ++j, chunk += blockDim.x) {
-      if (chunk < chunks) values[j] = Chunk<In, kSize>::read(rows, row * chunks + chunk);
+      if (chunk < chunks)
+        values[j] =
+            Chunk<In, kSize>::template read<(kRows > kFewChoices)>(rows, row * chunks + chunk);
     }
   };
   const auto add = [&](float weight, const Values& values) {
@@ -79,8 +99,11 @@ Status launch_combine(const CombineParams& params, const Gpu& gpu) {
   const int64_t blocks = int64_t{params.map.tokens} * slabs;
   if (blocks > INT32_MAX) return {"combine: the output is too large for one launch"};
   const Grid grid{dim3(blocks), 32 * ceil_div(threads_needed, 32 * slabs)};
-  return launch("combine", combine_kernel<In, Out, kSize, kRows, kChunks>, grid, gpu, params,
-                slabs);
+  const int64_t token_bytes = int64_t{params.map.choices} * params.width * sizeof(In);
+  const Bursts bursts =
+      kRows == kFewChoices && token_bytes ? Bursts::of(token_bytes, 4, 4 << 20, 4 << 20) : Bursts{};
+  return launch("combine", combine_kernel<In, Out, kSize, kRows, kChunks>, grid, gpu, params, slabs,
+                bursts);
 }
 
 template <class In, class Out>
@@ -91,8 +114,8 @@ Status choose_loads(const CombineParams& p, const Gpu& gpu) {
       !rows_aligned(p.out.data, 0)) {
     return launch_combine<In, Out, 1, 4, 2>(p, gpu);
   }
-  return p.map.choices <= 2 ? launch_combine<In, Out, kSize, 2, 2>(p, gpu)
-                            : launch_combine<In, Out, kSize, 4, 1>(p, gpu);
+  return p.map.choices <= kFewChoices ? launch_combine<In, Out, kSize, kFewChoices, 2>(p, gpu)
+                                      : launch_combine<In, Out, kSize, 4, 1>(p, gpu);
 }
 
 }  // namespace

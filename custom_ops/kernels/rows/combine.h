@@ -16,6 +16,7 @@ struct CombineParams {
   const float* extra_logits = nullptr;  // [T]; if absent, `extra` is added as it is
   MutableFloats out;                    // [T,width]
   int width = 0;
+  bool starts_early = false;  // see launch.cuh
 };
 
 Status run(const CombineParams& params, const Cpu& cpu);

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "kernels/routing/route.h"
+#include "kernels/rows/bursts.cuh"
 #include "kernels/rows/chunk.cuh"
 #include "kernels/rows/row_sources.cuh"
 
@@ -9,27 +10,21 @@ namespace paddle_moe {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kChunks = 2;  // that a thread has in flight
+constexpr int kMostThreads = 2 * kThreads;  // only without weights
+constexpr int kChunks = 2;                  // that a thread has in flight
 
 struct Shape {
-  int chunks;        // of a row
-  int slabs;         // blocks that share a row
-  int burst_tokens;  // a power of two, or 0
-  int lead_tokens;   // from the start of a burst to the first row that it fetches
+  int chunks;  // of a row
+  int slabs;   // blocks that share a row
+  Bursts bursts;
 };
 
-// Memory loses time whenever it turns from writing to reading, so x is fetched into L2 in bursts:
-// the first half of each burst_tokens tokens fetch two rows each, which later tokens will read.
 __device__ __forceinline__ void prefetch_burst(const SpreadParams& p, const Shape& shape,
                                                int token) {
-#if __CUDA_ARCH__ >= 900
-  const int in_burst = token & (shape.burst_tokens - 1);
-  const int64_t first = int64_t{token} + in_burst + shape.lead_tokens;
-  if (2 * in_burst >= shape.burst_tokens || first + 2 > p.map.tokens) return;
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
-                   static_cast<const uint4*>(p.x.data) + first * shape.chunks),
-               "r"(32 * shape.chunks));
-#endif
+  const int64_t first = shape.bursts.fetched_by(token, p.map.tokens);
+  if (first < 0) return;
+  prefetch_bytes(static_cast<const uint4*>(p.x.data) + first * shape.chunks,
+                 shape.bursts.each * shape.chunks * sizeof(uint4));
 }
 
 // Divides a token's weights by the sum of the kept ones if that is positive, and returns the sum.
@@ -43,8 +38,9 @@ __device__ __forceinline__ float normalize_weights(const int* rows, int choices,
 }
 
 template <class T, int kSize, bool kWeighted, class Source>
-__global__ __launch_bounds__(kThreads) void spread_kernel(const SpreadParams p, const Shape shape,
-                                                          const Source source) {
+__global__ __launch_bounds__(kMostThreads) void spread_kernel(const SpreadParams p,
+                                                              const Shape shape,
+                                                              const Source source) {
   using Vector = Chunk<T, kSize>;
   __shared__ int rows[kMaxChoices];
   __shared__ float weights[kMaxChoices], warp_dots[kWeighted ? kMaxChoices : 1][kThreads / 32];
@@ -66,7 +62,7 @@ __global__ __launch_bounds__(kThreads) void spread_kernel(const SpreadParams p, 
   const int start = blockIdx.x % shape.slabs * kChunks * threads;
   Vector x[kChunks];
   read(p.x.data, token, start, x);  // while the launch before still runs
-  if (shape.burst_tokens && start + threadIdx.x == 0) prefetch_burst(p, shape, token);
+  if (shape.bursts.tokens && start + threadIdx.x == 0) prefetch_burst(p, shape, token);
   source.find(p, token, rows);
   for (int k = threadIdx.x; kWeighted && k < choices; k += threads) {
     weights[k] = load(p.weights, token * choices + k);
@@ -123,26 +119,28 @@ __global__ void invert_kernel(const InvertParams p) {
   if (pair < p.map.tokens * p.map.choices) p.record(pair);
 }
 
-// Sizes that measured best on an H100 and an H200.
-void plan_bursts(const SpreadParams& p, Shape* shape) {
-  const int64_t row_bytes = 16ll * shape->chunks,
-                burst_bytes = p.map.choices <= 2 ? 4 << 20 : 8 << 20;
-  if (row_bytes > 64 << 10) return;
-  for (shape->burst_tokens = 2; 2 * shape->burst_tokens * row_bytes <= burst_bytes;)
-    shape->burst_tokens *= 2;
-  shape->lead_tokens = (2 << 20) / row_bytes + shape->burst_tokens / 2;
+// Memory takes writes fastest from few places at a time. Unused shared memory keeps Hopper to about
+// 48 slabs an SM.
+size_t ballast_bytes(const SpreadParams& p, int threads, const Gpu& gpu) {
+  if (gpu.capability != 90 || threads < kThreads || p.map.choices < 4) return 0;
+  return std::min(p.map.choices, 8) * 4 << 10;
 }
 
+// The sizes measured best on an H100 and an H200.
 template <class T, int kSize, bool kWeighted, class Source>
 Status launch_spread(const SpreadParams& p, const Source& source, const Gpu& gpu) {
   Shape shape{static_cast<int>(int64_t{p.width} * size_of(p.x.dtype) / (kSize * sizeof(T)))};
+  const bool few = p.map.choices <= 2, streams = Chunk<T, kSize>::kWide && !kWeighted;
   const int threads_needed = ceil_div(shape.chunks, kChunks);
+  const int most_threads = streams && few ? kMostThreads : kThreads;
   // One block sums a row's dot products, so that their order is fixed.
   const int most_slabs = p.dot_rows ? 1 : std::max(1, (1 << 30) / std::max(1, p.map.tokens));
-  shape.slabs = std::min(ceil_div(threads_needed, kThreads), most_slabs);
-  if (Chunk<T, kSize>::kWide && !p.dot_rows) plan_bursts(p, &shape);
-  const Grid grid{dim3(0u + p.map.tokens * shape.slabs + source.spare_blocks(p)),
-                  std::min(kThreads, 32 * ceil_div(threads_needed, 32 * shape.slabs))};
+  shape.slabs = std::min(ceil_div(threads_needed, most_threads), most_slabs);
+  const int threads = std::min(most_threads, 32 * ceil_div(threads_needed, 32 * shape.slabs));
+  if (streams)
+    shape.bursts = Bursts::of(16ll * shape.chunks, few ? 1 : 4, (few ? 4 : 8) << 20, 1 << 20);
+  const Grid grid{dim3(0u + p.map.tokens * shape.slabs + source.spare_blocks(p)), threads,
+                  streams ? ballast_bytes(p, threads, gpu) : 0};
   return launch("row copy", spread_kernel<T, kSize, kWeighted, Source>, grid, gpu, p, shape,
                 source);
 }
@@ -171,7 +169,7 @@ Status run(const SpreadParams& p, const Gpu& gpu) {
 }
 
 Status run(const SortParams& p, const Gpu& gpu) {
-  const Status status = sort_runs(p.plan, gpu);
+  const Status status = sort_runs(p.plan, p.copy.first_rows(), gpu);
   return status.ok() ? copy_bytes(p.copy, SortedRows{p.plan, SortedRuns(p.plan)}, gpu) : status;
 }
 

@@ -25,6 +25,13 @@ struct SpreadParams {
   // those of such rows may hold anything.
   const int32_t* row_pairs = nullptr;  // [row_count()], t·K + k
 
+  // What the launch before should prefetch, so that the memory works while it plans.
+  Bytes first_rows() const {
+    const int64_t size = int64_t{map.tokens} * width * size_of(x.dtype);
+    if (!rows_aligned(x.data, size)) return {};
+    return {x.data, static_cast<int>(lesser<int64_t>(size, (map.choices <= 2 ? 2 : 6) << 20))};
+  }
+
   MOE_HOST_DEVICE int row_count() const { return map.experts ? map.experts * map.rows : map.rows; }
 
   MOE_HOST_DEVICE bool is_spare(int row) const {

@@ -25,6 +25,8 @@ struct Rows {
   const int32_t* tokens = nullptr;
   const float* weights = nullptr;
   int32_t* tile_counters = nullptr;
+  int32_t* finished_rows = nullptr;  // for one GEMM
+  RowMap map;
 
   int32_t* tile_counter(int index) const { return tile_counters ? tile_counters + index : nullptr; }
 };
@@ -49,6 +51,7 @@ class ExpertPlan {
                                  {&plan.starts, experts},
                                  {&plan.counts, experts},
                                  {&plan.tile_counters, kTileCounters},
+                                 {&plan.finished_rows, experts},
                                  {&plan.scratch, plan.scratch_size()}});
     if (with_weights) plan.row_weights = reinterpret_cast<float*>(weight_words);
     plan.weights = floats(choices.weights);
@@ -56,12 +59,12 @@ class ExpertPlan {
     rows = {{plan.starts, plan.counts, experts, static_cast<int>(most)},
             plan.row_tokens,
             plan.row_weights,
-            plan.tile_counters};
-    map = {{plan.positions}, plan.pairs / plan.top_k, plan.top_k};
+            plan.tile_counters,
+            plan.finished_rows,
+            {{plan.positions}, plan.pairs / plan.top_k, plan.top_k}};
   }
 
   Rows rows;
-  RowMap map;
 
  private:
   // The ids, with −1 for each expert's pairs past its capacity.

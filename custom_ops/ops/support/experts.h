@@ -38,7 +38,7 @@ inline Tensor run_experts(const Device& device, const Tensor& x, const Choices& 
   if (x.numel() == 0) return device.empty(x.shape(), x.dtype());
   const ExpertPlan plan(device, choices, experts.stack(), limits);
   const Tensor outputs = experts.run(device, x, plan.rows, kept);
-  return combine(device, x, {floats(outputs), plan.map, floats(choices.weights)}, addend);
+  return combine(device, x, {floats(outputs), plan.rows.map, floats(choices.weights)}, addend);
 }
 
 // All of fused_experts, in any format.

@@ -6,72 +6,12 @@
 
 #include "kernels/gradients/pair_grad.h"
 #include "ops/support/experts.h"
+#include "ops/support/feed_forward_grad.h"
 #include "ops/support/routing_grad.h"
 
 namespace paddle_moe {
 
-struct Wanted {
-  bool x, weights, w_in, w_out, b_in, b_out;
-};
-
-// Those that were not wanted are undefined.
-struct ExpertGradients {
-  Tensor x, weights, w_in, w_out, b_in, b_out;
-};
-
-// With a plan, x's gradient is still [rows,H], and the weights' is in parts [any,rows] and lacks
-// b_out's share. `kept` is the pre-activation, or undefined.
-inline ExpertGradients row_gradients(const Device& device, const FeedForward& experts,
-                                     const Tensor& x, const Tensor& dy, const Tensor& kept,
-                                     const Rows& rows, const Wanted& wants) {
-  const Segments& segments = rows.segments;
-  const int hidden = x.shape().back(), columns = experts.columns();
-  const RowsOf x_rows{x, rows.tokens}, dy_rows{dy, rows.tokens};
-  ExpertGradients grads;
-  if (wants.b_out)
-    grads.b_out = bias_gradient(device, *experts.b_out, dy_rows, segments, rows.weights);
-  if (!(wants.x || wants.weights || wants.w_in || wants.w_out || wants.b_in)) return grads;
-
-  // What was kept must survive, for a second backward through the same graph.
-  Tensor dz = device.empty({segments.rows, columns}, x.dtype());
-  Tensor activated = device.empty({segments.rows, experts.inner()}, x.dtype());
-  ActivationGradParams through{floats(kept.defined() ? kept : dz),
-                               address(activated),
-                               rows.weights,
-                               experts.activation,
-                               address(dz),
-                               wants.w_out ? address(activated) : nullptr,
-                               nullptr,
-                               segments.rows,
-                               experts.inner()};
-  if (wants.weights) {
-    grads.weights = device.empty({through.dot_parts(), segments.rows}, DataType::FLOAT32);
-    through.dots = static_cast<float*>(address(grads.weights));
-  }
-  if (segments.rows > 0) {
-    GemmParams first = experts.first_product(x, rows, dz);
-    first.activation = Activation::kNone, first.features = columns;
-    if (!kept.defined()) device.launch(first);
-    GemmParams inner{floats(dy), rows.tokens, floats(experts.w_out), true};
-    inner.out = writable(activated);
-    inner.segments = segments;
-    inner.tile_counter = rows.tile_counter(1);
-    inner.depth = hidden, inner.features = experts.inner();
-    device.launch(InnerGradParams{inner, through});
-  }
-  if (wants.w_out)
-    grads.w_out = weight_gradient(device, experts.w_out, activated, dy_rows, segments, true);
-  activated.reset();
-  if (wants.w_in) grads.w_in = weight_gradient(device, experts.w_in, dz, x_rows, segments, false);
-  if (wants.b_in) grads.b_in = bias_gradient(device, *experts.b_in, {dz}, segments);
-  if (wants.x) {
-    grads.x = device.empty(segments.counts ? Shape{segments.rows, hidden} : x.shape(), x.dtype());
-    input_gradient(device, grads.x, dz, experts.w_in, false, segments, rows.tile_counter(2));
-  }
-  return grads;
-}
-
-// Sums the parts that row_gradients() gives into a tensor like `weights`.
+// Sums the parts that FeedForwardBackward gives into a tensor like `weights`.
 inline Tensor weights_gradient(const Device& device, const Tensor& weights, const Tensor& parts,
                                PairGradParams params = {}) {
   Tensor dweights = device.empty(weights.shape(), weights.dtype());
@@ -90,23 +30,31 @@ class RoutedBackward {
   RoutedBackward(const Device& device, const Tensor& x, const Tensor& dy, const Choices& choices,
                  const FeedForward& experts, const Tensor& kept, const RowLimits& limits,
                  const Wanted& wants)
-      : device_(device), x_(x), plan_(device, choices, experts.stack(), limits, true) {
-    grads = row_gradients(device, experts, x, dy, kept, plan_.rows, wants);
+      : device_(device),
+        x_(x),
+        plan_(device, choices, experts.stack(), limits, true),
+        products_(device, experts, x, dy, kept, plan_.rows, wants, &grads),
+        wants_w_in_(wants.w_in) {
     dx_rows_ = std::exchange(grads.x, Tensor());
     if (!wants.weights) return;
     PairGradParams pairs{};
-    pairs.positions = static_cast<const int32_t*>(plan_.map.positions.data);
+    pairs.positions = static_cast<const int32_t*>(plan_.rows.map.positions.data);
     pairs.b_out = floats(experts.b_out);
     pairs.dy = floats(dy);
     pairs.expert_ids = integers(choices.expert_ids);
-    pairs.top_k = plan_.map.choices;
+    pairs.top_k = plan_.rows.map.choices;
     pairs.width = x.shape().back();
     grads.weights = weights_gradient(device, choices.weights, grads.weights, pairs);
   }
 
-  // Sets x's gradient, if it is wanted. `others` is what its other uses add, or undefined.
+  // Sets the gradients of w_in and x, if they are wanted. `others` is what x's other uses add, or
+  // undefined.
   void finish(const Tensor& others = {}) {
-    if (dx_rows_.defined()) grads.x = combine(device_, x_, {floats(dx_rows_), plan_.map}, {others});
+    if (wants_w_in_) grads.w_in = products_.w_in_gradient();
+    if (!dx_rows_.defined()) return;
+    CombineParams sum{floats(dx_rows_), plan_.rows.map};
+    sum.starts_early = wants_w_in_;
+    grads.x = combine(device_, x_, sum, {others});
   }
 
   ExpertGradients grads;
@@ -115,6 +63,8 @@ class RoutedBackward {
   const Device& device_;
   const Tensor& x_;
   ExpertPlan plan_;
+  FeedForwardBackward products_;
+  bool wants_w_in_;
   Tensor dx_rows_;
 };
 
@@ -164,14 +114,20 @@ inline ExpertGradients shared_gradients(const Device& device, const SharedExpert
   const OptionalTensor none;
   const FeedForward matrices = expert.matrices();
   Rows rows{every_token(x)};
-  if (!expert.gate) return row_gradients(device, matrices, x, dy, kept, rows, wants);
+  const auto row_gradients = [&](const Wanted& wanted) {
+    ExpertGradients grads;
+    const FeedForwardBackward products(device, matrices, x, dy, kept, rows, wanted, &grads);
+    if (wanted.w_in) grads.w_in = products.w_in_gradient();
+    return grads;
+  };
+  if (!expert.gate) return row_gradients(wants);
   const Scoring scoring{*expert.gate, none};
   const Tensor logits = scoring.run(device, x, DataType::FLOAT32);
   const Choices gate = Selection{kPlainSigmoid, none, none}.run(device, logits);
   rows.weights = static_cast<const float*>(address(gate.weights));
   Wanted through_gate = wants;
   through_gate.weights = wants.weights || wants.x;
-  ExpertGradients grads = row_gradients(device, matrices, x, dy, kept, rows, through_gate);
+  ExpertGradients grads = row_gradients(through_gate);
   if (!through_gate.weights) return grads;
   const Tensor dlogits = logits_gradient(device, logits, gate.expert_ids,
                                          weights_gradient(device, gate.weights, grads.weights),

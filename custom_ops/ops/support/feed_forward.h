@@ -2,8 +2,8 @@
 // shared expert.
 #pragma once
 
-#include "ops/support/expert_plan.h"
 #include "ops/support/quantized.h"
+#include "ops/support/rows_of.h"
 
 namespace paddle_moe {
 
@@ -88,10 +88,10 @@ struct FeedForward {
   }
 
   // In FP8, either product still needs take_fp8().
-  GemmParams first_product(const Tensor& x, const Rows& rows, Tensor& out) const {
-    GemmParams p{
-        floats(x),     rows.tokens,   floats(w_in),         false,    floats(b_in), activation,
-        writable(out), rows.segments, rows.tile_counter(0), hidden(), inner()};
+  GemmParams first_product(const RowsOf& x, const Rows& rows, Tensor& out) const {
+    GemmParams p{floats(x.matrix),     x.row_tokens, floats(w_in),  false,
+                 floats(b_in),         activation,   writable(out), rows.segments,
+                 rows.tile_counter(0), hidden(),     inner()};
     p.format = format(), p.w_scales = in_scales();
     return p;
   }
@@ -111,12 +111,17 @@ struct FeedForward {
     Tensor outputs = device.empty({count, hidden()}, x.dtype());
     if (kept) *kept = device.empty({count, columns()}, x.dtype());
     if (count == 0) return outputs;
-    GemmParams first = first_product(x, rows, activated);
+    const bool fp8 = format() == Format::kFp8;
+    const RowsOf x_rows =
+        fp8 ? RowsOf{x, rows.tokens} : rows_for_products(device, x, rows, inner());
+    GemmParams first = first_product(x_rows, rows, activated);
     GemmParams second = second_product(activated, rows, outputs);
     first.pre_activation = kept ? address(*kept) : nullptr;
-    if (format() == Format::kFp8) {
+    if (fp8) {
       run_fp8(device, every_token(x).rows, first, second);
     } else {
+      first.finished_rows = rows.finished_rows;
+      second.follow(first);
       device.launch(first);
       device.launch(second);
     }

@@ -3,36 +3,32 @@
 
 #include "kernels/gemm/backward.h"
 #include "kernels/gradients/bias_grad.h"
-#include "ops/support/device.h"
+#include "ops/support/rows_of.h"
 
 namespace paddle_moe {
 
-// A matrix [any,width], whose row for a plan's row r is row_tokens[r], or r.
-struct RowsOf {
-  const Tensor& matrix;
-  const int32_t* row_tokens = nullptr;
-
-  int width() const { return matrix.shape().back(); }
+// What the weights' gradients of one plan can share: see WeightGradParams.
+struct WeightGradSchedule {
+  const Segment* order = nullptr;
+  int32_t* tile_counter = nullptr;
+  bool starts_early = false;
 };
 
 // Returns a tensor like w, whose matrices are [sorted,gathered] if `sorted_first`, or the reverse.
 inline Tensor weight_gradient(const Device& device, const Tensor& w, const Tensor& sorted,
-                              RowsOf gathered, const Segments& segments, bool sorted_first) {
+                              const RowsOf& gathered, const Segments& segments, bool sorted_first,
+                              const WeightGradSchedule& schedule = {}) {
   Tensor dw = device.empty(w.shape(), w.dtype());
-  WeightGradParams params{floats(sorted),
-                          RowsOf{sorted}.width(),
-                          floats(gathered.matrix),
-                          gathered.width(),
-                          gathered.row_tokens,
-                          segments,
-                          writable(dw),
-                          sorted_first};
+  WeightGradParams params{floats(sorted),   RowsOf{sorted}.width(), floats(gathered.matrix),
+                          gathered.width(), gathered.row_tokens,    segments,
+                          writable(dw),     sorted_first,           nullptr,
+                          schedule.order,   schedule.tile_counter,  schedule.starts_early};
   const auto scratch = device.provide_scratch(&params);
   device.launch(params);
   return dw;
 }
 
-inline Tensor bias_gradient(const Device& device, const Tensor& bias, RowsOf dz,
+inline Tensor bias_gradient(const Device& device, const Tensor& bias, const RowsOf& dz,
                             const Segments& segments, const float* row_weights = nullptr) {
   Tensor dbias = device.empty(bias.shape(), bias.dtype());
   device.launch(BiasGradParams{floats(dz.matrix), dz.row_tokens, row_weights, segments,
@@ -40,21 +36,16 @@ inline Tensor bias_gradient(const Device& device, const Tensor& bias, RowsOf dz,
   return dbias;
 }
 
-// Writes dz · wᵀ to dx. `trans_b` is the forward's.
+// Writes dz · wᵀ to dx. `trans_b` is the forward's. `source` is the launch before, if it made dz.
 inline void input_gradient(const Device& device, Tensor& dx, const Tensor& dz, const Tensor& w,
-                           bool trans_b, const Segments& segments, int32_t* tile_counter) {
+                           bool trans_b, const Segments& segments, int32_t* tile_counter,
+                           const GemmParams& source = {}) {
   if (segments.rows == 0) return;
-  device.launch(GemmParams{floats(dz),
-                           nullptr,
-                           floats(w),
-                           !trans_b,
-                           {},
-                           Activation::kNone,
-                           writable(dx),
-                           segments,
-                           tile_counter,
-                           RowsOf{dz}.width(),
-                           RowsOf{dx}.width()});
+  GemmParams params{floats(dz),        nullptr,      floats(w), !trans_b,     {},
+                    Activation::kNone, writable(dx), segments,  tile_counter, RowsOf{dz}.width(),
+                    RowsOf{dx}.width()};
+  params.follow(source);
+  device.launch(params);
 }
 
 }  // namespace paddle_moe

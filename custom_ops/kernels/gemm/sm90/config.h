@@ -60,7 +60,8 @@ struct KernelParams {
   GemmParams gemm;
   Tiling tiling;
   bool gathered;
-  int depth_steps;  // at least kMathGroups: each group stages its output in one step's slot
+  int awaited_tiles;  // that the GEMM before has along its features
+  int depth_steps;    // at least kMathGroups: each group stages its output in one step's slot
 };
 
 // Where weight box `box` of a tile lies: gate and up of the same features go to one math group.
@@ -86,6 +87,7 @@ struct TrainingParams : KernelParams {
 
 struct WeightGradKernelParams {
   CUtensorMap sorted;
+  CUtensorMap gathered;  // unused when it has row_tokens
   CUtensorMap out;
   WeightGradParams grad;
   Tiling tiling;  // whose "rows" are the gathered operand's columns

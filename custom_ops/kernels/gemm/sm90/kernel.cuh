@@ -6,6 +6,7 @@
 //   warps 0-7    two math groups   mainloop.cuh, step_math.cuh, epilogue.cuh
 //   warp 8       the loader        transfers.cuh: claims tiles; weights and sorted rows by TMA
 //   warp 9       the storer        transfers.cuh
+//   warp 10      the watcher       handover.cuh: learns when the launch before has ended
 //   warps 12-15  the gatherers     transfers.cuh: rows by token, with cp.async
 //
 // One assert or printf in here makes ptxas serialise every wgmma.
@@ -55,7 +56,8 @@ __global__ __launch_bounds__(kThreads, 1) void gemm_kernel(const __grid_constant
     });
   };
   run_roles(
-      math, [&] { run_loader<kTransB, kFormat>(p, shared, NoExtraSteps{}); },
+      shared, p.gemm.awaited_rows != nullptr, math,
+      [&] { run_loader<kTransB, kFormat>(p, shared, NoExtraSteps{}); },
       [&] { run_storer<kFormat>(p, shared); },
       [&](int thread) {
         if (gathers) run_gatherer<kFormat>(p, shared, thread, NoExtraSteps{});

@@ -52,6 +52,7 @@ struct Shared {
   Barrier loaded[kSlots];    // the operands have arrived
   Barrier staged[kSlots];    // a math group's output is ready to store
   Barrier freed[kSlots];     // each math group is done with it
+  Barrier earlier_ended;     // the launch before has
   SlotCursor loader_cursor;  // between tiles, when the scheduler needs all the loader's registers
 
   __device__ void init(bool gathers, int staging_threads) {
@@ -59,6 +60,7 @@ struct Shared {
     for (Barrier& barrier : loaded) barrier.init(gathers ? 1 + kGatherThreads : 1);
     for (Barrier& barrier : staged) barrier.init(staging_threads);
     for (Barrier& barrier : freed) barrier.init(kMathGroups);
+    earlier_ended.init(1);
     loader_cursor = {};
     cutlass::arch::fence_barrier_init();
   }
@@ -86,14 +88,15 @@ __device__ __forceinline__ void for_each_tile(Shared& shared, F&& f) {
   }
 }
 
-// Gives each warp its role: 0 to 7 are the two math groups, 8 loads, 9 stores and 12 to 15 gather.
+// Gives each warp its role: 0 to 7 are the two math groups, 8 loads, 9 stores, 10 waits for the
+// launch before, and 12 to 15 gather.
 template <class Math, class Loader, class Storer, class Gatherer>
-__device__ __forceinline__ void run_roles(Math&& math, Loader&& loader, Storer&& storer,
-                                          Gatherer&& gatherer) {
+__device__ __forceinline__ void run_roles(Shared& shared, bool starts_early, Math&& math,
+                                          Loader&& loader, Storer&& storer, Gatherer&& gatherer) {
   // The shuffle shows the compiler that a warp's lanes agree.
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
   __syncthreads();
-  await_earlier_kernels();
+  if (!starts_early) await_earlier_kernels();
   if (warp < 4 * kMathGroups) {
     cutlass::arch::warpgroup_reg_alloc<kMathRegisters>();
     math(warp / 4);
@@ -103,6 +106,9 @@ __device__ __forceinline__ void run_roles(Math&& math, Loader&& loader, Storer&&
       loader();
     } else if (warp == 4 * kMathGroups + 1) {
       storer();
+    } else if (warp == 4 * kMathGroups + 2) {
+      await_earlier_kernels();
+      if (threadIdx.x % 32 == 0) shared.earlier_ended.arrive();
     } else if (warp >= 4 * (kMathGroups + 1)) {
       gatherer(threadIdx.x % kGatherThreads);
     }

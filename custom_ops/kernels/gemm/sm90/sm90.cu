@@ -12,10 +12,11 @@ Status refused() { return {"grouped GEMM: the driver refused a TMA descriptor"};
 
 bool describe_gemm(KernelParams* p, const GemmParams& gemm) {
   p->gemm = gemm;
-  p->gathered |= gemm.row_tokens != nullptr;
+  p->gathered = gemm.row_tokens != nullptr;
   const int most = most_rows(gemm.format);
   p->tiling = {most, gemm.format == Format::kFp8 ? most : kRowStep,
                ceil_div(gemm.features, kWeightBoxes * kLine / gemm.halves())};
+  p->awaited_tiles = ceil_div(gemm.awaited_columns, kWeightBoxes * kLine);
   p->depth_steps = std::max(ceil_div(gemm.depth, line_depth(gemm.format)), kMathGroups);
   const int rows = gemm.segments.rows;
   return weight_map(&p->weights, gemm) &&
@@ -98,7 +99,6 @@ Status run(const InnerGradParams& grad, const Gpu& gpu) {
   TrainingParams p{};
   p.activation = grad.through.activation;
   p.row_weights = grad.through.row_weights;
-  p.gathered = p.row_weights != nullptr;  // the gatherers bring the weights too
   p.dots = grad.through.dots;
   if (!describe_gemm(&p, grad.gemm) || !describe_halves(p.z_in, grad.through.z.data, p) ||
       !describe_halves(p.z_out, grad.through.dz, p)) {
@@ -116,6 +116,8 @@ Status run(const WeightGradParams& grad, const Gpu& gpu) {
   const uint64_t width = grad.sorted_first ? grad.gathered_width : grad.sorted_width;
   if (!row_map(&p.sorted, grad.sorted.data, grad.segments.rows, grad.sorted_width,
                grad.sorted_width, kLine) ||
+      !(grad.row_tokens || row_map(&p.gathered, grad.gathered.data, grad.segments.rows,
+                                   grad.gathered_width, grad.gathered_width, kLine)) ||
       !encode(&p.out, grad.out.data,
               {{width, 1, kLine}, {size / width, width, kLine}, {experts, size, 1}})) {
     return refused();

@@ -17,9 +17,10 @@ __global__ __launch_bounds__(kThreads,
   extern __shared__ __align__(1024) uint8_t memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const PieceSteps<kBackward> pieces{p};
+  const bool gathers = p.gathered || p.row_weights;
   if (threadIdx.x == 0) {
     cute::prefetch_tma_descriptor(&p.weights);
-    shared.init(p.gathered, kMathThreads);
+    shared.init(gathers, kMathThreads);
   }
   const auto math = [&](int group) {
     SlotCursor cursor;
@@ -30,9 +31,10 @@ __global__ __launch_bounds__(kThreads,
     });
   };
   run_roles(
-      math, [&] { run_loader<kBackward>(p, shared, pieces); }, [&] { pieces.run_storer(shared); },
+      shared, false, math, [&] { run_loader<kBackward>(p, shared, pieces); },
+      [&] { pieces.run_storer(shared); },
       [&](int thread) {
-        if (p.gathered) run_gatherer(p, shared, thread, pieces);
+        if (gathers) run_gatherer(p, shared, thread, pieces);
       });
 }
 

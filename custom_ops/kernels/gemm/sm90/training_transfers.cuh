@@ -59,6 +59,7 @@ struct PieceSteps {
         store(tile, step, shared.slots[cursor.index()]);
         if (threadIdx.x % 32 < kMathGroups) shared.freed[cursor.index()].arrive();
       }
+      announce_rows(p.gemm, tile);
     });
   }
 

@@ -5,7 +5,7 @@
 #include <cute/arch/copy_sm90_tma.hpp>
 
 #include "kernels/gemm/scheduler.cuh"
-#include "kernels/gemm/sm90/pipeline.cuh"
+#include "kernels/gemm/sm90/handover.cuh"
 
 namespace paddle_moe::sm90 {
 
@@ -50,6 +50,7 @@ __device__ __forceinline__ void run_loader(const KernelParams& p, Shared& shared
   for (Cursor<kQueuedTiles> queue;; ++queue.count) {
     const Tile tile = scheduler.find(p.gemm.segments, p.tiling, number);
     if (cute::elect_one_sync()) {
+      if (kFormat != Format::kFp8 && tile.expert >= 0) await_rows(p, shared, tile.expert);
       shared.tiles[queue.index()] = tile;
       shared.announced[queue.index()].arrive();
       SlotCursor cursor = shared.loader_cursor;
@@ -74,8 +75,8 @@ __device__ __forceinline__ void run_loader(const KernelParams& p, Shared& shared
 }
 
 // Four warps copy each row's token straight from x, 8 threads to a line. Two are too few: beside
-// running wgmma, a warp issues only one copy in about 55 cycles. In FP8 they also bring the rows'
-// scales, even if TMA brings the rows.
+// running wgmma, a warp issues only one copy in about 55 cycles. They also bring the rows' scales
+// or routing weights, even if TMA brings the rows.
 template <Format kFormat = Format::kUnquantized, class Extra>
 __device__ __forceinline__ void run_gatherer(const KernelParams& p, Shared& shared, int thread,
                                              const Extra& extra) {
@@ -107,7 +108,7 @@ __device__ __forceinline__ void run_gatherer(const KernelParams& p, Shared& shar
       wait(shared.freed[cursor.index()], cursor.parity() ^ 1);
 #pragma unroll
       for (int i = 0; i < kPasses; ++i) {
-        if (i * kRowsPerPass / kRowStep * kRowStep >= tile.rows || (kFp8 && !p.gathered)) continue;
+        if (i * kRowsPerPass / kRowStep * kRowStep >= tile.rows || !p.gathered) continue;
         copy_chunk(target + i * kRowsPerPass * kLineBytes, x, tokens[i], stride, inside ? 16 : 0);
       }
       if constexpr (kFp8) {
@@ -184,6 +185,7 @@ __device__ __forceinline__ void run_storer(const KernelParams& p, Shared& shared
         });
       }
     });
+    if (kFormat != Format::kFp8) announce_rows(p.gemm, tile);
   });
 }
 

@@ -27,7 +27,6 @@ __device__ __forceinline__ int rows_of(const Segment& depth, int step) {
 
 // One thread. It claims the next tile early, because a small expert's tiles are short.
 __device__ __forceinline__ void run_loader(const Params& p, Shared& shared) {
-  constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
   SlotCursor cursor;
   int number = blockIdx.x;
   for (Cursor<kQueuedTiles> queue;; ++queue.count) {
@@ -41,23 +40,29 @@ __device__ __forceinline__ void run_loader(const Params& p, Shared& shared) {
     shared.announced[queue.index()].arrive();
     if (!exists) return;
     if (p.grad.tile_counter) number = atomicAdd(p.grad.tile_counter, 1);
+    const int row_boxes = p.grad.row_tokens ? 0 : ceil_div(tile.rows, kLine);
 #pragma unroll 1
     for (int step = 0; step < steps_of(depth); ++step, ++cursor.count) {
       Barrier& loaded = shared.loaded[cursor.index()];
-      auto& boxes = shared.slots[cursor.index()].weights;
+      Slot& slot = shared.slots[cursor.index()];
       const int size = min(depth.count - step * kLine, kLine);
       wait(shared.freed[cursor.index()], cursor.parity() ^ 1);
       if (rows_of(depth, step) <= 0) {
         loaded.arrive();
         continue;
       }
-      loaded.arrive_and_expect_tx(sizeof boxes);
+      const auto load = [&](const CUtensorMap& map, void* box, int column) {
+        cute::SM90_TMA_LOAD_4D::copy(&map, reinterpret_cast<uint64_t*>(&loaded), kKeepInL2, box,
+                                     column, kEdge - size, depth.start + step * kLine + size,
+                                     +kEdge);
+      };
+      loaded.arrive_and_expect_tx((kWeightBoxes + row_boxes) * kWeightBoxBytes);
 #pragma unroll
-      for (int box = 0; box < kWeightBoxes; ++box) {
-        cute::SM90_TMA_LOAD_4D::copy(&p.sorted, reinterpret_cast<uint64_t*>(&loaded), kHint,
-                                     boxes[box],
-                                     weight_box(false, tile.feature_tile, box).first_feature,
-                                     kEdge - size, depth.start + step * kLine + size, +kEdge);
+      for (int box = 0; box < kWeightBoxes; ++box)
+        load(p.sorted, slot.weights[box], weight_box(false, tile.feature_tile, box).first_feature);
+#pragma unroll
+      for (int box = 0; box < kGatheredBoxes; ++box) {
+        if (box < row_boxes) load(p.gathered, slot.rows[box * kLine], tile.first_row + box * kLine);
       }
     }
     number += gridDim.x;
@@ -76,30 +81,31 @@ __device__ __forceinline__ void run_gatherer(const Params& p, Shared& shared, in
     const char* x =
         static_cast<const char*>(p.grad.gathered.data) + 2 * tile.first_row + 16 * chunk;
     const int columns = tile.rows - 8 * chunk;  // from this thread's first to the tile's last
-    const auto token_of = [&](int row) {
-      if (row >= depth.count) return -1;
-      return p.grad.row_tokens ? p.grad.row_tokens[depth.start + row] : depth.start + row;
+    // The eight threads of a line share its tokens for two steps, and read them two steps ahead:
+    // a load returns only after the copies before it.
+    const auto token_for = [&](int step) {
+      const int row = step * kLine + chunk * kSlice + first_row;
+      return row < depth.count ? p.grad.row_tokens[depth.start + row] : -1;
     };
-    int tokens[kSlices];
-    for (int i = 0; i < kSlices; ++i) tokens[i] = token_of(i * kSlice + first_row);
+    int tokens, next_tokens = token_for(0);
 #pragma unroll 1
     for (int step = 0; step < steps_of(depth); ++step, ++cursor.count) {
       const uint32_t target = first_target + cursor.index() * sizeof(Slot);
+      if (step % 2 == 0) tokens = next_tokens, next_tokens = token_for(step + 2);
       wait(shared.freed[cursor.index()], cursor.parity() ^ 1);
 #pragma unroll
       for (int i = 0; i < kSlices; ++i) {
+        const int token = __shfl_sync(kWholeWarp, tokens, step % 2 * kSlices + i, 8);
 #pragma unroll
         for (int box = 0; box < kGatheredBoxes; ++box) {
           // Columns past the tile's last keep stale values, whose sums are never stored.
           if (box * kLine >= columns || i * kSlice >= rows_of(depth, step)) continue;
           copy_chunk(target + box * kWeightBoxBytes + i * kSlice * kLineBytes, x + box * kLineBytes,
-                     max(tokens[i], 0), row_bytes, tokens[i] < 0 ? 0 : 16);
+                     max(token, 0), row_bytes, token < 0 ? 0 : 16);
         }
       }
       cutlass::arch::cpasync_barrier_arrive_noinc(
           reinterpret_cast<uint64_t*>(&shared.loaded[cursor.index()]));
-      for (int i = 0; i < kSlices; ++i)
-        tokens[i] = token_of((step + 1) * kLine + i * kSlice + first_row);
     }
   });
 }
@@ -204,13 +210,17 @@ __global__ __launch_bounds__(kThreads,
   if (threadIdx.x == 0) {
     cute::prefetch_tma_descriptor(&p.sorted);
     cute::prefetch_tma_descriptor(&p.out);
-    shared.init(true, kGroupThreads);
+    shared.init(p.grad.row_tokens != nullptr, kGroupThreads);
   }
-  run_roles([&](int group) { run_math<T>(p, shared, group); },
-            [&] {
-              if (cute::elect_one_sync()) run_loader(p, shared);
-            },
-            [&] { run_storer(p, shared); }, [&](int thread) { run_gatherer(p, shared, thread); });
+  run_roles(
+      shared, p.grad.starts_early, [&](int group) { run_math<T>(p, shared, group); },
+      [&] {
+        if (cute::elect_one_sync()) run_loader(p, shared);
+      },
+      [&] { run_storer(p, shared); },
+      [&](int thread) {
+        if (p.grad.row_tokens) run_gatherer(p, shared, thread);
+      });
 }
 
 }  // namespace
