@@ -170,6 +170,7 @@ class Graph:
     def __init__(self, function, *arrays):
         from paddle.device.cuda.graphs import CUDAGraph
 
+        self.function = function  # which may own tensors that the graph reads
         self.inputs = [to_tensor(array) for array in arrays]
         self.graph = CUDAGraph()
         self.graph.capture_begin()

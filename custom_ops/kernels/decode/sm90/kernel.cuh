@@ -31,11 +31,15 @@ __global__ __launch_bounds__(block_threads(kVariant),
     Barrier* barriers =
         warp == 0 ? shared.announced
                   : (warp == 1 ? shared.loaded : (warp == 2 ? shared.gathered : shared.freed));
-    const int arrivals = warp < 2 ? 1 : (warp == 2 ? kGatherThreads : kMathWarps);
+    constexpr int kLoads = weight_arrivals(format_of(kVariant));
+    const int arrivals =
+        warp == 0 ? 32 : (warp == 1 ? kLoads : (warp == 2 ? kGatherThreads : kMathWarps));
 #pragma unroll
     for (int i = 0; i < kQueuedTasks; ++i) {
       if (warp == 0 || i < kMostSlots) barriers[i].init(arrivals);
     }
+    if (warp == 1) shared.news_given.init(math_threads(kVariant));
+    if (warp == 2) shared.news_taken.init(32);
   }
   if (uses_weight_map(format_of(kVariant)) && warp == kMathWarps && cute::elect_one_sync()) {
     for (int stack = p.cuts[kSharedStack].splits[1] ? 0 : 1; stack < kStacks; ++stack) {
@@ -60,7 +64,7 @@ __global__ __launch_bounds__(block_threads(kVariant),
   } else if (warp == kMathWarps) {
     run_loader<kVariant>(p, memory, claimed);
   } else if (warp == kMathWarps + 1) {
-    Publisher<kVariant>{memory.shared}.run(&p.counters->finished);
+    Publisher{memory.shared}.run(&p.counters->finished);
   } else {
     run_gatherer<kVariant>(p, memory, threadIdx.x % kGatherThreads);
   }

@@ -79,13 +79,14 @@ struct Walk {
       read_boxes(current, 1, lines[1]);
       read_feature_scales<T>(current, group, scales);
       const int slot = ring.index;
-      ring.advance();
-      const bool is_last = step == steps - 1, arrived = has_arrived() | is_last;
+      const bool is_last = step == steps - 1;
+      if (!is_last) ring.advance();  // the last step is read again, for nothing
+      const bool arrived = has_arrived();
       multiply_line(lines[0], rows, parts);
       read_rows(current, 1, rows);
       __syncwarp();
       if (!is_last && threadIdx.x % 32 == 0) memory.shared.freed[slot].arrive();
-      operands = await_step(arrived);  // after the last step, what is read from it goes unused
+      operands = await_step(arrived);
       read_boxes(operands, 0, lines[0]);
       multiply_line(lines[1], rows, parts);
 #pragma unroll
@@ -94,6 +95,7 @@ struct Walk {
         sums[product][i] = fmaf(parts[product][i], scales[product][i / 2 % 2], sums[product][i]);
       }
     }
+    ring.advance();
   }
 
  private:

@@ -73,7 +73,7 @@ __device__ __forceinline__ void write_parts(const ExpertsParams& p, const Queued
 template <class T, Variant kVariant>
 __device__ __forceinline__ void run_math(const ExpertsParams& p, const Memory& memory, int group) {
   Ring ring{p.slots};
-  Publisher<kVariant> publisher{memory.shared};
+  Publisher publisher{memory.shared};
   int finished = 0;
   for_each_task(memory.shared, [&](const QueuedTask& task) {
     Sums sums;

@@ -26,7 +26,7 @@ __device__ __forceinline__ void plan_few_pairs(const ExpertsParams& p, const Mem
   if (lane < Memory::pairs(p)) memory.experts[lane] = expert;
   if (is_first)
     memory.batches[__popc(firsts & earlier)] = {int16_t(expert), 0, int16_t(__popc(same))};
-  memory.shared.routed_batches = __popc(firsts);
+  if (lane == 0) memory.shared.routed_batches = __popc(firsts);
   __syncwarp();
 }
 

@@ -43,7 +43,8 @@ __device__ void score_gate(const PrepareParams& p, const T* x, float* of_warps) 
         static_cast<const Gate*>(p.shared_gate.data) + column);
     for (int i = 0; i < 8; ++i) sum = fmaf(token.values[i], gate.values[i], sum);
   }
-  of_warps[threadIdx.x / 32] = warp_sum(sum);
+  sum = warp_sum(sum);
+  if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = sum;
   __syncthreads();
   if (threadIdx.x == 0)
     p.gate_logits[blockIdx.x] = of_warps[0] + of_warps[1] + of_warps[2] + of_warps[3];

@@ -6,22 +6,24 @@
 namespace paddle_moe::sm90::decode {
 
 // The fence takes a microsecond, so a warp of its own waits for it, and not the math groups.
-template <Variant kVariant>
 struct Publisher {
   Shared& shared;
-  int turn = 0;
+  uint32_t parity = 0;
 
   // By all math threads: adds to the counter once what they have written can be seen.
   __device__ __forceinline__ void request(int32_t* counter, int amount) {
-    if (threadIdx.x == 0) shared.news[turn] = {counter, amount};
-    meet();
+    parity ^= 1;
+    wait(shared.news_taken, parity);
+    if (threadIdx.x == 0) shared.news = {counter, amount};
+    shared.news_given.arrive();
   }
 
   // By the warp, up to the request for `last`.
   __device__ __forceinline__ void run(const int32_t* last) {
-    for (News news{}; news.counter != last;) {
-      meet();
-      news = shared.news[turn ^ 1];
+    for (News news{}; news.counter != last; parity ^= 1) {
+      wait(shared.news_given, parity);
+      news = shared.news;
+      shared.news_taken.arrive();
       if (threadIdx.x % 32 == 0 && news.amount > 0) {
         asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(news.counter),
                      "r"(news.amount)
@@ -29,12 +31,6 @@ struct Publisher {
       }
       __syncwarp();
     }
-  }
-
- private:
-  __device__ __forceinline__ void meet() {
-    cutlass::arch::NamedBarrier::sync(math_threads(kVariant) + 32, kPublisherBarrier);
-    turn ^= 1;
   }
 };
 

@@ -31,8 +31,9 @@ struct alignas(16) Shared {
   Barrier loaded[kMostSlots];    // the weights have arrived
   Barrier gathered[kMostSlots];  // the rows have
   Barrier freed[kMostSlots];     // each math warp is done with them
+  Barrier news_given, news_taken;
   QueuedTask tasks[kQueuedTasks];
-  News news[2];
+  News news;
   int routed_batches;
 };
 

@@ -26,8 +26,7 @@ __device__ __forceinline__ void find_pairs(const ExpertsParams& p, const Memory&
     for (int j = 0; j < 8; ++j) eight |= (experts.values[j] == task.expert) << j;
     found |= uint64_t{eight & (1u << min(size - i, 8)) - 1} << i;
   }
-  int end = __popcll(found);
-  end = warp_running_sum(end);
+  const int end = warp_running_sum(__popcll(found));
 #pragma unroll 1
   for (int row = end - __popcll(found) - task.first_row; found; ++row, found &= found - 1) {
     if (row < 0 || row >= task.rows) continue;
@@ -60,11 +59,9 @@ __device__ __forceinline__ void run_loader(const ExpertsParams& p, const Memory&
   for (Cursor<kQueuedTasks> cursor;; ++cursor.count, claimed = claim(p)) {
     const Task task = queue.task(uniform(claimed));
     const auto announce = [&] {
+      if (threadIdx.x % 32 == 0) static_cast<Task&>(shared.tasks[cursor.index()]) = task;
       __syncwarp();
-      if (threadIdx.x % 32 == 0) {
-        static_cast<Task&>(shared.tasks[cursor.index()]) = task;
-        shared.announced[cursor.index()].arrive();
-      }
+      shared.announced[cursor.index()].arrive();
     };
     if (uniform(task.stack) == kStacks) return announce();
 

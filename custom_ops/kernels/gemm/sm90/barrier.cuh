@@ -26,6 +26,13 @@ __device__ __forceinline__ void wait(const Barrier& barrier, uint32_t parity) {
 #endif
 }
 
+// In the name of `count` threads.
+__device__ __forceinline__ void arrive_for(Barrier& barrier, int count) {
+  asm volatile(
+      "mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(cute::cast_smem_ptr_to_uint(&barrier)),
+      "r"(count));
+}
+
 // Does not wait, and so can be asked well before its answer is needed.
 __device__ __forceinline__ bool has_passed(const Barrier& barrier, uint32_t parity) {
   return barrier.test_wait(parity);
@@ -52,6 +59,5 @@ struct Ring {
 
 // Named barriers. 0 and 1 hand over the staging slots.
 constexpr uint32_t kAllMathBarrier = 2;
-constexpr uint32_t kPublisherBarrier = 3;
 
 }  // namespace paddle_moe::sm90

@@ -40,7 +40,7 @@ __global__ __launch_bounds__(kThreads, 1) void gemm_kernel(const __grid_constant
     if (uses_weight_map(kFormat)) cute::prefetch_tma_descriptor(&p.weights);
     cute::prefetch_tma_descriptor(&p.out);
     if (!p.gathered) cute::prefetch_tma_descriptor(&p.x);
-    shared.init(gathers, kGroupThreads);
+    shared.init(gathers, kGroupThreads, weight_arrivals(kFormat));
   }
   const auto math = [&](int group) {
     SlotCursor cursor;

@@ -52,6 +52,9 @@ __device__ __forceinline__ void load_row_scale(const GemmParams& p, int64_t row,
   copy_scale(target, p.x_scales + row * blocks + min(step, blocks - 1));
 }
 
+// That a WeightLoader makes in each step. FP8's scales arrive by themselves.
+constexpr int weight_arrivals(Format format) { return format == Format::kFp8 ? 2 : 1; }
+
 // One thread loads a tile's weights, as boxes[line][box], and their scales.
 template <Format kFormat, int kBoxes, int kLines, bool kTransB = false>
 class WeightLoader {
@@ -78,7 +81,7 @@ class WeightLoader {
     }
   }
 
-  // Arrives at `loaded` once, and makes it expect `other_bytes` too.
+  // Makes `loaded` expect `other_bytes` too.
   __device__ __forceinline__ void load(int first_line, uint8_t* boxes, StepScales& scales,
                                        Barrier& loaded, int other_bytes, uint64_t hint) const {
     constexpr int kLineOfBoxes = kBoxes * box_bytes(kFormat);
@@ -87,7 +90,7 @@ class WeightLoader {
     if constexpr (kFp8) {
 #pragma unroll
       for (int i = 0; i < kBoxes; ++i) copy_scale(scales.weights[i][0], scales_[i] + block);
-      cutlass::arch::cpasync_barrier_arrive(barrier);
+      cutlass::arch::cpasync_barrier_arrive_noinc(barrier);
     }
     loaded.arrive_and_expect_tx(kLines * kLineOfBoxes + kIntegers * sizeof scales.weights +
                                 other_bytes);

@@ -12,6 +12,7 @@ namespace paddle_moe::sm90 {
 constexpr int kGatherThreads = kGroupThreads;
 constexpr int kThreads = (kMathGroups + 2) * kGroupThreads;
 constexpr int kMathThreads = kMathGroups * kGroupThreads;
+constexpr int kMathWarps = kMathThreads / 32;
 
 constexpr int kMathRegisters = 224;
 constexpr int kTransferRegisters = 32;
@@ -32,7 +33,7 @@ union alignas(1024) Slot {
   uint8_t out[kProducts][kMaxRows][kLineBytes];
   struct {  // see training.cuh
     uint8_t pieces[kWeightBoxes][3][kRowBox][kLineBytes];
-    float warp_dots[kMathThreads / 32][kRowBox];
+    float warp_dots[kMathWarps][kRowBox];
     float row_weights[kRowBox];
   };
 };
@@ -51,15 +52,15 @@ struct Shared {
   Barrier announced[kQueuedTiles];
   Barrier loaded[kSlots];    // the operands have arrived
   Barrier staged[kSlots];    // a math group's output is ready to store
-  Barrier freed[kSlots];     // each math group is done with it
+  Barrier freed[kSlots];     // each math thread is done with it
   Barrier earlier_ended;     // the launch before has
   SlotCursor loader_cursor;  // between tiles, when the scheduler needs all the loader's registers
 
-  __device__ void init(bool gathers, int staging_threads) {
+  __device__ void init(bool gathers, int staging_threads, int loader_arrivals = 1) {
     for (Barrier& barrier : announced) barrier.init(1);
-    for (Barrier& barrier : loaded) barrier.init(gathers ? 1 + kGatherThreads : 1);
+    for (Barrier& barrier : loaded) barrier.init(loader_arrivals + gathers * kGatherThreads);
     for (Barrier& barrier : staged) barrier.init(staging_threads);
-    for (Barrier& barrier : freed) barrier.init(kMathGroups);
+    for (Barrier& barrier : freed) barrier.init(kMathThreads);
     earlier_ended.init(1);
     loader_cursor = {};
     cutlass::arch::fence_barrier_init();
@@ -97,19 +98,19 @@ __device__ __forceinline__ void run_roles(Shared& shared, bool starts_early, Mat
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
   __syncthreads();
   if (!starts_early) await_earlier_kernels();
-  if (warp < 4 * kMathGroups) {
+  if (warp < kMathWarps) {
     cutlass::arch::warpgroup_reg_alloc<kMathRegisters>();
     math(warp / 4);
   } else {
     cutlass::arch::warpgroup_reg_dealloc<kTransferRegisters>();
-    if (warp == 4 * kMathGroups) {
+    if (warp == kMathWarps) {
       loader();
-    } else if (warp == 4 * kMathGroups + 1) {
+    } else if (warp == kMathWarps + 1) {
       storer();
-    } else if (warp == 4 * kMathGroups + 2) {
+    } else if (warp == kMathWarps + 2) {
       await_earlier_kernels();
       if (threadIdx.x % 32 == 0) shared.earlier_ended.arrive();
-    } else if (warp >= 4 * (kMathGroups + 1)) {
+    } else if (warp >= kMathWarps + 4) {
       gatherer(threadIdx.x % kGatherThreads);
     }
   }

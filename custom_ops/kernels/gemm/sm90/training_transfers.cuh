@@ -57,7 +57,7 @@ struct PieceSteps {
       for (int step = 0; step < count(tile); ++step, ++cursor.count) {
         staged.await(shared, cursor.index());
         store(tile, step, shared.slots[cursor.index()]);
-        if (threadIdx.x % 32 < kMathGroups) shared.freed[cursor.index()].arrive();
+        arrive_for(shared.freed[cursor.index()], kMathThreads / 32);
       }
       announce_rows(p.gemm, tile);
     });

@@ -153,7 +153,7 @@ struct StagedSlots {
         store(group, shared.slots[slot]);
         cute::tma_store_arrive();
         cute::tma_store_wait<0>();
-        shared.freed[slot].arrive();
+        arrive_for(shared.freed[slot], kGroupThreads);
       }
       __syncwarp();
     }
