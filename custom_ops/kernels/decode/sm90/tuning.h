@@ -65,11 +65,11 @@ class Tuning {
     return busy_experts_ * first_tiles(p_.routed) + first_tiles(p_.shared);
   }
 
-  // Only where many SMs would idle: into one round of tasks, or else two.
+  // Only where many SMs would idle: into one round of tasks, or else two if they are long.
   int first_splits() const {
     const int tasks = first_tasks();
     if (p_.tokens > kRowStep || 4 * tasks > 3 * sms_) return 1;
-    const int splits = (2 * tasks <= sms_ ? sms_ : 2 * sms_) / tasks;
+    const int splits = (2 * tasks <= sms_ || steps(p_.hidden) <= 8 ? sms_ : 2 * sms_) / tasks;
     return std::clamp(std::min(splits, steps(p_.hidden) / 2), 1, kMostFirstSplits);
   }
 
