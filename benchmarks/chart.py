@@ -93,14 +93,13 @@ def draw(axes: Axes, panel: Panel, races: Races) -> None:
     for index, skew in enumerate(sorted(races)):
         places = [models.index(model) + index * height for model in races[skew]]
         gains = [race.speedup - 1 for race in races[skew].values()]
-        bars = axes.barh(places, gains, height, left=1, label=routing(skew))
-        labels = [f"{race.speedup:.2f} {race.peer}" for race in races[skew].values()]
-        axes.bar_label(bars, labels, padding=2, fontsize=7)
+        axes.barh(places, gains, height, left=1, label=routing(skew))
+        for place, race in zip(places, races[skew].values(), strict=True):
+            label = f" {race.speedup:.2f} {race.peer}"
+            axes.text(max(race.speedup, 1), place, label, va="center", fontsize=7)
     axes.set_yticks([i + (0.8 - height) / 2 for i in range(len(models))], models)
     axes.invert_yaxis()
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.use_sticky_edges = False
-    axes.margins(x=0.35)
     axes.set_title(f"{panel.work}\n{panel.device}", fontsize=10)
 
 
@@ -111,6 +110,8 @@ def chart(panels: dict[Panel, Races]) -> Figure:
     for panel, races in panels.items():
         axes = grid[devices.index(panel.device), works.index(panel.work)]
         draw(axes, panel, races)
+    left, right = axes.get_xlim()
+    axes.set_xlim(left, right + 0.4 * (right - left))  # room for the labels
     figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=4)
     figure.supxlabel("The best peer's time over ours")
     return figure
