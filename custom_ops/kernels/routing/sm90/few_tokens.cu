@@ -13,6 +13,7 @@
 #include "kernels/common/launch.cuh"
 #include "kernels/common/prefetch.cuh"
 #include "kernels/gemm/sm90/barrier.cuh"
+#include "kernels/gemm/sm90/config.h"
 #include "kernels/gemm/sm90/warp_mma.cuh"
 #include "kernels/routing/sm90/logits.cuh"
 #include "kernels/routing/sm90/score.h"
@@ -23,9 +24,8 @@ namespace {
 constexpr int kWarps = 8;
 constexpr int kThreads = 32 * kWarps;
 constexpr int kCluster = 8;
-constexpr int kLineDepth = 64;
 constexpr int kWarpLines = 2;
-constexpr int kWarpDepth = kWarpLines * kLineDepth;
+constexpr int kWarpDepth = kWarpLines * kLine;
 
 // An asynchronous store into block `rank`, which counts down its `inbox`. An ordinary store would
 // need a cluster-wide fence. `target` and `inbox` are this block's copies.
@@ -96,7 +96,7 @@ __global__ __launch_bounds__(kThreads, 2) void few_tokens_kernel(const ScorePara
 
   const int first = (warp * kCluster + rank) * kWarpDepth;
   for (int n = 0; n < kProducts; ++n) {
-    const int expert = first_expert + 8 * n + lane / 4, column = first + lane % 4 * kLineDepth;
+    const int expert = first_expert + 8 * n + lane / 4, column = first + lane % 4 * kLine;
     if (expert < end_expert && column < min(p.hidden, first + kWarpDepth))
       prefetch_line(static_cast<const T*>(p.w.data) + int64_t{expert} * p.hidden + column);
   }
@@ -114,7 +114,7 @@ __global__ __launch_bounds__(kThreads, 2) void few_tokens_kernel(const ScorePara
   for (int start = first; start < p.hidden; start += kCluster * kWarps * kWarpDepth) {
     Lines w[kWarpLines][kProducts], x[kWarpLines][2];
 #pragma unroll
-    for (int line = 0, column = start; line < kWarpLines; ++line, column += kLineDepth) {
+    for (int line = 0, column = start; line < kWarpLines; ++line, column += kLine) {
       for (int n = 0; n < kProducts; ++n)
         w[line][n] = read_lines<T>(p.w.data, p.hidden, first_expert, 8 * n, end_expert, column);
       for (int i = 0; i < 2; ++i)
