@@ -1,6 +1,7 @@
 // How many_tokens.cu cuts up a product.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 
@@ -9,42 +10,59 @@
 
 namespace paddle_moe::sm90 {
 
-constexpr int kMostSplits = 8;  // the largest portable cluster
+constexpr int kMostBlocks = 8;  // the largest portable cluster
+constexpr int kMostTwins = 4;   // a warp of each group tells one
+constexpr int kMostSlots = 14;
+constexpr int kMostSharedBytes = 226 * 1024;
+constexpr int kPieceTokens = 8;  // see split_sums.cuh
 
 // As many warpgroups as have registers for their sums.
 constexpr int most_groups(int tokens) { return tokens <= 128 ? 4 : 3; }
 
 struct ScoreShape {
-  int groups, tokens, splits;
-  int twins;  // tiles in a cluster: 1, or 2 if they divide the expert tiles
+  int groups, tokens;
+  int splits;  // a power of two
+  int twins;   // the tiles of a cluster, a divisor of the expert tiles
 
   MOE_HOST_DEVICE int experts() const { return groups * kLine; }
+  MOE_HOST_DEVICE int math_threads() const { return groups * 128; }
   MOE_HOST_DEVICE int slot_bytes() const { return (tokens + experts()) * kLineBytes; }
-  MOE_HOST_DEVICE int sum_stride() const { return experts() + 4; }  // spreads tokens over banks
+  MOE_HOST_DEVICE int pieces() const { return tokens / kPieceTokens; }
+  MOE_HOST_DEVICE int place_bytes() const { return math_threads() * 4 * sizeof(float); }
+  MOE_HOST_DEVICE int cluster() const { return splits * twins; }
   MOE_HOST_DEVICE int expert_tiles(const ScoreParams& p) const {
     return ceil_div(p.experts, experts());
   }
-  int cluster() const { return splits * twins; }
-  int sum_bytes() const { return tokens * sum_stride() * sizeof(float); }
+  int inbox_bytes() const { return ceil_div(pieces(), splits) * (splits - 1) * place_bytes(); }
   int steps(const ScoreParams& p) const { return ceil_div(p.hidden, kLine * splits); }
+  int slots_in(int bytes) const { return (bytes - inbox_bytes()) / slot_bytes(); }
+
+  // Small tiles leave room for a second block, so that launches overlap and clusters always fit.
+  int slots(const ScoreParams& p) const {
+    const int in_half = slots_in(111 * 1024);
+    const bool is_small = in_half >= 4 && steps(p) <= 28;
+    return std::min({steps(p), kMostSlots, is_small ? in_half : slots_in(kMostSharedBytes)});
+  }
+
   int64_t blocks(const ScoreParams& p) const {
     return int64_t{ceil_div(p.tokens, tokens)} * expert_tiles(p) * splits;
   }
 };
 
 // For each cluster size, how many blocks run at once with an SM each.
-using ResidentBlocks = std::array<int, kMostSplits + 1>;
+using ResidentBlocks = std::array<int, kMostBlocks + 1>;
 
 // Only the order of two costs means anything. The weights are fitted so that, on an H100 and an
-// H200, the cheapest shape is near the fastest of a sweep over 32 to 16384 tokens.
+// H200, the cheapest shape is near the fastest of a sweep over 32 to 24576 tokens.
 inline double cost(const ScoreShape& shape, const ScoreParams& p, const ResidentBlocks& resident) {
   const double blocks = shape.blocks(p), steps = shape.steps(p), area = shape.groups * shape.tokens;
   const double waves = std::ceil(blocks / resident[shape.cluster()]);
-  const double loop = steps * (10 + 6.1 * shape.groups + 0.025 * area);
-  const double sum = area * (4.6 * (shape.splits - 1) + 0.91) / shape.splits;
-  const double traffic = steps * (0.019 * shape.groups + 0.0024 * shape.tokens / shape.twins);
-  const double products = 0.22 * steps * area + 1.1 * sum;
-  return std::max(waves * (230 * shape.twins + loop + sum) + blocks * traffic, waves * products);
+  const double loads = steps * (51 * shape.groups + 0.28 * shape.tokens);
+  const double sum = 8.9 * area * (shape.splits - 1) / shape.splits;
+  const double traffic = 2.9 + steps * (0.036 * shape.groups + 0.009 * shape.tokens / shape.twins);
+  const double products = area * (0.78 * steps + 19);
+  return std::max(waves * (1900 + 190 * shape.twins + loads + sum) + blocks * traffic,
+                  waves * products);
 }
 
 inline ScoreShape choose_shape(const ScoreParams& p, const ResidentBlocks& resident) {
@@ -52,10 +70,11 @@ inline ScoreShape choose_shape(const ScoreParams& p, const ResidentBlocks& resid
   double least = INFINITY;
   for (int tokens = kRowStep; tokens <= kMaxRows; tokens += kRowStep) {
     for (int groups = 1; groups <= most_groups(tokens); ++groups) {
-      for (int twins : {1, 2}) {
+      for (int twins = 1; twins <= kMostTwins; ++twins) {
         ScoreShape shape{groups, tokens, 1, twins};
         if (shape.expert_tiles(p) % twins != 0) continue;
-        for (; shape.cluster() <= kMostSplits; ++shape.splits) {
+        for (; shape.cluster() <= kMostBlocks; shape.splits *= 2) {
+          if (shape.slots_in(kMostSharedBytes) < 3) continue;
           if (const double each = cost(shape, p, resident); each < least)
             least = each, best = shape;
         }
