@@ -50,7 +50,8 @@ def test_example_with_tokens_dropped(device):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "experts", "top_k"), [(9000, 4096, 3), (20000, 5, 8), (3000, 300, 1), (40, 200, 128)]
+    ("tokens", "experts", "top_k"),
+    [(9000, 4096, 3), (20000, 5, 8), (3000, 300, 1), (40, 200, 128), (8192, 511, 2), (8193, 7, 2)],
 )
 def test_sort_is_stable_across_blocks(device, random, tokens, experts, top_k):
     x, ids = normal(random, "float16", tokens, 8), random.integers(-1, experts + 1, (tokens, top_k))

@@ -14,6 +14,8 @@ constexpr int kWarps = 16;
 constexpr int kThreads = 32 * kWarps;
 constexpr int kSharedCounters = 10 * 1024;
 
+using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+
 struct Run {
   int begin, end;
 
@@ -109,8 +111,7 @@ struct BlockSort {
   // Returns the sum of the counts.
   template <class FirstPosition>
   __device__ int scan(bool merges, FirstPosition&& first_position) const {
-    using Scan = cub::BlockScan<int, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-    __shared__ typename Scan::TempStorage scan_storage;
+    __shared__ Scan::TempStorage scan_storage;
     const int parts = experts <= kThreads / 4 ? 4 : (experts <= kThreads / 2 ? 2 : 1);
     int rows_so_far = 0;
     for (int first = 0; first < experts; first += kThreads) {
@@ -173,6 +174,36 @@ __global__ __launch_bounds__(kThreads, 1) void place_kernel(const PlanParams p, 
   });
 }
 
+// The same as BlockSort in a fraction of the instructions, if the block has a thread for each pair
+// and for each expert that they name. Otherwise it returns false, and leaves the counters clear.
+__device__ bool sort_short_run(const PlanParams& p, const SortedRuns& runs, Run run,
+                               int* counters) {
+  const int pairs = run.end - run.begin, experts = min(p.experts, kThreads);
+  if (pairs > kThreads) return false;
+  const int thread = threadIdx.x, warp = thread / 32, lane = thread % 32;
+  const int expert = thread < pairs ? p.expert_of(run.begin + thread) : -1;
+  const unsigned same_expert = __match_any_sync(kWholeWarp, expert);
+  const bool counts = expert >= 0 && expert < experts && same_expert >> lane == 1;
+  if (counts) counters[warp * experts + expert] = __popc(same_expert);
+  if (__syncthreads_or(expert >= experts)) {
+    clear(counters, ceil_div(pairs, 32) * experts);
+    return false;
+  }
+  int rank = __popc(same_expert & ((1u << lane) - 1)), count = 0, start, total;
+#pragma unroll
+  for (int w = 0; w < kWarps; ++w) {
+    if (expert >= 0 && w < warp) rank += counters[w * experts + expert];
+    if (thread < experts && 32 * w < pairs) count += counters[w * experts + thread];
+  }
+  if (thread < pairs) runs.ranks[run.begin + thread] = expert < 0 ? -1 : rank;
+  __shared__ Scan::TempStorage scan_storage;
+  Scan(scan_storage).ExclusiveSum(count, start, total);
+  if (start < total) runs.below[thread * kRuns + blockIdx.x] = start;
+  if (total == 0 ? thread == 0 : count > 0 && start + count == total)
+    runs.experts[blockIdx.x] = total == 0 ? 0 : thread + 1, runs.totals[blockIdx.x] = total;
+  return true;
+}
+
 __global__ __launch_bounds__(kThreads, 1) void runs_kernel(const PlanParams p,
                                                            const SortedRuns runs, const int size,
                                                            const Bytes read_next) {
@@ -182,6 +213,7 @@ __global__ __launch_bounds__(kThreads, 1) void runs_kernel(const PlanParams p,
   prefetch(read_next);
   clear(counters, size);
   await_earlier_kernels();
+  if (sort_short_run(p, runs, run, counters)) return;
   // `permute` plans for 4096 experts, and mostly has far fewer.
   const int experts = p.experts <= kThreads ? p.experts : greatest_expert(p, run) + 1;
   const BlockSort sort(p, run, experts, counters, size);

@@ -10,11 +10,8 @@ namespace {
 
 constexpr int kThreads = 128;
 
-// With so few, writes are a large share of the bytes: rows come in bursts, and are read as ordinary
-// data, which measured faster.
-constexpr int kFewChoices = 2;
-
-// A thread of a token's first block fetches one row.
+// With few choices, rows come in bursts and are read as ordinary data, which measured faster. A
+// thread of a token's first block fetches one row.
 __device__ __forceinline__ void prefetch_burst(const CombineParams& p, const Bursts& bursts,
                                                int64_t token, int chunks) {
   const int64_t first = bursts.fetched_by(token, p.map.tokens);

@@ -9,6 +9,9 @@ namespace paddle_moe {
 constexpr int kNoRow = -1;   // the pair was dropped
 constexpr int kBadRow = -2;  // its index points past the rows
 
+// With so few choices, reads and writes come in like amounts, and the kernels are tuned apart.
+constexpr int kFewChoices = 2;
+
 struct RowMap {
   Integers positions;  // one a pair, negative if dropped; if absent, a pair's index is its position
   int tokens = 0;

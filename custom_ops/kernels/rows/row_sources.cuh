@@ -1,5 +1,5 @@
 // The two ways for spread.cu to learn its rows. Each has spare_blocks() blocks beyond the tokens',
-// which call finish() with a function that zeroes a row.
+// which call finish() with a function that zeroes a row. kLeadingBlocks, all or none, come first.
 #pragma once
 
 #include "kernels/routing/runs.cuh"
@@ -9,6 +9,7 @@ namespace paddle_moe {
 
 struct MappedRows {
   static constexpr int kCheckedRows = 32;  // by a spare block: one for each lane
+  static constexpr int kLeadingBlocks = 0;
 
   int spare_blocks(const SpreadParams& p) const {
     return p.row_pairs ? ceil_div(p.row_count(), kCheckedRows) : 0;
@@ -31,6 +32,7 @@ struct MappedRows {
 // From the runs that the launch before sorts. It also completes their plan.
 struct SortedRows {
   static constexpr int kSpareBlocks = 256;
+  static constexpr int kLeadingBlocks = kSpareBlocks;  // at the end their loads would delay it
 
   PlanParams plan;
   SortedRuns runs;

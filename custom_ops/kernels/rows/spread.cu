@@ -45,10 +45,12 @@ __global__ __launch_bounds__(kMostThreads) void spread_kernel(const SpreadParams
   __shared__ int rows[kMaxChoices];
   __shared__ float weights[kMaxChoices], warp_dots[kWeighted ? kMaxChoices : 1][kThreads / 32];
   const int threads = blockDim.x, choices = p.map.choices, chunks = shape.chunks;
-  const int64_t token = blockIdx.x / shape.slabs;
-  if (token >= p.map.tokens) {
+  const unsigned block = blockIdx.x - Source::kLeadingBlocks;
+  const int64_t token = block / shape.slabs;
+  if (blockIdx.x < Source::kLeadingBlocks || token >= p.map.tokens) {
     await_earlier_kernels();
-    return source.finish(p, blockIdx.x - p.map.tokens * shape.slabs, [&](int64_t row) {
+    const int spare = Source::kLeadingBlocks ? blockIdx.x : block - p.map.tokens * shape.slabs;
+    return source.finish(p, spare, [&](int64_t row) {
       for (int chunk = threadIdx.x; chunk < chunks; chunk += threads)
         Vector{}.write(p.rows, row * chunks + chunk);
     });
@@ -59,7 +61,7 @@ __global__ __launch_bounds__(kMostThreads) void spread_kernel(const SpreadParams
       values[j] = chunk < chunks ? Vector::read(matrix, row * chunks + chunk) : Vector{};
     }
   };
-  const int start = blockIdx.x % shape.slabs * kChunks * threads;
+  const int start = block % shape.slabs * kChunks * threads;
   Vector x[kChunks];
   read(p.x.data, token, start, x);  // while the launch before still runs
   if (shape.bursts.tokens && start + threadIdx.x == 0) prefetch_burst(p, shape, token);
@@ -130,7 +132,7 @@ size_t ballast_bytes(const SpreadParams& p, int threads, const Gpu& gpu) {
 template <class T, int kSize, bool kWeighted, class Source>
 Status launch_spread(const SpreadParams& p, const Source& source, const Gpu& gpu) {
   Shape shape{static_cast<int>(int64_t{p.width} * size_of(p.x.dtype) / (kSize * sizeof(T)))};
-  const bool few = p.map.choices <= 2, streams = Chunk<T, kSize>::kWide && !kWeighted;
+  const bool few = p.map.choices <= kFewChoices, streams = Chunk<T, kSize>::kWide && !kWeighted;
   const int threads_needed = ceil_div(shape.chunks, kChunks);
   const int most_threads = streams && few ? kMostThreads : kThreads;
   // One block sums a row's dot products, so that their order is fixed.
@@ -138,7 +140,7 @@ Status launch_spread(const SpreadParams& p, const Source& source, const Gpu& gpu
   shape.slabs = std::min(ceil_div(threads_needed, most_threads), most_slabs);
   const int threads = std::min(most_threads, 32 * ceil_div(threads_needed, 32 * shape.slabs));
   if (streams)
-    shape.bursts = Bursts::of(16ll * shape.chunks, few ? 1 : 4, (few ? 4 : 8) << 20, 1 << 20);
+    shape.bursts = Bursts::of(16ll * shape.chunks, few ? 1 : 4, 8 << 20, (few ? 4 : 1) << 20);
   const Grid grid{dim3(0u + p.map.tokens * shape.slabs + source.spare_blocks(p)), threads,
                   streams ? ballast_bytes(p, threads, gpu) : 0};
   return launch("row copy", spread_kernel<T, kSize, kWeighted, Source>, grid, gpu, p, shape,
