@@ -26,7 +26,7 @@ NEAR_TIE = 1e-4
 @dataclass(frozen=True)
 class Setting:
     dtype: str = "bfloat16"
-    tokens: int = 150
+    tokens: int = 270
     hidden: int = 72
     inner: int = 40
     experts: int = 5

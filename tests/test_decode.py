@@ -1,4 +1,4 @@
-"""Inference on up to 128 tokens in half precision, which Hopper runs as one persistent kernel.
+"""Inference on few tokens in half precision, which Hopper runs as one persistent kernel.
 
 Its tiles have 64 or 128 features, and 16, 32 or 64 rows of one expert. It walks the depth in steps
 of 128 and splits that of the second product. The sizes here lie on both sides of those edges.
@@ -70,6 +70,20 @@ def check_layer(random, dtype, tokens, sizes, options, mask=None):
 @pytest.mark.parametrize("tokens", TOKEN_COUNTS)
 def test_token_counts(device, random, format, dtype, tokens):
     check_experts(experts_case(random, dtype, tokens, 136, 136, 3, 2), format, device)
+
+
+@each_format_or_none
+@pytest.mark.parametrize("tokens", [129, 256, 257])
+def test_many_small_experts_take_more_tokens(device, random, format, tokens):
+    case = experts_case(random, "bfloat16", tokens, 136, 72, 32, 8, bias=True)
+    case["expert_ids"][:, 0] = 5
+    check_experts(case, format, device)
+
+
+@pytest.mark.parametrize("tokens", [129, 256, 257])
+def test_a_layer_of_many_small_experts_takes_more_tokens(device, random, tokens):
+    options = {**SHARED, "shared_gate": True}
+    check_layer(random, "bfloat16", tokens, (136, 72, 32, 8), options, random.random(tokens) < 0.9)
 
 
 @pytest.mark.parametrize("top_k", [1, 2])

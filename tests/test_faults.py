@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import paddle
 import pytest
-from catalogue import NAMES, TRAINABLE, as_rows, assert_right, draw, like
+from catalogue import NAMES, TRAINABLE, Setting, as_rows, assert_right, draw, like
 from gradient_support import (
     assert_gradients_close,
     assert_same_gradients,
@@ -32,7 +32,7 @@ each_op = pytest.mark.parametrize("name", NAMES)
 each_trainable_op = pytest.mark.parametrize("name", TRAINABLE)
 each_format_or_none = pytest.mark.parametrize("format", [None, *FORMATS])
 # On Hopper, few tokens and many run different kernels.
-each_path = pytest.mark.parametrize("tokens", [9, 150], ids=["few", "many"])
+each_path = pytest.mark.parametrize("tokens", [9, 270], ids=["few", "many"])
 each_missing_id = pytest.mark.parametrize("none", [-1, 4, 2**30, 2**32 + 1])
 
 
@@ -76,7 +76,7 @@ def test_fault_more_sequences_than_a_grid_axis_holds(device, random):
 @pytest.mark.parametrize("name", [name for name in NAMES if "shared" not in name])
 @pytest.mark.parametrize("experts", [1, 3, 20, 160, 512])
 def test_fault_any_number_of_experts(device, random, name, experts):
-    for tokens, top_k in ((19, min(experts, 10)), (150, 1), (150, min(experts, 10))):
+    for tokens, top_k in ((19, min(experts, 10)), (270, 1), (270, min(experts, 10))):
         sizes = {"hidden": 32, "inner": 32, "experts": experts, "top_k": top_k}
         draw(name, random, tokens=tokens, **sizes).check(device)
 
@@ -286,7 +286,7 @@ def test_a_bad_token_reaches_no_other_token(device, random, name, tokens, poison
 @pytest.mark.parametrize("poisoned", ["input", "dy"])
 def test_a_nan_token_reaches_no_other_tokens_gradient(device, random, name, poisoned):
     case = draw(name, random, bias=True)
-    dy, sick = like(random, case.forward()), np.arange(150) % 50 == 0
+    dy, sick = like(random, case.forward()), np.arange(Setting.tokens) % 50 == 0
     expected = case.reference_gradients(dy, **case.arguments)
     as_rows(dy if poisoned == "dy" else next(iter(case.batch().values())))[sick] = np.nan
 

@@ -109,7 +109,7 @@ def long_stacks(random, tokens):
 
 
 @pytest.mark.parametrize("format", [None, *FORMATS])
-@pytest.mark.parametrize("tokens", [5, 150])
+@pytest.mark.parametrize("tokens", [5, 270])
 def test_fault_weight_offsets_in_the_experts(device, random, format, tokens):
     _, case, given, _ = long_stacks(random, tokens)
     with paddle.no_grad():

@@ -125,7 +125,7 @@ def test_shared_expert(device, random, format, tokens):
 
 
 @each_format
-@pytest.mark.parametrize("tokens", [0, 1, 19, 150])
+@pytest.mark.parametrize("tokens", [0, 1, 19, 270])
 @pytest.mark.parametrize("quantizes_shared", [True, False])
 def test_whole_layer_is_its_parts(device, random, format, tokens, quantizes_shared):
     case, _ = quantized_cases(

@@ -14,7 +14,7 @@ from support import ACTIVATIONS
 PER_TEST = 10
 OP_SHARES = np.array([4 if name.startswith(("fused_experts", "layer")) else 1 for name in NAMES])
 OP_SHARES *= [2 if name in TRAINABLE else 1 for name in NAMES]
-EDGE_TOKENS = [0, 1, 2, 16, 17, 64, 65, 127, 128, 129, 192, 193]
+EDGE_TOKENS = [0, 1, 2, 16, 17, 64, 65, 127, 128, 129, 192, 193, 256, 257]
 # Bounds on the reference's time: for the elements of all rows, and of one stack of matrices.
 MOST_ROW_ELEMENTS, MOST_WEIGHTS = 500_000, 250_000
 

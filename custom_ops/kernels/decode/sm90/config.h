@@ -7,7 +7,7 @@
 
 namespace paddle_moe::sm90::decode {
 
-constexpr int kMostTokens = 128;
+constexpr int kMostTokens = 256;
 constexpr int kMostPairs = 2048;
 constexpr int kMostBatchRows = 64;
 constexpr int kMostWidth = 1 << 16;  // H and I, so that there are fewer than 2²¹ tasks of a kind

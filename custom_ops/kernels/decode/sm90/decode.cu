@@ -120,7 +120,8 @@ bool suits(const DecodeExperts& stack) {
 bool suits(const DecodeParams& p) {
   return p.tokens <= kMostTokens && p.tokens * p.top_k <= kMostPairs && p.hidden <= kMostWidth &&
          size_of(p.x.dtype) == kElementBytes && rows_aligned(p.x.data, p.hidden * kElementBytes) &&
-         rows_aligned(p.shared_gate.data, 0) && suits(p.routed) && suits(p.shared);
+         rows_aligned(p.shared_gate.data, 0) && suits(p.routed) && suits(p.shared) &&
+         beats_grouped_gemms(p);
 }
 
 size_t scratch_bytes(const DecodeParams& params, const Gpu& gpu) {

@@ -15,6 +15,14 @@ namespace paddle_moe::sm90::decode {
 // Parts of up to this size are zeroed, which spares their counter and its fence.
 constexpr size_t kMostZeroedBytes = 512 * 1024;
 
+// Past 128 tokens the grouped GEMMs are faster, but their launches take 7 µs more. That shows while
+// the weights are small, and an expert's rows mostly fit one batch.
+inline bool beats_grouped_gemms(const DecodeParams& p) {
+  const int64_t experts = p.routed.experts;
+  return p.tokens <= 128 || (experts * p.hidden * p.routed.inner <= 1 << 26 &&
+                             p.tokens * p.top_k <= experts * kMostBatchRows);
+}
+
 class Tuning {
  public:
   Tuning(const DecodeParams& p, const Gpu& gpu) : p_(p), sms_(gpu.sm_count) {
@@ -46,7 +54,8 @@ class Tuning {
   int window(int product) const {
     const int64_t second_bytes =
         int64_t{busy_experts_} * second_tiles() * steps(p_.routed.inner) * step_bytes();
-    const bool is_short = p_.tokens * p_.top_k <= 16 && second_bytes <= int64_t{sms_} * 400 * 1024;
+    const int short_kilobytes = p_.tokens * p_.top_k <= 16 ? 400 : 192;  // of each SM
+    const bool is_short = second_bytes <= int64_t{sms_} * short_kilobytes * 1024;
     return (product == 0 ? 96 : (is_short ? 32 : 64)) * 1024 / step_bytes();
   }
 
@@ -65,12 +74,14 @@ class Tuning {
     return busy_experts_ * first_tiles(p_.routed) + first_tiles(p_.shared);
   }
 
-  // Only where many SMs would idle: into one round of tasks, or else two if they are long.
+  // Only where many SMs would idle: into one round of tasks, or if they are long into two,
+  // or three where two would leave many idle still.
   int first_splits() const {
     const int tasks = first_tasks();
     if (p_.tokens > kRowStep || 4 * tasks > 3 * sms_) return 1;
-    const int splits = (2 * tasks <= sms_ || steps(p_.hidden) <= 8 ? sms_ : 2 * sms_) / tasks;
-    return std::clamp(std::min(splits, steps(p_.hidden) / 2), 1, kMostFirstSplits);
+    const bool is_one_round = 2 * tasks <= sms_ || steps(p_.hidden) <= 8;
+    const int rounds = is_one_round ? 1 : (3 * tasks <= 2 * sms_ ? 2 : 3);
+    return std::clamp(std::min(rounds * sms_ / tasks, steps(p_.hidden) / 2), 1, kMostFirstSplits);
   }
 
   // Each SM gets one task, which arrives while it waits for the activations. If that would not fit
