@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "kernels/common/target.h"
+#include "kernels/gemm/backend.h"
 #include "ops/support/allocation.h"
 
 namespace paddle_moe {
@@ -79,6 +79,14 @@ class Device {
   const phi::Place& place() const { return place_; }
   const Gpu& gpu() const { return gpu_; }
   bool is_gpu() const { return place_.GetType() == phi::AllocationType::GPU; }
+
+  bool allows_hopper() const {
+#ifdef PADDLE_MOE_WITH_CUDA
+    return is_gpu() && paddle_moe::allows_hopper(gpu_);
+#else
+    return false;
+#endif
+  }
 
   void check_here(const char* name, const Tensor& tensor) const {
     if (place_of(name, tensor) != place_) {

@@ -20,7 +20,8 @@ constexpr int kLeastInnerToSort = 4096;
 // For products with experts of width `inner`. The launch before must be ours, and not write x.
 inline RowsOf rows_for_products(const Device& device, const Tensor& x, const Rows& rows,
                                 int inner) {
-  if (inner < kLeastInnerToSort || !rows.tokens || rows.map.choices > kMaxChoices)
+  if (inner < kLeastInnerToSort || !rows.tokens || rows.map.choices > kMaxChoices ||
+      !device.allows_hopper())
     return {x, rows.tokens};
   return {spread_rows(device, x, {floats(x), rows.map}, {rows.segments.rows, last_size(x)})};
 }
