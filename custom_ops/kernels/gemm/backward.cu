@@ -24,7 +24,7 @@ __global__ void order_kernel(const OrderParams p) {
     before += segments.count(e) > count || (segments.count(e) == count && e < expert);
   before = warp_sum(before);
   if (lane == 0) p.order[before] = {expert, start, count};
-  if (lane == 0 && expert == 0 && p.tile_counter) *p.tile_counter = 0;
+  if (lane == 0 && expert == 0) *p.tile_counter = 0;
 }
 
 // One small matrix would leave most SMs idle, so its rows are cut into runs, whose results are
@@ -73,20 +73,12 @@ Status run(const OrderParams& params, const Gpu& gpu) {
 
 size_t scratch_bytes(const WeightGradParams& p, const Gpu& gpu) {
   if (p.order) return 0;
-  if (p.segments.counts) return (p.segments.experts + 1) * sizeof(Segment);
   const int splits = ceil_div(p.segments.rows, split_rows(p, gpu));
   return splits < 2 ? 0 : splits * p.matrix_size() * size_of(p.out.dtype);
 }
 
 Status run(const WeightGradParams& params, const Gpu& gpu) {
-  if (!params.segments.counts) return multiply_dense(params, gpu);
-  if (params.order) return multiply(params, gpu);
-  WeightGradParams p = params;
-  auto* order = static_cast<Segment*>(p.scratch);
-  p.order = order;
-  p.tile_counter = reinterpret_cast<int32_t*>(order + p.segments.experts);
-  const Status status = run(OrderParams{p.segments, order, p.tile_counter}, gpu);
-  return status.ok() ? multiply(p, gpu) : status;
+  return params.order ? multiply(params, gpu) : multiply_dense(params, gpu);
 }
 
 }  // namespace paddle_moe

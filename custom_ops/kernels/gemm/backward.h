@@ -30,8 +30,8 @@ struct alignas(16) Segment {
 // The experts, longest first, which is how a GPU takes them in a weight's gradient.
 struct OrderParams {
   Segments segments;
-  Segment* order;                   // [E]
-  int32_t* tile_counter = nullptr;  // optional; becomes zero
+  Segment* order;         // [E]
+  int32_t* tile_counter;  // becomes zero
 };
 
 inline Status run(const OrderParams&, const Cpu&) { return {}; }
@@ -50,11 +50,11 @@ struct WeightGradParams {
   bool sorted_first = false;  // out is [E,sorted_width,gathered_width] instead
   void* scratch = nullptr;    // scratch_bytes()
 
-  // run() makes the first two in the scratch, unless they are given. A dense product has neither:
-  // its "expert" s is the s-th run of `split_rows` rows, which run() sets.
+  // A dense product has neither of the first two: its "expert" s is the s-th run of `split_rows`
+  // rows, which run() sets.
   const Segment* order = nullptr;
   int32_t* tile_counter = nullptr;  // zero
-  bool starts_early = false;        // only with a given order: see launch.cuh
+  bool starts_early = false;        // only with an order: see launch.cuh
   int split_rows = 0;
 
   MOE_HOST_DEVICE int64_t matrix_size() const { return int64_t{sorted_width} * gathered_width; }

@@ -2,6 +2,8 @@
 // tail of the one before, and so does the time for which it holds its tensors.
 #pragma once
 
+#include <optional>
+
 #include "ops/support/feed_forward.h"
 #include "ops/support/products_grad.h"
 
@@ -29,10 +31,7 @@ class FeedForwardBackward {
       grads->b_out =
           bias_gradient(device, *experts.b_out, {dy, rows.tokens}, segments, rows.weights);
     if (!(wants.x || wants.weights || wants.w_in || wants.w_out || wants.b_in)) return;
-    if (segments.counts && (wants.w_in || wants.w_out)) {
-      order_ = device.scratch(segments.experts * sizeof(Segment));
-      device.launch(OrderParams{segments, static_cast<Segment*>(order_->ptr())});
-    }
+    if (segments.counts && (wants.w_in || wants.w_out)) order_.emplace(device, segments);
     if (wants.w_in || !kept.defined()) x_ = rows_for_products(device, x, rows, experts.inner());
     const RowsOf dy_rows = rows_for_products(device, dy, rows, experts.inner());
 
@@ -92,13 +91,13 @@ class FeedForwardBackward {
 
   WeightGradSchedule schedule(int counter, bool starts_early) const {
     if (!order_) return {};
-    return {static_cast<const Segment*>(order_->ptr()), rows_.tile_counter(counter), starts_early};
+    return {order_->experts(), rows_.tile_counter(counter), starts_early};
   }
 
   const Device& device_;
   const Tensor w_in_;
   const Rows rows_;
-  phi::Allocator::AllocationPtr order_;
+  std::optional<ExpertOrder> order_;
   RowsOf x_;
   Tensor dz_;
 };

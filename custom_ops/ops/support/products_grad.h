@@ -7,7 +7,22 @@
 
 namespace paddle_moe {
 
-// What the weights' gradients of one plan can share: see WeightGradParams.
+// A plan's experts in the order for its weights' gradients, and a tile counter for one of those.
+class ExpertOrder {
+ public:
+  ExpertOrder(const Device& device, const Segments& segments)
+      : memory_(device.scratch((1 + segments.experts) * sizeof(Segment))) {
+    device.launch(OrderParams{segments, experts(), tile_counter()});
+  }
+
+  int32_t* tile_counter() const { return static_cast<int32_t*>(memory_->ptr()); }
+  Segment* experts() const { return static_cast<Segment*>(memory_->ptr()) + 1; }
+
+ private:
+  phi::Allocator::AllocationPtr memory_;
+};
+
+// See WeightGradParams. A dense product has none.
 struct WeightGradSchedule {
   const Segment* order = nullptr;
   int32_t* tile_counter = nullptr;
