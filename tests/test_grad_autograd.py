@@ -72,7 +72,8 @@ RECOMPUTING = ["fused_experts", "shared_expert", "expert_choice"]
 each_op = pytest.mark.parametrize("name", STEPS)
 
 
-def layer_step(random, dtype, tokens=211):
+def layer_step(random, dtype, tokens=271):
+    """Too many tokens for the decode path, which rounds differently."""
     layer = MoELayer(72, 40, 12, 3, dtype, **EVERYTHING)
     randomize(layer, random)
     x, dy = normal(random, dtype, 2, tokens, 72)
