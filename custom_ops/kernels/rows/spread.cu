@@ -140,7 +140,7 @@ Status launch_spread(const SpreadParams& p, const Source& source, const Gpu& gpu
   shape.slabs = std::min(ceil_div(threads_needed, most_threads), most_slabs);
   const int threads = std::min(most_threads, 32 * ceil_div(threads_needed, 32 * shape.slabs));
   if (streams)
-    shape.bursts = Bursts::of(16ll * shape.chunks, few ? 1 : 4, 8 << 20, (few ? 4 : 1) << 20);
+    shape.bursts = Bursts::of(16ll * shape.chunks, few ? 1 : 4, 8 << 20, (few ? 2 : 1) << 20);
   const Grid grid{dim3(0u + p.map.tokens * shape.slabs + source.spare_blocks(p)), threads,
                   streams ? ballast_bytes(p, threads, gpu) : 0};
   return launch("row copy", spread_kernel<T, kSize, kWeighted, Source>, grid, gpu, p, shape,

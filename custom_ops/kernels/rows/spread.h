@@ -30,7 +30,7 @@ struct SpreadParams {
     const int64_t size = int64_t{map.tokens} * width * size_of(x.dtype);
     if (!rows_aligned(x.data, size)) return {};
     return {x.data,
-            static_cast<int>(lesser<int64_t>(size, (map.choices <= kFewChoices ? 1 : 6) << 20))};
+            static_cast<int>(lesser<int64_t>(size, (map.choices <= kFewChoices ? 2 : 6) << 20))};
   }
 
   MOE_HOST_DEVICE int row_count() const { return map.experts ? map.experts * map.rows : map.rows; }
