@@ -42,12 +42,25 @@ inline bool suits_decode(const Device& device, const DecodeParams& params) {
 #endif
 }
 
-// Returns y.
+// Only for a call that suits the path.
+inline size_t decode_scratch_bytes(const Device& device, const DecodeParams& params) {
+#ifdef PADDLE_MOE_WITH_CUDA
+  return scratch_bytes(params, device.gpu());
+#else
+  return 0;
+#endif
+}
+
+// Returns y. It allocates the scratch, unless that is given.
 inline Tensor run_decode(const Device& device, const Tensor& x, DecodeParams params) {
   Tensor y = device.empty(x.shape(), x.dtype());
+  params.y = y.data();
+  phi::Allocator::AllocationPtr scratch;
+  if (!params.scratch) {
+    scratch = device.scratch(decode_scratch_bytes(device, params));
+    params.scratch = scratch->ptr();
+  }
 #ifdef PADDLE_MOE_WITH_CUDA
-  const auto scratch = device.scratch(scratch_bytes(params, device.gpu()));
-  params.y = y.data(), params.scratch = scratch->ptr();
   check(run(params, device.gpu()));
 #endif
   return y;

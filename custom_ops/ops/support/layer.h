@@ -99,13 +99,16 @@ struct Layer {
     return suits_decode(device, params) ? std::optional(params) : std::nullopt;
   }
 
-  // Makes no tensors for the routing, since each costs the host about 1 µs.
+  // The routing shares decode's scratch, since each allocation costs the host about 1 µs.
   Tensor decode_in_scratch(const Device& device, const Tensor& x, const Selection& selection,
-                           const DecodeParams& decode) const {
+                           DecodeParams decode) const {
     const int tokens = decode.tokens, experts = decode.routed.experts,
               pairs = tokens * decode.top_k;
-    const auto scratch = device.scratch((tokens * experts + 2 * pairs) * sizeof(float));
-    float* logits = static_cast<float*>(scratch->ptr());
+    const size_t decode_bytes = decode_scratch_bytes(device, decode);
+    const auto scratch =
+        device.scratch(decode_bytes + (tokens * experts + 2 * pairs) * sizeof(float));
+    decode.scratch = scratch->ptr();
+    float* logits = static_cast<float*>(decode.scratch) + decode_bytes / sizeof(float);
     float* weights = logits + tokens * experts;
     scoring().run(device, x, MutableFloats{logits});
     const RouteParams route = selection.params({logits}, tokens, experts, weights,
