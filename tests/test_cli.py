@@ -12,6 +12,7 @@ from paddle_moe._bench import timing
 from paddle_moe._bench.cases import parse_shape
 from paddle_moe._bench.command import _WORKLOADS
 from paddle_moe._bench.data import Source
+from paddle_moe._dtypes import FLOATS, to_numpy, to_tensor
 from paddle_moe.build import build_library
 
 SMALL = "64,32,8,2"
@@ -170,14 +171,60 @@ def test_bench_reports_a_training_steps_work_and_memory(device, tmp_path, capsys
     assert x <= train(tmp_path, "--recompute")["kept_bytes"] <= x + 0.1 * z
 
 
-@pytest.mark.parametrize("wrong", range(4), ids=["x", "router", "w_in", "w_out"])
+@pytest.mark.parametrize(
+    "wrong", range(6), ids=["x", "router", "w_in", "w_out", "shared_in", "shared_out"]
+)
 def test_bench_does_not_time_a_wrong_gradient(monkeypatch, capsys, wrong):
     def spoiled(*arguments, grad=paddle.grad):
         return [each * 1.01 if i == wrong else each for i, each in enumerate(grad(*arguments))]
 
     monkeypatch.setattr(paddle, "grad", spoiled)
-    assert cli.main(["bench", SMALL, "--op", "train", "--device", "cpu"]) == 1
+    assert (
+        cli.main(["bench", SMALL, "--op", "train", "--device", "cpu", "--shared-expert", "8"]) == 1
+    )
     assert "off the reference by 1.0e-02" in capsys.readouterr().err
+
+
+FLOAT32_ROUTER = ["--dtype", "bfloat16", "--router-dtype", "float32"]
+
+
+def test_bench_times_a_float32_router_and_a_shared_expert(device, tmp_path, capsys):
+    options = ["--op", "layer", "train", "--tokens", "19", "--shared-expert", "48"]
+    layer, step = bench(tmp_path, SMALL, *options, *FLOAT32_ROUTER)
+    flops = 6 * 19 * 64 * (2 * 32 + 48)
+    assert layer["tflops"] * layer["microseconds"] * 1e6 == pytest.approx(flops)
+    assert step["tflops"] * step["microseconds"] * 1e6 == pytest.approx(3 * flops)
+    assert "bfloat16, a float32 router, a shared expert of width 48" in capsys.readouterr().out
+    record = json.loads((tmp_path / "results.json").read_text())
+    assert (record["router_dtype"], record["shared_expert"]) == ("float32", 48)
+
+
+def test_bench_counts_a_quantised_shared_experts_bytes(device, tmp_path):
+    options = ["--op", "layer", "--tokens", "1", "--shared-expert", "256", *FLOAT32_ROUTER]
+    plain, *_ = results = bench(tmp_path, "256,128,8,2", *options, "--format", "none", *FORMATS)
+    assert [r["format"] for r in results] == [None, *FORMATS]
+    assert plain["tb_per_s"] * plain["microseconds"] * 1e6 == pytest.approx(6 * 256 * 512)
+
+
+def test_bench_gives_the_layer_a_float32_router_and_the_same_tokens(device):
+    plain, other = (
+        _WORKLOADS["layer"](parse_shape(SMALL), Source("bfloat16"), 0, *options)
+        for options in [(), ("float32", 48)]
+    )
+    assert other.layer.router.weight.dtype == paddle.float32
+    assert other.layer.shared_expert.w_out.shape == [48, 64]
+    np.testing.assert_array_equal(plain.source.draw(9), other.source.draw(9))
+
+
+def test_bench_holds_a_float32_router_to_float32s_accuracy(device, monkeypatch, capsys):
+    def rounding(x, w, dtype, router_gemm=ops.router_gemm):
+        return router_gemm(x, to_tensor(to_numpy(w).astype(FLOATS["bfloat16"])), dtype)
+
+    arguments = ["bench", SMALL, "--op", "router", "--tokens", "19", "--no-peers", *FLOAT32_ROUTER]
+    assert cli.main(arguments) == 0
+    monkeypatch.setattr(ops, "router_gemm", rounding)
+    assert cli.main(arguments) == 1
+    assert "off the reference" in capsys.readouterr().err
 
 
 def test_bench_keeps_earlier_results(tmp_path, capsys):
@@ -196,6 +243,10 @@ def test_bench_keeps_earlier_results(tmp_path, capsys):
         ([SMALL, "--recompute"], "add --op train"),
         (["64,32,8,1", "--op", "train"], "--op train needs K ≥ 2"),
         ([SMALL, "--op", "train", "--tokens", "1"], "--op train needs 16 tokens"),
+        ([SMALL, "--router-dtype", "float32"], "layer, train and router, not to experts"),
+        ([SMALL, "--op", "layer", "--router-dtype", "float16"], "float32 or the same as --dtype"),
+        ([SMALL, "--op", "router", "--shared-expert", "8"], "layer and train, not to router"),
+        ([SMALL, "--op", "layer", "--shared-expert", "0"], "--shared-expert must be from 1"),
         ([SMALL, "--host-time"], "add --op layer"),
         ([SMALL, "--op", "router", "--format", "fp8"], "experts and layer, not to router"),
         ([SMALL, "--op", "layer", "--peer", "json:loads"], "add --op experts"),

@@ -46,6 +46,8 @@ _WORKLOADS: dict[str, Callable[..., Workload]] = {
 }
 _WITH_OUTSIDE_PEERS = ("experts", "route-experts")
 _QUANTIZABLE = (*_WITH_OUTSIDE_PEERS, "layer")
+_WITH_LAYER = ("layer", "train")
+_WITH_ROUTER = (*_WITH_LAYER, "router")
 _TOLERANCES = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2}
 _GRADIENT_TOLERANCES = {"float32": 1e-4, "float16": 3e-3, "bfloat16": 1.5e-2}
 # The reference rounds activations to e4m3 as the op does, but a few land on the next number, which
@@ -73,6 +75,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--recompute", action="store_true", help="train without keeping the pre-activation")
     add("--dtype", choices=FLOATS, help="default: bfloat16, or float32 on a CPU")
+    add("--router-dtype", choices=FLOATS, help="of the router's weight: float32, or --dtype's")
+    add("--shared-expert", type=int, metavar="WIDTH", help="give layer and train a shared expert")
     add(
         "--format",
         nargs="+",
@@ -112,7 +116,7 @@ def run(arguments: argparse.Namespace) -> None:
                 arguments.json.write_text(json.dumps(record, indent=1) + "\n")
     finally:
         if results:
-            print(f"{bench.device}, {bench.dtype}, Paddle {paddle.__version__}\n{table(results)}")
+            print(f"{bench.title()}\n{table(results)}")
         elif arguments.json:
             arguments.json.unlink()
     if bench.failures:
@@ -142,9 +146,21 @@ def _check_options(arguments: argparse.Namespace) -> None:
         raise ValueError("--host-time measures only a layer: add --op layer")
     if arguments.peer and not set(_WITH_OUTSIDE_PEERS) & set(arguments.op):
         raise ValueError("--peer is timed only beside the experts: add --op experts")
-    others = [op for op in arguments.op if op not in _QUANTIZABLE]
-    if others and set(arguments.format) != {"none"}:
-        raise ValueError(f"--format applies to --op experts and layer, not to {others[0]}")
+    if set(arguments.format) != {"none"}:
+        _check_ops(arguments, _QUANTIZABLE, "--format applies to --op experts and layer")
+    if arguments.router_dtype:
+        _check_ops(
+            arguments, _WITH_ROUTER, "--router-dtype applies to --op layer, train and router"
+        )
+    if arguments.shared_expert is not None:
+        positive_int("--shared-expert", arguments.shared_expert)
+        _check_ops(arguments, _WITH_LAYER, "--shared-expert applies to --op layer and train")
+
+
+def _check_ops(arguments: argparse.Namespace, allowed: tuple[str, ...], rule: str) -> None:
+    for op in arguments.op:
+        if op not in allowed:
+            raise ValueError(f"{rule}, not to {op}")
 
 
 class _Bench:
@@ -156,6 +172,12 @@ class _Bench:
         self.on_gpu = _gpu.is_default_device()
         self.device = paddle.device.cuda.get_device_name() if self.on_gpu else "CPU"
         self.dtype = arguments.dtype or ("bfloat16" if self.on_gpu else "float32")
+        self.router_dtype = arguments.router_dtype or self.dtype
+        if self.router_dtype not in ("float32", self.dtype):
+            raise ValueError(
+                f"--router-dtype must be float32 or the same as --dtype, which is {self.dtype}, "
+                f"got {self.router_dtype}"
+            )
         self.shapes = {name: parse_shape(name) for name in arguments.models or ["granite-1b"]}
         tokens = arguments.tokens or ([1, 16, 128, 1024, 8192] if self.on_gpu else [1, 512])
         self.tokens = [positive_int("--tokens", each) for each in tokens]
@@ -166,12 +188,22 @@ class _Bench:
         self.outside = [peers.import_outside(text) for text in arguments.peer]
         self.failures: list[str] = []
 
+    def title(self) -> str:
+        parts = [self.device, self.dtype]
+        if self.router_dtype != self.dtype:
+            parts.append(f"a {self.router_dtype} router")
+        if self.arguments.shared_expert:
+            parts.append(f"a shared expert of width {self.arguments.shared_expert}")
+        return ", ".join([*parts, f"Paddle {paddle.__version__}"])
+
     def describe(self) -> dict[str, object]:
         return {
             "paddle_moe": __version__,
             "paddle": paddle.__version__,
             "device": self.device,
             "dtype": self.dtype,
+            "router_dtype": self.router_dtype,
+            "shared_expert": self.arguments.shared_expert,
             "skew": self.arguments.skew,
             "recompute": self.arguments.recompute,
             "ceilings": self.ceilings._asdict() if self.ceilings else None,
@@ -191,8 +223,12 @@ class _Bench:
                 self._free_memory()
 
     def _model_results(self, op: str, model: str) -> Iterator[Result]:
+        router = {"router_dtype": self.arguments.router_dtype}
+        layer = {**router, "shared_width": self.arguments.shared_expert or 0}
         options: dict[str, dict[str, Any]] = {
-            "train": {"recompute": self.arguments.recompute},
+            "router": router,
+            "layer": layer,
+            "train": {**layer, "recompute": self.arguments.recompute},
             **{name: {"outside": self.outside} for name in _WITH_OUTSIDE_PEERS},
         }
         given = self.shapes[model], Source(self.dtype), self.arguments.skew
@@ -227,7 +263,8 @@ class _Bench:
     def _measure(
         self, op: str, model: str, format: str | None, tokens: int, trial: Trial
     ) -> Result:
-        tolerance = (_GRADIENT_TOLERANCES if op == "train" else _TOLERANCES)[self.dtype]
+        dtype = self.router_dtype if op == "router" else self.dtype
+        tolerance = (_GRADIENT_TOLERANCES if op == "train" else _TOLERANCES)[dtype]
         if not trial.error <= (_FP8_TOLERANCE if format == "fp8" else tolerance):
             raise RuntimeError(f"the result is off the reference by {trial.error:.1e}")
         elapsed = (timing.time_paddle_gpu if self.on_gpu else timing.time_cpu)(trial.calls)

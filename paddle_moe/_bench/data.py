@@ -7,6 +7,7 @@ import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from statistics import NormalDist
+from typing import NamedTuple
 
 import numpy as np
 import paddle
@@ -25,11 +26,22 @@ class Values:
     exact: np.ndarray
 
 
+class Matrices(NamedTuple):
+    """The weights of some SwiGLU experts."""
+
+    w_in: Values  # [count, H, 2I]
+    w_out: Values  # [count, I, H]
+
+
 class Source:
-    def __init__(self, dtype: str) -> None:
+    def __init__(self, dtype: str, random: np.random.Generator | None = None) -> None:
         self.dtype = dtype
         self.itemsize = np.dtype(FLOATS[dtype]).itemsize
-        self.random = np.random.default_rng(0)
+        self.random = random or np.random.default_rng(0)
+
+    def in_dtype(self, dtype: str | None) -> Source:
+        """Continues this source's random numbers, so that a dtype changes only their rounding."""
+        return Source(dtype or self.dtype, self.random)
 
     def draw(self, *shape: int, scale: float = 1.0) -> np.ndarray:
         """Normal values, on all cores. They do not depend on how many cores there are."""
@@ -65,6 +77,10 @@ class Source:
             driver.copy(tensor.data_ptr() + i * size * self.itemsize, source, size * self.itemsize)
         paddle.device.synchronize()
         return Values(tensor, exact)
+
+    def matrices(self, count: int, hidden: int, inner: int) -> Matrices:
+        w_in = self.stack(count, hidden, 2 * inner, scale=hidden**-0.5)
+        return Matrices(w_in, self.stack(count, inner, hidden, scale=inner**-0.5))
 
     def copies(
         self, count: int, *shape: int, scale: float = 1.0

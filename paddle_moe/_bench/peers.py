@@ -126,10 +126,13 @@ def plain_copy(size: int, count: int) -> Calls:
 
 
 def linear(operands: Sequence[tuple[paddle.Tensor, paddle.Tensor]]) -> Calls:
-    """cuBLAS, which writes the operands' dtype."""
+    """cuBLAS, which writes the weight's dtype, after a cast of x if that is narrower."""
     import torch
 
-    return [partial(torch.nn.functional.linear, as_torch(x), as_torch(w)) for x, w in operands]
+    def forward(x: TorchTensor, w: TorchTensor) -> TorchTensor:
+        return torch.nn.functional.linear(x.to(w.dtype), w)
+
+    return [partial(forward, as_torch(x), as_torch(w)) for x, w in operands]
 
 
 def expert_choice_pipeline(

@@ -12,7 +12,7 @@ import paddle
 from .. import ops, reference
 from .._dtypes import to_numpy
 from .cases import Shape
-from .data import Values, checked_rows, read_rows, relative_error, sliced
+from .data import Matrices, Values, checked_rows, read_rows, relative_error, sliced
 
 _MANY_WEIGHTS = 10**8  # in the experts of one token
 
@@ -27,10 +27,12 @@ def plant(batch: np.ndarray, probes: np.ndarray) -> None:
 
 
 class ProbeReference:
-    def __init__(self, probes: np.ndarray, w_in: Values, w_out: Values, format: str | None) -> None:
-        self._probes = probes
-        self._w_in, self._w_out, self._format = w_in, w_out, format
+    def __init__(
+        self, probes: np.ndarray, routed: Matrices, shared: Matrices | None, format: str | None
+    ) -> None:
+        self._probes, self._routed, self._format = probes, routed, format
         self._outputs: dict[int, np.ndarray] = {}
+        self._shared_output = self._feed_forward(shared, 0) if shared else np.zeros(probes.shape)
 
     def error(self, y: paddle.Tensor, weights: paddle.Tensor, expert_ids: paddle.Tensor) -> float:
         """Of the result for a batch in which the probes were planted."""
@@ -40,14 +42,16 @@ class ProbeReference:
             scales @ np.array([self._output(int(expert))[probe] for expert in experts])
             for probe, (scales, experts) in enumerate(choices)
         ]
-        return relative_error(read_rows(y, rows), np.array(expected))
+        return relative_error(read_rows(y, rows), expected + self._shared_output[: len(rows)])
 
     def _output(self, expert: int) -> np.ndarray:
         if expert not in self._outputs:
-            z = self._product(self._probes, self._w_in, expert, gated=True)
-            inner = reference.activate(z, "swiglu")
-            self._outputs[expert] = self._product(inner, self._w_out, expert, gated=False)
+            self._outputs[expert] = self._feed_forward(self._routed, expert)
         return self._outputs[expert]
+
+    def _feed_forward(self, matrices: Matrices, expert: int) -> np.ndarray:
+        z = self._product(self._probes, matrices.w_in, expert, gated=True)
+        return self._product(reference.activate(z, "swiglu"), matrices.w_out, expert, gated=False)
 
     def _product(self, rows: np.ndarray, stack: Values, expert: int, *, gated: bool) -> np.ndarray:
         if self._format is None:

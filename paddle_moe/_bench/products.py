@@ -19,13 +19,16 @@ _SEQUENCE_LENGTH = 128
 class RouterWorkload:
     """float32 logits, with neither the weights nor a large x in the cache."""
 
-    def __init__(self, shape: Shape, source: Source, skew: float) -> None:
+    def __init__(
+        self, shape: Shape, source: Source, skew: float, router_dtype: str | None = None
+    ) -> None:
         self.shape, self.source = shape, source
-        self.weight_bytes = shape.experts * shape.hidden * source.itemsize
+        for_router = source.in_dtype(router_dtype)
+        self.weight_bytes = shape.experts * shape.hidden * for_router.itemsize
         count = int(
             np.clip(_COLD_BYTES // self.weight_bytes, 2, 48 if _gpu.is_default_device() else 4)
         )
-        self.weights, self.exact = source.copies(
+        self.weights, self.exact = for_router.copies(
             count, shape.experts, shape.hidden, scale=shape.hidden**-0.5
         )
 

@@ -14,7 +14,7 @@ from .._dtypes import to_numpy, to_tensor
 from ..layers import MoELayer
 from . import peers
 from .cases import Shape, Trial
-from .data import Source, expert_bias, variants
+from .data import Matrices, Source, expert_bias, variants
 from .formats import matrix_bytes
 from .probes import ProbeReference, plant, probe_count
 
@@ -33,27 +33,33 @@ class TokenChoiceWorkload:
     def __init__(self, shape: Shape, source: Source, skew: float) -> None:
         hidden, inner, experts, _ = self.shape = shape
         self.source, self.bias = source, expert_bias(experts, skew)
-        self.w_in = source.stack(experts, hidden, 2 * inner, scale=hidden**-0.5)
-        self.w_out = source.stack(experts, inner, hidden, scale=inner**-0.5)
+        self.routed = source.matrices(experts, hidden, inner)
+        self.shared: Matrices | None = None
         self.probes = source.draw(probe_count(shape), hidden)
         self.format: str | None = None
 
     def use_format(self, format: str | None) -> None:
         """Comes before the first trial."""
         self.format = format
-        self.reference = ProbeReference(self.probes, self.w_in, self.w_out, format)
+        self.reference = ProbeReference(self.probes, self.routed, self.shared, format)
 
     def _weights(self) -> tuple[paddle.Tensor, paddle.Tensor]:
-        return self.w_in.tensor, self.w_out.tensor
+        return self.routed.w_in.tensor, self.routed.w_out.tensor
 
     def _work(self, routings: Sequence[Routing]) -> tuple[float, float]:
         """FLOPs, and the bytes of the experts that are used."""
-        hidden, inner = self.shape.hidden, self.shape.inner
-        size = partial(matrix_bytes, self.format, self.source.itemsize)
         ids = [to_numpy(expert_ids) for _, expert_ids in routings]
         active = float(np.mean([len(np.unique(each)) for each in ids]))
+        work = self._experts_work(self.routed, ids[0].size, active)
+        if self.shared:
+            work += self._experts_work(self.shared, len(ids[0]), 1)
+        return float(work[0]), float(work[1])
+
+    def _experts_work(self, matrices: Matrices, rows: int, active: float) -> np.ndarray:
+        _, inner, hidden = matrices.w_out.exact.shape
+        size = partial(matrix_bytes, self.format, self.source.itemsize)
         per_expert = 2 * size(hidden, inner) + size(inner, hidden)
-        return 6.0 * ids[0].size * hidden * inner, active * per_expert
+        return np.array([6.0 * rows * hidden * inner, active * per_expert])
 
 
 class ExpertsWorkload(TokenChoiceWorkload):
@@ -115,18 +121,40 @@ class RouteExpertsWorkload(ExpertsWorkload):
         return ops.fused_experts(x, expert_ids, weights, *self.matrices)
 
 
+def _lend(matrices: Matrices, block: Any) -> None:
+    """The block's parameters keep their shapes, and use this memory."""
+    matrices.w_in.tensor._share_buffer_to(block.w_in)
+    matrices.w_out.tensor._share_buffer_to(block.w_out)
+
+
 class LayerWorkload(TokenChoiceWorkload):
-    def __init__(self, shape: Shape, source: Source, skew: float, **options: Any) -> None:
+    def __init__(
+        self,
+        shape: Shape,
+        source: Source,
+        skew: float,
+        router_dtype: str | None = None,
+        shared_width: int = 0,
+        **options: Any,
+    ) -> None:
         super().__init__(shape, source, skew)
+        options.update(router_dtype=router_dtype, shared_intermediate_size=shared_width)
         with paddle.LazyGuard():
             self.layer = MoELayer(*shape, source.dtype, renormalize=True, **options)
+        for_router = source.in_dtype(router_dtype)
         # Every token's first feature is 1, so that peers with no router bias get the skew too.
-        router = source.draw(shape.experts, shape.hidden, scale=shape.hidden**-0.5)
+        router = for_router.draw(shape.experts, shape.hidden, scale=shape.hidden**-0.5)
         router[:, 0], self.probes[:, 0] = self.bias, 1
         self.router = to_tensor(router)
         self.router._share_buffer_to(self.layer.router.weight)
-        self.w_in.tensor._share_buffer_to(self.layer.experts.w_in)
-        self.w_out.tensor._share_buffer_to(self.layer.experts.w_out)
+        _lend(self.routed, self.layer.experts)
+        if shared_width:
+            # From a source of its own, so that the tokens are those of a layer without it.
+            apart = Source(source.dtype, np.random.default_rng(1))
+            self.shared = apart.matrices(1, shape.hidden, shared_width)
+            _lend(self.shared, self.layer.shared_expert)
+        # SonicMoE has neither a float32 router nor a shared expert.
+        self.suits_sonic = source.dtype == for_router.dtype == "bfloat16" and not shared_width
         for parameter in self.layer.parameters():
             parameter.stop_gradient = True  # or the forward pass would prepare for a backward one
         self.batches: dict[int, list[paddle.Tensor]] = {}
@@ -147,7 +175,7 @@ class LayerWorkload(TokenChoiceWorkload):
         routings = [self.layer.router(x) for x in batches]
         calls = [partial(self.served, x) for x in batches]
         trial = Trial(calls, self.reference.error(calls[0](), *routings[0]), *self._work(routings))
-        if not self.format and self.source.dtype == "bfloat16" and peers.installed("sonicmoe"):
+        if not self.format and self.suits_sonic and peers.installed("sonicmoe"):
             arguments = batches, self.router, *self._weights(), self.shape.top_k
             trial.peers["sonicmoe"] = partial(peers.sonic_layer, *arguments)
         return trial

@@ -1,4 +1,4 @@
-"""The workload "train": `MoELayer` forward, and the gradients of x, the router and both weights."""
+"""The workload "train": `MoELayer` forward, and the gradients of x and of every parameter."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .. import reference_gradients
 from .._dtypes import to_numpy, to_tensor
 from . import memory, peers
 from .cases import Memory, Shape, Trial
-from .data import Source, Values, checked_rows, read_rows, relative_error, variants
+from .data import Matrices, Source, Values, checked_rows, read_rows, relative_error, variants
 from .token_choice import LayerWorkload, Routing
 
 _CHECKED = 16  # tokens, and features of an expert
@@ -36,13 +36,41 @@ def _block_error(actual: np.ndarray, expected: np.ndarray) -> float:
     return relative_error(actual.reshape(1, -1), expected.reshape(1, -1))
 
 
+def _expert_errors(
+    matrices: Matrices,
+    expert: int,
+    gradients: list[paddle.Tensor],
+    dy: np.ndarray,
+    x: np.ndarray,
+    weights: np.ndarray,
+) -> list[float]:
+    """A feature's weight gradients depend on no other feature: check a narrow expert's."""
+    dw_in, dw_out = gradients
+    _, inner, hidden = matrices.w_out.exact.shape
+    inputs, features = checked_rows(hidden, _CHECKED), checked_rows(inner, _CHECKED)
+    columns = np.concatenate([features, inner + features])
+    w_in, w_out = matrices.w_in.exact[expert][:, columns], matrices.w_out.exact[expert][features]
+    expected = reference_gradients.fused_experts(
+        dy, x, np.zeros((len(x), 1), int), weights[:, None], w_in[None], w_out[None]
+    )
+    blocks = [
+        (read_rows(dw_in, expert * hidden + inputs)[:, columns], expected["w_in"][0, inputs]),
+        (read_rows(dw_out, expert * inner + features), expected["w_out"]),
+    ]
+    return [_block_error(*block) for block in blocks]
+
+
 class TrainWorkload(LayerWorkload):
-    def __init__(self, shape: Shape, source: Source, skew: float, recompute: bool = False) -> None:
+    def __init__(self, shape: Shape, source: Source, skew: float, **options: Any) -> None:
         if shape.top_k == 1:
             raise ValueError("--op train needs K ≥ 2: one renormalised weight has no gradient")
-        super().__init__(shape, source, skew, recompute=recompute)
-        layer = self.layer
-        self.parameters = [layer.router.weight, layer.experts.w_in, layer.experts.w_out]
+        super().__init__(shape, source, skew, **options)
+        self.matrices = {f"experts.{k}": w.exact for k, w in self.routed._asdict().items()}
+        if self.shared:
+            shared = self.shared._asdict()
+            self.matrices |= {f"shared_expert.{k}": w.exact[0] for k, w in shared.items()}
+        by_name = dict(self.layer.named_parameters())
+        self.parameters = [by_name[name] for name in ("router.weight", *self.matrices)]
         for parameter in self.parameters:
             parameter.stop_gradient = False
         self.d_loss = to_tensor(np.ones(1, np.float32))
@@ -68,11 +96,11 @@ class TrainWorkload(LayerWorkload):
         error = self._gradient_error(calls[0](), arrays[0], dy.exact, routings[0])
         flops, used_bytes = self._work(routings)
         # Weights in use are read in both directions, and every expert's gradient is written.
-        moved = 2 * used_bytes + (self.w_in.exact.size + self.w_out.exact.size) * arrays.itemsize
+        moved = 2 * used_bytes + sum(w.size for w in self.matrices.values()) * arrays.itemsize
         trial = Trial(calls, error, 3 * flops, moved)
         kept = arrays[0].nbytes + self._bytes_kept_beside_x(batches[0], dy)
         trial.memory = Memory(kept, memory.peak_bytes(calls[0]))
-        if self.source.dtype == "bfloat16" and peers.installed("sonicmoe"):
+        if self.suits_sonic and peers.installed("sonicmoe"):
             arguments = batches, dy.tensor, self.router, *self._weights(), self.shape.top_k
             trial.peers["sonicmoe"] = partial(peers.sonic_step, *arguments)
         return trial
@@ -93,13 +121,9 @@ class TrainWorkload(LayerWorkload):
     def _gradient_error(
         self, gradients: list[paddle.Tensor], x: np.ndarray, dy: np.ndarray, routing: Routing
     ) -> float:
-        dx, d_router, dw_in, dw_out = gradients
+        dx, d_router, *d_matrices = gradients
         rows = checked_rows(len(x), _CHECKED)
-        state = {
-            "router.weight": to_numpy(self.router),
-            "experts.w_in": self.w_in.exact,
-            "experts.w_out": self.w_out.exact,
-        }
+        state = {"router.weight": to_numpy(self.router), **self.matrices}
         expected = reference_gradients.moe_layer(
             dy[rows], x[rows], state, self.shape.top_k, renormalize=True, frozen_matrices=True
         )
@@ -112,28 +136,7 @@ class TrainWorkload(LayerWorkload):
         for expert in {int(ids.min()), int(np.bincount(ids.ravel()).argmax()), int(ids.max())}:
             pairs = tokens, _ = np.nonzero(ids == expert)
             step = dy[tokens], x[tokens], weights[pairs]
-            errors += self._expert_errors(expert, dw_in, dw_out, *step)
+            errors += _expert_errors(self.routed, expert, d_matrices[:2], *step)
+        if self.shared:
+            errors += _expert_errors(self.shared, 0, d_matrices[2:], dy, x, np.ones(len(x)))
         return float(np.max(errors))
-
-    def _expert_errors(
-        self,
-        expert: int,
-        dw_in: paddle.Tensor,
-        dw_out: paddle.Tensor,
-        dy: np.ndarray,
-        x: np.ndarray,
-        weights: np.ndarray,
-    ) -> list[float]:
-        """A feature's weight gradients depend on no other feature: check a narrow expert's."""
-        hidden, inner = self.shape.hidden, self.shape.inner
-        inputs, features = checked_rows(hidden, _CHECKED), checked_rows(inner, _CHECKED)
-        columns = np.concatenate([features, inner + features])
-        w_in, w_out = self.w_in.exact[expert][:, columns], self.w_out.exact[expert][features]
-        expected = reference_gradients.fused_experts(
-            dy, x, np.zeros((len(x), 1), int), weights[:, None], w_in[None], w_out[None]
-        )
-        blocks = [
-            (read_rows(dw_in, expert * hidden + inputs)[:, columns], expected["w_in"][0, inputs]),
-            (read_rows(dw_out, expert * inner + features), expected["w_out"]),
-        ]
-        return [_block_error(*block) for block in blocks]
