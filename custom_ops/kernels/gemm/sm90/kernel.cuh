@@ -17,11 +17,11 @@
 
 namespace paddle_moe::sm90 {
 
-template <class T, bool kTransB, Format kFormat>
+template <class T, bool kTransB, Format kFormat, int kSums>
 __device__ __forceinline__ void run_tile(const KernelParams& p, Shared& shared, const Tile& tile,
-                                         int group, SlotCursor& cursor) {
+                                         int group, SlotCursor& cursor,
+                                         float (&sums)[kProducts][kSums]) {
   constexpr bool kFp8 = kFormat == Format::kFp8;
-  float sums[kProducts][(kFp8 ? kMostFp8RowsOnN : most_rows(kFormat)) / 2];
   multiply<T, kTransB, true, kFormat>(p, shared, group, cursor, tile.rows, sums);
   const int first_box = tile.feature_tile * kWeightBoxes + group * kProducts;
   if (p.gemm.bias.data) add_bias<T>(p.gemm, tile.expert, first_box, sums);
@@ -44,13 +44,13 @@ __global__ __launch_bounds__(kThreads, 1) void gemm_kernel(const __grid_constant
   }
   const auto math = [&](int group) {
     SlotCursor cursor;
-    for_each_tile(shared, [&](const Tile& queued) {
-      // Quantised formats have no registers to spare for a copy.
-      std::conditional_t<kFormat == Format::kUnquantized, Tile, const Tile&> tile = queued;
+    float sums[kProducts][(kFormat == Format::kFp8 ? kMostFp8RowsOnN : most_rows(kFormat)) / 2] =
+        {};
+    for_each_tile(shared, [&](const Tile& tile) {
       if (has_rows_on_m<kFormat>(tile)) {
         run_tile_with_rows_on_m<T>(p, shared, tile, group, cursor);
       } else {
-        run_tile<T, kTransB, kFormat>(p, shared, tile, group, cursor);
+        run_tile<T, kTransB, kFormat>(p, shared, tile, group, cursor, sums);
       }
       hand_to_storer(shared, staging_slot(cursor, group));
     });

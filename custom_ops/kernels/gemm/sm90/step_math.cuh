@@ -37,6 +37,9 @@ constexpr int kAlongLine = 32 / 16;
 
 // A tile calls begin(), and issue_step() for each step. A warp is done with the step's slot once
 // its wgmma have ended. A step has kLines lines, which share their scales.
+//
+// A tile's first wgmma ignores its sums. Even so, CUDA 12's ptxas serialises every wgmma if they
+// have no value. So a math group keeps its sums from tile to tile, and sets them once to zero.
 template <class T, Format kFormat, int kWidth, int kBoxes, int kLines, bool kTransB = false>
 class StepMath {
   static_assert(kFormat == Format::kUnquantized || kLines * line_depth(kFormat) <= kScaleBlock);
@@ -46,8 +49,8 @@ class StepMath {
  public:
   template <class Sums>
   __device__ __forceinline__ static void begin(Sums& sums) {
-    if constexpr (kFormat ==
-                  Format::kFp8) {  // the unused too, or they hold registers between tiles
+    // FP8 adds to its sums. It clears the unused ones too, or they hold registers between tiles.
+    if constexpr (kFormat == Format::kFp8) {
 #pragma unroll
       for (int i = 0; i < int(std::size(sums[0])); ++i) sums[0][i] = sums[1][i] = 0.f;
     }

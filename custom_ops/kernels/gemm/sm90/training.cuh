@@ -24,7 +24,7 @@ __global__ __launch_bounds__(kThreads,
   }
   const auto math = [&](int group) {
     SlotCursor cursor;
-    Sums sums;
+    Sums sums = {};
     for_each_tile(shared, [&](const Tile& tile) {
       multiply<T, kBackward, false>(p, shared, group, cursor, tile.rows, sums);
       finish_in_pieces<T, kBackward>(p, shared, tile, group, cursor, sums);

@@ -163,7 +163,7 @@ __device__ __forceinline__ void stage_sorted_first(const Sums& sums, int columns
 template <class T>
 __device__ __forceinline__ void run_math(const Params& p, Shared& shared, int group) {
   SlotCursor cursor;
-  Sums sums;
+  Sums sums = {};
   for_each_tile(shared, [&](Tile tile, Segment depth) {
     with_width<kLine>(tile.rows, [&](auto width) {
       walk_depth<true>(shared, group, cursor, steps_of(depth), [&](uint32_t slot, int step) {
