@@ -6,10 +6,13 @@
 // A kernel with `starts_early` waits in a few threads only, and works beside the launch before. Its
 // caller vouches that the two share no memory that either writes, freed tensors included. All that
 // came before that launch must have ended, so that launch must let the next start only after its
-// own wait.
+// own wait. Another thread's launch may come between the two, and free its scratch. So the caller
+// allocates what both write before it launches the first.
 #pragma once
 
 #include <cuda_runtime.h>
+
+#include <atomic>
 
 #include "kernels/common/target.h"
 
@@ -18,17 +21,17 @@ namespace paddle_moe {
 constexpr unsigned kWholeWarp = 0xffffffffu;
 constexpr int kHopperSharedBytes = 227 * 1024;  // no other back end asks for more than 48 KB
 
+Status explain(cudaError_t error, const char* action);
+
 inline Status to_status(cudaError_t error, const char* action) {
-  if (error == cudaSuccess) return {};
-  cudaGetLastError();  // so that the next launch does not inherit it
-  std::string message = std::string(action) + " failed: " + cudaGetErrorString(error);
-  if (error == cudaErrorNoKernelImageForDevice) {
-    message += ". The op library was built for another GPU: see `paddle-moe info`";
-  }
-  return {message};
+  return error == cudaSuccess ? Status{} : explain(error, action);
 }
 
 cudaError_t allow_all_shared_memory(const void* kernel, const Gpu& gpu);
+
+// Tests set this, to learn which kernels a call takes. It gets the name of each launch.
+using LaunchObserver = void (*)(const char* name);
+extern std::atomic<LaunchObserver> launch_observer;
 
 struct Grid {
   dim3 blocks;
@@ -40,14 +43,14 @@ struct Grid {
 template <class... Params>
 Status launch(const char* name, void (*kernel)(Params...), Grid grid, const Gpu& gpu,
               const Params&... params) {
+  if (const LaunchObserver observe = launch_observer) observe(name);
   if (grid.shared_bytes > 48 * 1024) {
     const cudaError_t error = allow_all_shared_memory(reinterpret_cast<const void*>(kernel), gpu);
     if (error) return to_status(error, name);
   }
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
-  // CUDA graphs capture overlapped launches only since 12.3.
-  if (gpu.capability >= 90 && CUDART_VERSION >= 12030) {
+  if (gpu.overlaps_launches) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 #include <string>
 
 namespace paddle_moe {
@@ -10,6 +11,13 @@ struct [[nodiscard]] Status {
   std::string error;  // empty on success
   bool ok() const { return error.empty(); }
 };
+
+inline Status first_failure(std::initializer_list<Status> statuses) {
+  for (const Status& status : statuses) {
+    if (!status.ok()) return status;
+  }
+  return {};
+}
 
 struct Cpu {
   // The host framework's BLAS: c [m,n] = a [m,k] · b, with b [k,n], or [n,k] if trans_b.
@@ -22,9 +30,17 @@ struct Gpu {
   int capability;  // 90 for Hopper
   int sm_count;
   int index;
+  int compiled_for;        // the capability of the code that runs, which may be older PTX
+  bool overlaps_launches;  // see launch.cuh
 };
 
-// Makes `index` the current device and describes it; `previous` gets the one it replaces.
+// CUDA graphs capture overlapped launches only since 12.3. Code for an older card does not wait for
+// the launch before, so it must not overlap either. Versions are as CUDA numbers them.
+constexpr bool can_overlap_launches(int compiled_for, int toolkit, int driver) {
+  return compiled_for >= 90 && toolkit >= 12030 && driver >= 12030;
+}
+
+// Makes `index` the current device and describes it. `previous` gets the device to go back to.
 Status enter_gpu(int index, Gpu* gpu, int* previous);
 void leave_gpu(int index, int previous);
 

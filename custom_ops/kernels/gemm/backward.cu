@@ -68,7 +68,7 @@ Status run(const InnerGradParams& params, const Gpu& gpu) {
 
 Status run(const OrderParams& params, const Gpu& gpu) {
   const Grid grid{dim3(ceil_div(params.segments.experts, kWarps)), 32 * kWarps};
-  return launch("weight gradient", order_kernel, grid, gpu, params);
+  return launch("ordering the experts", order_kernel, grid, gpu, params);
 }
 
 size_t scratch_bytes(const WeightGradParams& p, const Gpu& gpu) {

@@ -132,9 +132,9 @@ Status run(const DecodeParams& params, const Gpu& gpu) {
   Launches launches(params, gpu);
   for (Stack& stack : launches.experts.stacks) {
     for (Product& product : stack.products) {
-      if (product.gemm.w.data && !weight_map(&product.weights, product.gemm)) {
-        return {"decode: the driver refused a TMA descriptor"};
-      }
+      if (!product.gemm.w.data) continue;
+      const Status status = weight_map(&product.weights, product.gemm);
+      if (!status.ok()) return status;
     }
   }
   const Status status = launch_prepare(launches.prepare, gpu);

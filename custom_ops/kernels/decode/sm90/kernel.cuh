@@ -80,7 +80,7 @@ Status launch_experts(ExpertsParams& p, const Gpu& gpu) {
   for (int& window : p.windows) window = std::min(window, p.slots);
   const Grid grid{dim3(gpu.sm_count), block_threads(kVariant),
                   size_t(p.slots) * p.slot_bytes + after_ring};
-  return launch("decode", experts_kernel<T, kVariant>, grid, gpu, p);
+  return launch("Hopper decode", experts_kernel<T, kVariant>, grid, gpu, p);
 }
 
 }  // namespace paddle_moe::sm90::decode

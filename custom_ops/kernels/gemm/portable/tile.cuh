@@ -75,7 +75,7 @@ inline Status launch_tiles(void (*kernel)(GemmParams, Tiling), const GemmParams&
   const Tiling tiling{kTileRows, 16, ceil_div(params.features, kTileColumns / params.halves())};
   const long long tiles = tiling.most_tiles(params.out_rows(), params.segments.experts);
   const Grid grid{dim3(std::min(tiles, 64ll * gpu.sm_count)), kThreads};
-  return launch("grouped GEMM", kernel, grid, gpu, params, tiling);
+  return launch("portable grouped GEMM", kernel, grid, gpu, params, tiling);
 }
 
 }  // namespace paddle_moe::portable

@@ -86,7 +86,7 @@ Status run(const WeightGradParams& p, const Gpu& gpu) {
     using G = decltype(type);
     const bool mixed = p.sorted.dtype != p.gathered.dtype;
     const auto kernel = mixed ? weight_grad_kernel<float, G> : weight_grad_kernel<G, G>;
-    return launch("weight gradient", kernel, grid, gpu, p);
+    return launch("portable weight gradient", kernel, grid, gpu, p);
   });
 }
 

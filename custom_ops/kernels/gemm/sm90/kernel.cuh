@@ -67,7 +67,7 @@ __global__ __launch_bounds__(kThreads, 1) void gemm_kernel(const __grid_constant
 template <class T, bool kTransB, Format kFormat>
 Status launch_gemm(const KernelParams& params, int blocks, const Gpu& gpu) {
   const Grid grid{dim3(blocks), kThreads, sizeof(Shared)};
-  return launch("grouped GEMM", gemm_kernel<T, kTransB, kFormat>, grid, gpu, params);
+  return launch("Hopper grouped GEMM", gemm_kernel<T, kTransB, kFormat>, grid, gpu, params);
 }
 
 }  // namespace paddle_moe::sm90

@@ -8,9 +8,7 @@
 namespace paddle_moe::sm90 {
 namespace {
 
-Status refused() { return {"grouped GEMM: the driver refused a TMA descriptor"}; }
-
-bool describe_gemm(KernelParams* p, const GemmParams& gemm) {
+Status describe_gemm(KernelParams* p, const GemmParams& gemm) {
   p->gemm = gemm;
   p->gathered = gemm.row_tokens != nullptr;
   const int most = most_rows(gemm.format);
@@ -19,20 +17,21 @@ bool describe_gemm(KernelParams* p, const GemmParams& gemm) {
   p->awaited_tiles = ceil_div(gemm.awaited_columns, kWeightBoxes * kLine);
   p->depth_steps = std::max(ceil_div(gemm.depth, line_depth(gemm.format)), kMathGroups);
   const int rows = gemm.segments.rows;
-  return weight_map(&p->weights, gemm) &&
-         row_map(&p->out, gemm.out.data, rows, gemm.features, gemm.features) &&
-         (p->gathered ||
-          row_map(&p->x, gemm.x.data, rows, described_depth(gemm), described_depth(gemm)));
+  const uint64_t depth = described_depth(gemm);
+  return first_failure({weight_map(&p->weights, gemm),
+                        row_map(&p->out, gemm.out.data, rows, gemm.features, gemm.features),
+                        p->gathered ? Status{} : row_map(&p->x, gemm.x.data, rows, depth, depth)});
 }
 
-bool describe_halves(CUtensorMap (&maps)[2], const void* z, const TrainingParams& p) {
+Status describe_halves(CUtensorMap (&maps)[2], const void* z, const TrainingParams& p) {
   const uint64_t features = p.gemm.features, halves = is_gated(p.activation) ? 2 : 1;
   for (uint64_t half = 0; half < halves; ++half) {
     const char* data = static_cast<const char*>(z) + half * features * kElementBytes;
-    if (!row_map(&maps[half], data, p.gemm.segments.rows, features, halves * features))
-      return false;
+    const Status status =
+        row_map(&maps[half], data, p.gemm.segments.rows, features, halves * features);
+    if (!status.ok()) return status;
   }
-  return true;
+  return {};
 }
 
 int blocks_for(const KernelParams& p, const Gpu& gpu) {
@@ -58,9 +57,9 @@ auto launcher(const GemmParams& gemm) {
 Status run_and_keep(const GemmParams& gemm, const Gpu& gpu) {
   TrainingParams p{};
   p.activation = gemm.activation;
-  if (!describe_gemm(&p, gemm) || !describe_halves(p.z_out, gemm.pre_activation, p))
-    return refused();
-  return launch_training<false>(p, gpu);
+  const Status status =
+      first_failure({describe_gemm(&p, gemm), describe_halves(p.z_out, gemm.pre_activation, p)});
+  return status.ok() ? launch_training<false>(p, gpu) : status;
 }
 
 }  // namespace
@@ -89,7 +88,7 @@ bool can_run(const WeightGradParams& p) {
 Status run(const GemmParams& gemm, const Gpu& gpu) {
   if (gemm.pre_activation) return run_and_keep(gemm, gpu);
   KernelParams p{};
-  if (!describe_gemm(&p, gemm)) return refused();
+  if (const Status status = describe_gemm(&p, gemm); !status.ok()) return status;
   const auto launch =
       gemm.out.dtype == DType::kFloat16 ? launcher<half>(gemm) : launcher<bfloat16>(gemm);
   return launch(p, blocks_for(p, gpu), gpu);
@@ -100,11 +99,10 @@ Status run(const InnerGradParams& grad, const Gpu& gpu) {
   p.activation = grad.through.activation;
   p.row_weights = grad.through.row_weights;
   p.dots = grad.through.dots;
-  if (!describe_gemm(&p, grad.gemm) || !describe_halves(p.z_in, grad.through.z.data, p) ||
-      !describe_halves(p.z_out, grad.through.dz, p)) {
-    return refused();
-  }
-  return launch_training<true>(p, gpu);
+  const Status status =
+      first_failure({describe_gemm(&p, grad.gemm), describe_halves(p.z_in, grad.through.z.data, p),
+                     describe_halves(p.z_out, grad.through.dz, p)});
+  return status.ok() ? launch_training<true>(p, gpu) : status;
 }
 
 Status run(const WeightGradParams& grad, const Gpu& gpu) {
@@ -114,14 +112,15 @@ Status run(const WeightGradParams& grad, const Gpu& gpu) {
   p.expert_tiles = p.tiling.tiles(grad.gathered_width);
   const uint64_t experts = grad.segments.experts, size = grad.matrix_size();
   const uint64_t width = grad.sorted_first ? grad.gathered_width : grad.sorted_width;
-  if (!row_map(&p.sorted, grad.sorted.data, grad.segments.rows, grad.sorted_width,
-               grad.sorted_width, kLine) ||
-      !(grad.row_tokens || row_map(&p.gathered, grad.gathered.data, grad.segments.rows,
-                                   grad.gathered_width, grad.gathered_width, kLine)) ||
-      !encode(&p.out, grad.out.data,
-              {{width, 1, kLine}, {size / width, width, kLine}, {experts, size, 1}})) {
-    return refused();
-  }
+  const auto describe = [&](CUtensorMap* map, Floats operand, int columns) {
+    return row_map(map, operand.data, grad.segments.rows, columns, columns, kLine);
+  };
+  const Status status = first_failure(
+      {describe(&p.sorted, grad.sorted, grad.sorted_width),
+       grad.row_tokens ? Status{} : describe(&p.gathered, grad.gathered, grad.gathered_width),
+       encode(&p.out, grad.out.data,
+              {{width, 1, kLine}, {size / width, width, kLine}, {experts, size, 1}})});
+  if (!status.ok()) return status;
   const auto launch = grad.sorted.dtype == DType::kFloat16 ? launch_weight_grad<half>
                                                            : launch_weight_grad<bfloat16>;
   return launch(p, std::min<int64_t>(experts * p.expert_tiles, gpu.sm_count), gpu);

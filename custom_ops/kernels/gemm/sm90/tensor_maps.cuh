@@ -2,30 +2,14 @@
 // tensor.
 #pragma once
 
-#include <cudaTypedefs.h>
-#include <cuda_runtime.h>
-
 #include <array>
 
+#include "kernels/common/driver.cuh"
 #include "kernels/gemm/sm90/config.h"
 
 namespace paddle_moe::sm90 {
 
 constexpr uint64_t kElementBytes = 2;
-
-// Looked up at run time, so that the library loads on machines with no driver.
-inline PFN_cuTensorMapEncodeTiled_v12000 tensor_map_encoder() {
-  static void* const function = [] {
-    void* found = nullptr;
-#if CUDART_VERSION >= 12050
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000, cudaEnableDefault);
-#else
-    cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &found, cudaEnableDefault);
-#endif
-    return found;
-  }();
-  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-}
 
 struct Dimension {
   uint64_t size;
@@ -34,8 +18,8 @@ struct Dimension {
 };
 
 template <size_t kRank>
-bool encode(CUtensorMap* map, const void* base, const Dimension (&innermost_first)[kRank],
-            CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B) {
+Status encode(CUtensorMap* map, const void* base, const Dimension (&innermost_first)[kRank],
+              CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B) {
   std::array<uint64_t, kRank> sizes, strides;
   std::array<uint32_t, kRank> box, steps;
   for (size_t i = 0; i < kRank; ++i) {
@@ -44,11 +28,15 @@ bool encode(CUtensorMap* map, const void* base, const Dimension (&innermost_firs
     box[i] = innermost_first[i].box;
     steps[i] = 1;
   }
-  const auto encoder = tensor_map_encoder();
-  return encoder && encoder(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(base),
-                            sizes.data(), strides.data() + 1, box.data(), steps.data(),
-                            CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, promotion,
-                            CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+  static const auto encoder =
+      driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
+  const CUresult error =
+      !encoder ? CUDA_ERROR_NOT_FOUND
+               : encoder(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(base),
+                         sizes.data(), strides.data() + 1, box.data(), steps.data(),
+                         CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, promotion,
+                         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return error == CUDA_SUCCESS ? Status{} : explain(error, "making a TMA descriptor");
 }
 
 // FP8 is described as pairs, which makes its lines those of the other formats.
@@ -57,8 +45,8 @@ inline uint64_t described_depth(const GemmParams& p) {
 }
 
 // Experts and halves are dimensions of their own, so that no box runs on into the next one.
-inline bool weight_map(CUtensorMap* map, const GemmParams& p) {
-  if (!uses_weight_map(p.format)) return true;
+inline Status weight_map(CUtensorMap* map, const GemmParams& p) {
+  if (!uses_weight_map(p.format)) return {};
   const void* base = p.w.data;
   const uint64_t depth = described_depth(p), features = p.features, halves = p.halves();
   const Dimension experts{static_cast<uint64_t>(p.segments.experts), depth * p.columns(), 1};
@@ -76,8 +64,8 @@ inline bool weight_map(CUtensorMap* map, const GemmParams& p) {
       kOneLine);
 }
 
-inline bool matrix_map(CUtensorMap* map, const void* data, uint64_t rows, uint64_t width,
-                       uint32_t box_rows) {
+inline Status matrix_map(CUtensorMap* map, const void* data, uint64_t rows, uint64_t width,
+                         uint32_t box_rows) {
   return encode(map, data, {{width, 1, kLine}, {rows, width, box_rows}});
 }
 
@@ -87,8 +75,8 @@ inline bool matrix_map(CUtensorMap* map, const void* data, uint64_t rows, uint64
 //
 // The last dimension supplies the −kEdge rows, by overflowing 64 bits. Moving the base back would
 // be simpler, but it must be mapped memory: TMA touches it for a box wholly outside the tensor.
-inline bool row_map(CUtensorMap* map, const void* data, uint64_t rows, uint64_t width,
-                    uint64_t stride, uint32_t box_rows = kRowBox) {
+inline Status row_map(CUtensorMap* map, const void* data, uint64_t rows, uint64_t width,
+                      uint64_t stride, uint32_t box_rows = kRowBox) {
   constexpr uint64_t kOverflowingStride = (uint64_t{1} << 63) / kEdge;  // × kEdge × 2 bytes = 2⁶⁴
   return encode(map, data,
                 {{width, 1, kLine},

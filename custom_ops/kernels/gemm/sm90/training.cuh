@@ -41,7 +41,8 @@ __global__ __launch_bounds__(kThreads,
 template <class T, bool kBackward>
 Status launch_training_gemm(const TrainingParams& params, int blocks, const Gpu& gpu) {
   const Grid grid{dim3(blocks), kThreads, sizeof(Shared)};
-  return launch("grouped GEMM", training_kernel<T, kBackward>, grid, gpu, params);
+  const char* name = kBackward ? "Hopper backward GEMM" : "Hopper training GEMM";
+  return launch(name, training_kernel<T, kBackward>, grid, gpu, params);
 }
 
 }  // namespace paddle_moe::sm90

@@ -228,7 +228,7 @@ __global__ __launch_bounds__(kThreads,
 template <class T>
 Status launch_weight_grad(const WeightGradKernelParams& params, int blocks, const Gpu& gpu) {
   const Grid grid{dim3(blocks), kThreads, sizeof(Shared)};
-  return launch("weight gradient", weight_grad_kernel<T>, grid, gpu, params);
+  return launch("Hopper weight gradient", weight_grad_kernel<T>, grid, gpu, params);
 }
 
 template Status launch_weight_grad<half>(const WeightGradKernelParams&, int, const Gpu&);

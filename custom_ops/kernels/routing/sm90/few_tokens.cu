@@ -153,7 +153,7 @@ Status launch_tiles(const ScoreParams& p, int tile, const Gpu& gpu) {
   const Grid grid{dim3(kCluster, ceil_div(p.experts, tile)), kThreads, 0, kCluster};
   const auto kernel = p.x.dtype == DType::kFloat16 ? few_tokens_kernel<half, kExperts>
                                                    : few_tokens_kernel<bfloat16, kExperts>;
-  return launch("router GEMM", kernel, grid, gpu, p, tile);
+  return launch("Hopper router GEMM for few tokens", kernel, grid, gpu, p, tile);
 }
 
 }  // namespace

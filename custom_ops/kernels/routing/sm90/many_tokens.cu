@@ -223,15 +223,15 @@ Status score_many_tokens(const ScoreParams& score, const Gpu& gpu) {
   const bool streams =
       2ll * score.tokens * score.hidden > 40 << 20 && shape.expert_tiles(score) == shape.twins;
   p.x_hint = streams ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL;
-  if (!matrix_map(&p.x, score.x.data, score.tokens, score.hidden, shape.tokens) ||
-      !matrix_map(&p.w, score.w.data, score.experts, score.hidden, shape.experts())) {
-    return {"router GEMM: the driver refused a TMA descriptor"};
-  }
+  const Status status =
+      first_failure({matrix_map(&p.x, score.x.data, score.tokens, score.hidden, shape.tokens),
+                     matrix_map(&p.w, score.w.data, score.experts, score.hidden, shape.experts())});
+  if (!status.ok()) return status;
   const size_t bytes = kBarrierBytes + p.slots * shape.slot_bytes() + shape.inbox_bytes();
   const Grid grid{dim3(shape.blocks(score)), shape.math_threads() + 32, bytes, shape.cluster()};
   const auto kernel = score.x.dtype == DType::kFloat16 ? kernel_of<half>(shape.tokens)
                                                        : kernel_of<bfloat16>(shape.tokens);
-  return launch("router GEMM", kernel, grid, gpu, p);
+  return launch("Hopper router GEMM for many tokens", kernel, grid, gpu, p);
 }
 
 }  // namespace paddle_moe::sm90
