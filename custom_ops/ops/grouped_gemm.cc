@@ -66,14 +66,15 @@ std::vector<Tensor> backward(const Tensor& x, const Tensor& w, const Tensor& cou
       device.launch(ActivationGradParams{floats(dz), address(dy), nullptr, activation, address(dz),
                                          nullptr, nullptr, rows, features});
   }
-  if (training.wants(kX)) dx = device.empty(x.shape(), x.dtype());
+  if (training.wants(kX)) dx = device.empty_like(x);
   const Rows rows = plan.run(device, dx, true);
   if (training.wants(kX))
     input_gradient(device, dx, dz, w, trans_b, rows.segments, rows.tile_counters);
   if (training.wants(kW)) {
     const ExpertOrder order(device, rows.segments);
-    dw = weight_gradient(device, w, dz, {x}, rows.segments, trans_b,
-                         {order.experts(), order.tile_counter()});
+    dw = device.empty_like(w);
+    weight_gradient(device, dw, dz, {x}, rows.segments, trans_b,
+                    {order.experts(), order.tile_counter()});
   }
   if (training.wants(kBias)) dbias = bias_gradient(device, bias, {dz}, rows.segments);
   return or_stand_ins(device, {{dx, x}, {dw, w}, {dbias, bias}});

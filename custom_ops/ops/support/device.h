@@ -105,6 +105,8 @@ class Device {
     return tensor;
   }
 
+  Tensor empty_like(const Tensor& other) const { return empty(other.shape(), other.dtype()); }
+
   // Quicker to make than a tensor.
   phi::Allocator::AllocationPtr scratch(size_t bytes) const {
     return StreamAllocator(place_, gpu_.stream).Allocate(bytes);

@@ -50,11 +50,13 @@ class RoutedBackward {
   // Sets the gradients of w_in and x, if they are wanted. `others` is what x's other uses add, or
   // undefined.
   void finish(const Tensor& others = {}) {
+    // The combine overlaps w_in's gradient, so its output is allocated first: see launch.cuh.
+    if (dx_rows_.defined()) grads.x = device_.empty_like(x_);
     if (wants_w_in_) grads.w_in = products_.w_in_gradient();
     if (!dx_rows_.defined()) return;
     CombineParams sum{floats(dx_rows_), plan_.rows.map};
     sum.starts_early = wants_w_in_;
-    grads.x = combine(device_, x_, sum, {others});
+    combine_into(device_, grads.x, sum, {others});
   }
 
   ExpertGradients grads;

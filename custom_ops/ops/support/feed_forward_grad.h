@@ -39,23 +39,28 @@ class FeedForwardBackward {
     dz_ = device.empty({segments.rows, experts.columns()}, x.dtype());
     if (!kept.defined()) recompute(experts);
     Tensor activated = device.empty({segments.rows, experts.inner()}, x.dtype());
-    const GemmParams inner =
-        through_activation(experts, dy_rows, kept.defined() ? kept : dz_, activated, wants, grads);
-    if (wants.x) {
+    if (wants.x)
       grads->x =
           device.empty(segments.counts ? Shape{segments.rows, last_size(x)} : x.shape(), x.dtype());
+    if (wants.w_out) grads->w_out = device.empty_like(experts.w_out);
+
+    // These three overlap, so all that they write is allocated first: see launch.cuh.
+    const GemmParams inner =
+        through_activation(experts, dy_rows, kept.defined() ? kept : dz_, activated, wants, grads);
+    if (wants.x)
       input_gradient(device, grads->x, dz_, w_in_, false, segments, rows.tile_counter(2), inner);
-    }
     if (wants.w_out) {
-      grads->w_out = weight_gradient(device, experts.w_out, activated, dy_rows, segments, true,
-                                     schedule(3, wants.x && segments.rows > 0));
+      weight_gradient(device, grads->w_out, activated, dy_rows, segments, true,
+                      schedule(3, wants.x && segments.rows > 0));
     }
     if (wants.b_in) grads->b_in = bias_gradient(device, *experts.b_in, {dz_}, segments);
   }
 
   // Only if it was wanted. It comes apart so that it can be the last long launch.
   Tensor w_in_gradient() const {
-    return weight_gradient(device_, w_in_, dz_, x_, rows_.segments, false, schedule(4, false));
+    Tensor dw = device_.empty_like(w_in_);
+    weight_gradient(device_, dw, dz_, x_, rows_.segments, false, schedule(4, false));
+    return dw;
   }
 
  private:

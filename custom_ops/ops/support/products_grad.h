@@ -29,18 +29,16 @@ struct WeightGradSchedule {
   bool starts_early = false;
 };
 
-// Returns a tensor like w, whose matrices are [sorted,gathered] if `sorted_first`, or the reverse.
-inline Tensor weight_gradient(const Device& device, const Tensor& w, const Tensor& sorted,
-                              const RowsOf& gathered, const Segments& segments, bool sorted_first,
-                              const WeightGradSchedule& schedule = {}) {
-  Tensor dw = device.empty(w.shape(), w.dtype());
+// Writes dw, whose matrices are [sorted,gathered] if `sorted_first`, or the reverse.
+inline void weight_gradient(const Device& device, Tensor& dw, const Tensor& sorted,
+                            const RowsOf& gathered, const Segments& segments, bool sorted_first,
+                            const WeightGradSchedule& schedule = {}) {
   WeightGradParams params{floats(sorted),   RowsOf{sorted}.width(), floats(gathered.matrix),
                           gathered.width(), gathered.row_tokens,    segments,
                           writable(dw),     sorted_first,           nullptr,
                           schedule.order,   schedule.tile_counter,  schedule.starts_early};
   const auto scratch = device.provide_scratch(&params);
   device.launch(params);
-  return dw;
 }
 
 inline Tensor bias_gradient(const Device& device, const Tensor& bias, const RowsOf& dz,

@@ -45,11 +45,13 @@ inline ScoringGradients scoring_gradients(const Device& device, const Scoring& s
   const Segments segments = every_token(x);
   ScoringGradients grads;
   if (wants_x) {
-    grads.x = device.empty(x.shape(), x.dtype());
+    grads.x = device.empty_like(x);
     input_gradient(device, grads.x, dlogits, scoring.weight, true, segments, nullptr);
   }
-  if (wants_weight)
-    grads.weight = weight_gradient(device, scoring.weight, dlogits, {x}, segments, true);
+  if (wants_weight) {
+    grads.weight = device.empty_like(scoring.weight);
+    weight_gradient(device, grads.weight, dlogits, {x}, segments, true);
+  }
   if (wants_bias) grads.bias = bias_gradient(device, *scoring.bias, {dlogits}, segments);
   return grads;
 }
