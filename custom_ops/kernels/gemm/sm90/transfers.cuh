@@ -88,14 +88,17 @@ __device__ __forceinline__ void run_gatherer(const KernelParams& p, Shared& shar
       cute::cast_smem_ptr_to_uint(&shared.slots[0].rows[first_row][16 * (chunk ^ first_row % 8)]);
   SlotCursor cursor;
   for_each_tile(shared, [&](Tile tile) {
-    const auto token_of = [&](int row) {
-      row = tile.first_row + min(row, tile.rows - 1);  // padding repeats the last
+    // Padding repeats the last row. Counting back from it leaves the compiler no offsets to hold
+    // between tiles, and to spill.
+    const auto token_of = [&](int own_row, int further) {
+      const int last = tile.rows - 1,
+                row = tile.first_row + last - max(last - own_row - further, 0);
       return p.gemm.row_tokens ? p.gemm.row_tokens[row] : row;
     };
     int tokens[kPasses];
 #pragma unroll
-    for (int i = 0; i < kPasses; ++i) tokens[i] = token_of(i * kRowsPerPass + first_row);
-    const int scaled_token = kFp8 ? token_of(thread) : 0;
+    for (int i = 0; i < kPasses; ++i) tokens[i] = token_of(first_row, i * kRowsPerPass);
+    const int scaled_token = kFp8 ? token_of(thread, 0) : 0;
 #pragma unroll 1
     for (int step = 0; step < p.depth_steps; ++step, ++cursor.count) {
       // Past the depth it writes zeros: the weights are zero there, but 0 · stale NaN is not.
