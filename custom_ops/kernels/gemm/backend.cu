@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <string_view>
 
+#include "kernels/gemm/mixed/mixed.h"
 #include "kernels/gemm/portable/portable.h"
 #include "kernels/gemm/sm90/sm90.h"
 
@@ -27,6 +28,7 @@ Status run(const GemmParams& params, const Gpu& gpu) {
   if constexpr (kBuiltForHopper) {
     if (allows_hopper(gpu) && sm90::can_run(params)) return sm90::run(params, gpu);
   }
+  if (mixed::can_run(params, gpu)) return mixed::run(params, gpu);
   const Status status = portable::run(params, gpu);
   if (!status.ok() || !params.quantized_out.values) return status;
   const Floats out{params.out.data, params.out.dtype};

@@ -2,6 +2,7 @@
 
 #include "kernels/common/warp.cuh"
 #include "kernels/gemm/backend.h"
+#include "kernels/gemm/mixed/mixed.h"
 #include "kernels/gemm/portable/portable.h"
 #include "kernels/gemm/sm90/sm90.h"
 #include "kernels/rows/combine.h"
@@ -41,7 +42,7 @@ Status multiply(const WeightGradParams& p, const Gpu& gpu) {
   if constexpr (kBuiltForHopper) {
     if (allows_hopper(gpu) && sm90::can_run(p)) return sm90::run(p, gpu);
   }
-  return portable::run(p, gpu);
+  return mixed::can_run(p, gpu) ? mixed::run(p, gpu) : portable::run(p, gpu);
 }
 
 Status multiply_dense(const WeightGradParams& whole, const Gpu& gpu) {

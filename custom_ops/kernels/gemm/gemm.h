@@ -37,7 +37,7 @@ struct GemmParams {
   int features = 0;
   void* pre_activation = nullptr;  // [rows,N] of out's dtype, optional; not with trans_b
 
-  // On the portable back end, a dense product may be split along its depth, at multiples of
+  // Except in the Hopper kernel, a dense product may be split along its depth, at multiples of
   // kSplitStep. "Expert" s then multiplies every row by slice s of the one matrix, into float32
   // out[s]; 0 adds the bias.
   int split_depth = 0;

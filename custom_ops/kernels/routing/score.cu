@@ -11,7 +11,7 @@ bool uses_hopper(const ScoreParams& p, const Gpu& gpu) {
   return allows_hopper(gpu) && sm90::can_run(p);
 }
 
-// The portable product, in as many splits as fill the GPU. More than one write to the scratch.
+// The product for any card, in as many splits as fill the GPU. More than one write to the scratch.
 GemmParams split_gemm(const ScoreParams& p, const Gpu& gpu) {
   constexpr int kMostSplits = 16, kLeastDepth = 256, kBlocksPerSm = 2;
   const int64_t tiles = int64_t{ceil_div(p.experts, 128)} * ceil_div(p.tokens, 64);

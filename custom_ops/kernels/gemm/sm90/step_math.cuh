@@ -32,9 +32,6 @@ __device__ __forceinline__ void read_feature_scales(const Step& step, int group,
     scales[i / 2][i % 2] = mine[i / 2 * kLine + i % 2 * 8] / Widener<T>::kUnit;
 }
 
-// 32 bytes of depth lie along a line, in the descriptors' units of 16 bytes.
-constexpr int kAlongLine = 32 / 16;
-
 // A tile calls begin(), and issue_step() for each step. A warp is done with the step's slot once
 // its wgmma have ended. A step has kLines lines, which share their scales.
 //

@@ -39,15 +39,6 @@ __device__ __forceinline__ void keep_box(const Sums& sums, int group, int box, S
   }
 }
 
-template <class T>
-__device__ __forceinline__ float2 unpack(uint32_t pair) {
-  if constexpr (std::is_same_v<T, half>) {
-    return __half22float2(reinterpret_cast<const half2&>(pair));
-  } else {
-    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
-  }
-}
-
 // Eight rows of one piece. A thread has two of the rows: `g` holds both for one feature and then
 // both for another, and `dots` gains each row's ⟨g, activation⟩.
 template <class T, Activation kActivation>

@@ -7,7 +7,7 @@
 #include <cute/arch/mma_sm90_gmma_ext.hpp>
 #include <utility>
 
-#include "kernels/common/dtype.cuh"
+#include "kernels/common/terms.cuh"
 #include "kernels/gemm/sm90/config.h"
 
 namespace paddle_moe::sm90 {
@@ -63,17 +63,6 @@ __device__ __forceinline__ void issue(const uint32_t (&m_side)[4], uint64_t n_si
            static_cast<gmma::ScaleOut>(accumulate));
 }
 
-template <class T>
-__device__ __forceinline__ uint32_t pack(float low, float high) {
-  if constexpr (std::is_same_v<T, half>) {
-    const half2 pair = __floats2half2_rn(low, high);
-    return reinterpret_cast<const uint32_t&>(pair);
-  } else {
-    const nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
-    return reinterpret_cast<const uint32_t&>(pair);
-  }
-}
-
 // Keeps the compiler from moving uses of the first kCount sums above a wait for wgmma.
 template <int kCount = kMaxRows / 2, int kSums>
 __device__ __forceinline__ void fence_sums(float (&sums)[kSums]) {
@@ -98,6 +87,9 @@ __device__ __forceinline__ void with_width(int rows, F&& f) {
 __device__ __forceinline__ int thread_feature() {
   return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
 }
+
+// 32 bytes of depth lie along a line, in the descriptors' units of 16 bytes.
+constexpr int kAlongLine = 32 / 16;
 
 // Describes swizzled lines in shared memory, from an address in units of 16 bytes. An MN-major
 // operand wider than a line continues `box_bytes` on.

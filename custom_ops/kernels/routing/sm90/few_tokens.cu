@@ -1,8 +1,8 @@
 // For few tokens, latency is everything.
 //
-// A cluster owns a few experts' logits, and each of its warps two adjacent lines of every 8192 of
-// the depth. A warp has all its loads in flight at once, straight into mma fragments: a dot product
-// does not mind the order of its terms, so a lane takes 16 adjacent bytes of both operands.
+// A cluster owns a few experts' logits, and each of its warps 256 adjacent bytes of their weights
+// in every 16 KB. A warp has all its loads in flight at once, straight into mma fragments: a dot
+// product does not mind the order of its terms, so a lane takes 8 adjacent values of both operands.
 //
 // A fragment has four lanes to a row, but loads are faster if eight lanes read a whole line. So
 // those eight read from both their rows, and each keeps what it has read: of the line's first half
@@ -12,6 +12,7 @@
 
 #include "kernels/common/launch.cuh"
 #include "kernels/common/prefetch.cuh"
+#include "kernels/common/terms.cuh"
 #include "kernels/gemm/sm90/barrier.cuh"
 #include "kernels/gemm/sm90/config.h"
 #include "kernels/gemm/sm90/warp_mma.cuh"
@@ -24,8 +25,6 @@ namespace {
 constexpr int kWarps = 8;
 constexpr int kThreads = 32 * kWarps;
 constexpr int kCluster = 8;
-constexpr int kWarpLines = 2;
-constexpr int kWarpDepth = kWarpLines * kLine;
 
 // An asynchronous store into block `rank`, which counts down its `inbox`. An ordinary store would
 // need a cluster-wide fence. `target` and `inbox` are this block's copies.
@@ -40,37 +39,70 @@ __device__ __forceinline__ void send(float4 v, float4* target, Barrier& inbox, i
       : "memory");
 }
 
+// Eight adjacent values, as they lie in memory.
 template <class T>
-__device__ void multiply(const uint4 (&x)[2], const uint4& w, float4& d) {
-  using Mma = WarpMma<T>;
-  Mma::fma(d.x, d.y, d.z, d.w, x[0].x, x[1].x, x[0].y, x[1].y, w.x, w.y, d.x, d.y, d.z, d.w);
-  Mma::fma(d.x, d.y, d.z, d.w, x[0].z, x[1].z, x[0].w, x[1].w, w.z, w.w, d.x, d.y, d.z, d.w);
+using Eight = Pack<uint32_t, 2 * sizeof(T)>;
+
+template <class T>
+__device__ void multiply(const Eight<T> (&x)[2], const Eight<T>& w, float4& d) {
+#pragma unroll
+  for (int i = 0; i < 4; i += 2) {
+    WarpMma<T>::fma(d.x, d.y, d.z, d.w, x[0].values[i], x[1].values[i], x[0].values[i + 1],
+                    x[1].values[i + 1], w.values[i], w.values[i + 1], d.x, d.y, d.z, d.w);
+  }
 }
 
-// A lane's part of one line of eight rows.
+// TF32 holds either kind of x exactly, and two of its terms hold 23 bits of a float32 weight.
+template <class T>
+__device__ void multiply(const Eight<T> (&x)[2], const Eight<float>& w, float4& d) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float2 tokens[] = {unpack<T>(x[0].values[i]), unpack<T>(x[1].values[i])};
+    uint32_t terms[2][2];
+#pragma unroll
+    for (int j = 0; j < 2; ++j) {
+      const uint32_t weight = w.values[2 * i + j];
+      terms[1][j] = (weight + 0x1000) & 0xffffe000;  // rounded to 11 bits
+      terms[0][j] = __float_as_uint(__uint_as_float(weight) - __uint_as_float(terms[1][j]));
+    }
+    for (const auto& term : terms) {
+      cute::SM80_16x8x8_F32TF32TF32F32_TN::fma(
+          d.x, d.y, d.z, d.w, __float_as_uint(tokens[0].x), __float_as_uint(tokens[1].x),
+          __float_as_uint(tokens[0].y), __float_as_uint(tokens[1].y), term[0], term[1], d.x, d.y,
+          d.z, d.w);
+    }
+  }
+}
+
+// A lane's part of kLine values of eight rows.
+template <class T>
 struct Lines {
-  uint4 of_rows[2];  // the even and the odd one
+  Eight<T> of_rows[2];  // the even and the odd one
 
   // Of the line's first half, or its second.
-  __device__ __forceinline__ uint4 fragment(int second) const {
+  __device__ __forceinline__ Eight<T> fragment(int second) const {
     const bool odd = threadIdx.x & 4;
-    const uint4 &a = of_rows[second], &b = of_rows[1 - second];
-    return {odd ? b.x : a.x, odd ? b.y : a.y, odd ? b.z : a.z, odd ? b.w : a.w};
+    Eight<T> chosen;
+#pragma unroll
+    for (int i = 0; i < 2 * sizeof(T); ++i)
+      chosen.values[i] = odd ? of_rows[1 - second].values[i] : of_rows[second].values[i];
+    return chosen;
   }
 };
 
 // From the eight rows that follow first_row + ahead. Those from end_row are zero.
 template <class T>
-__device__ __forceinline__ Lines read_lines(const void* matrix, int hidden, int first_row,
-                                            int ahead, int end_row, int first_column) {
+__device__ __forceinline__ Lines<T> read_lines(const void* matrix, int hidden, int first_row,
+                                               int ahead, int end_row, int first_column) {
   const int lane = threadIdx.x % 32, row = first_row + lane / 8 * 2;
-  Lines lines{};
+  Lines<T> lines{};
 #pragma unroll
   for (int odd = 0; odd < 2; ++odd) {
     const int column = first_column + 8 * (lane % 8 ^ 4 * odd);
     const T* first = static_cast<const T*>(matrix) + int64_t{row} * hidden + column;
     if (row + ahead + odd < end_row && column < hidden)
-      lines.of_rows[odd] = *reinterpret_cast<const uint4*>(first + int64_t{ahead + odd} * hidden);
+      lines.of_rows[odd] =
+          *reinterpret_cast<const Eight<T>*>(first + int64_t{ahead + odd} * hidden);
   }
   return lines;
 }
@@ -83,10 +115,11 @@ __device__ __forceinline__ float4 swap_back(float4 sums) {
 
 // The grid is (cluster, tiles of up to kExperts). A piece is one lane's part of a product of 16
 // tokens by 8 experts.
-template <class T, int kExperts>
+template <class T, class W, int kExperts>
 __global__ __launch_bounds__(kThreads, 2) void few_tokens_kernel(const ScoreParams p,
                                                                  const int tile) {
   constexpr int kProducts = kExperts / 8, kPieces = 32 * kProducts, kShare = kPieces / kCluster;
+  constexpr int kWarpDepth = 2 * kLineBytes / sizeof(W), kWarpLines = kWarpDepth / kLine;
   static_assert(kFewTokens == 16 && kPieces <= kThreads);
   __shared__ float4 of_warps[kWarps][kPieces], of_blocks[kCluster][kShare];
   __shared__ uint64_t inbox_word;
@@ -96,9 +129,9 @@ __global__ __launch_bounds__(kThreads, 2) void few_tokens_kernel(const ScorePara
 
   const int first = (warp * kCluster + rank) * kWarpDepth;
   for (int n = 0; n < kProducts; ++n) {
-    const int expert = first_expert + 8 * n + lane / 4, column = first + lane % 4 * kLine;
+    const int expert = first_expert + 8 * n + lane / 4, column = first + lane % 4 * kWarpDepth / 2;
     if (expert < end_expert && column < min(p.hidden, first + kWarpDepth))
-      prefetch_line(static_cast<const T*>(p.w.data) + int64_t{expert} * p.hidden + column);
+      prefetch_line(static_cast<const W*>(p.w.data) + int64_t{expert} * p.hidden + column);
   }
   if (threadIdx.x == 0) {
     inbox.init(1);
@@ -112,11 +145,12 @@ __global__ __launch_bounds__(kThreads, 2) void few_tokens_kernel(const ScorePara
   float4 sums[kProducts] = {};
 #pragma unroll 1
   for (int start = first; start < p.hidden; start += kCluster * kWarps * kWarpDepth) {
-    Lines w[kWarpLines][kProducts], x[kWarpLines][2];
+    Lines<W> w[kWarpLines][kProducts];
+    Lines<T> x[kWarpLines][2];
 #pragma unroll
     for (int line = 0, column = start; line < kWarpLines; ++line, column += kLine) {
       for (int n = 0; n < kProducts; ++n)
-        w[line][n] = read_lines<T>(p.w.data, p.hidden, first_expert, 8 * n, end_expert, column);
+        w[line][n] = read_lines<W>(p.w.data, p.hidden, first_expert, 8 * n, end_expert, column);
       for (int i = 0; i < 2; ++i)
         x[line][i] = read_lines<T>(p.x.data, p.hidden, 0, 8 * i, p.tokens, column);
     }
@@ -125,7 +159,7 @@ __global__ __launch_bounds__(kThreads, 2) void few_tokens_kernel(const ScorePara
 #pragma unroll
     for (int i = 0; i < 2 * kWarpLines; ++i) {
       const int line = i / 2, second = i % 2;
-      const uint4 tokens[] = {x[line][0].fragment(second), x[line][1].fragment(second)};
+      const Eight<T> tokens[] = {x[line][0].fragment(second), x[line][1].fragment(second)};
       for (int n = 0; n < kProducts; ++n)
         multiply<T>(tokens, w[line][n].fragment(second), second ? swapped[n] : sums[n]);
     }
@@ -148,11 +182,17 @@ __global__ __launch_bounds__(kThreads, 2) void few_tokens_kernel(const ScorePara
   if (expert < end_expert) store_logit(p, piece % 32 / 4 + part / 2 * 8, expert, sum);
 }
 
+template <class T, int kExperts>
+auto kernel_for(DType weights) {
+  return weights == DType::kFloat32 ? few_tokens_kernel<T, float, kExperts>
+                                    : few_tokens_kernel<T, T, kExperts>;
+}
+
 template <int kExperts>
 Status launch_tiles(const ScoreParams& p, int tile, const Gpu& gpu) {
   const Grid grid{dim3(kCluster, ceil_div(p.experts, tile)), kThreads, 0, kCluster};
-  const auto kernel = p.x.dtype == DType::kFloat16 ? few_tokens_kernel<half, kExperts>
-                                                   : few_tokens_kernel<bfloat16, kExperts>;
+  const auto kernel = p.x.dtype == DType::kFloat16 ? kernel_for<half, kExperts>(p.w.dtype)
+                                                   : kernel_for<bfloat16, kExperts>(p.w.dtype);
   return launch("Hopper router GEMM for few tokens", kernel, grid, gpu, p, tile);
 }
 

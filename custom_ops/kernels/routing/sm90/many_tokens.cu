@@ -13,7 +13,7 @@
 #include "kernels/common/launch.cuh"
 #include "kernels/gemm/sm90/barrier.cuh"
 #include "kernels/gemm/sm90/tensor_maps.cuh"
-#include "kernels/gemm/sm90/wgmma.cuh"
+#include "kernels/routing/sm90/float_weights.cuh"
 #include "kernels/routing/sm90/score.h"
 #include "kernels/routing/sm90/split_sums.cuh"
 
@@ -56,17 +56,24 @@ struct Work {
   }
 };
 
+// The maps count elements of two bytes, so a step has as many lines of weights as this.
+template <class W>
+constexpr int kWeightLines = sizeof(W) / kElementBytes;
+
 // Unlike a load, a prefetch into L2 is safe while the kernel before may still write.
+template <class W>
 __device__ void prefetch_operands(const Params& p, const Work& work) {
   constexpr int kTokenSteps = 3;
   for (int step = 0; step < p.slots; ++step) {
     const int k = work.k(p, step);
     if (work.expert == 0 && step < kTokenSteps)
       cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&p.x, k, work.token);
-    if (work.token == 0) cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&p.w, k, work.expert);
+    for (int line = 0; work.token == 0 && line < kWeightLines<W>; ++line)
+      cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&p.w, k * kWeightLines<W> + line * kLine, work.expert);
   }
 }
 
+template <class W>
 __device__ void load_operands(const Params& p, const Work& work, Barriers& barriers,
                               uint8_t* slots) {
   const auto x_hint = static_cast<uint64_t>(p.x_hint);
@@ -75,7 +82,7 @@ __device__ void load_operands(const Params& p, const Work& work, Barriers& barri
   Ring ring{p.slots}, turn{p.shape.twins};
   for (int step = 0; step < p.steps; ++step, ring.advance(), turn.advance()) {
     uint8_t* w = slots + ring.index * p.shape.slot_bytes();
-    uint8_t* x = w + p.shape.experts() * kLineBytes;
+    uint8_t* x = w + kWeightLines<W> * p.shape.experts() * kLineBytes;
     auto* loaded = reinterpret_cast<uint64_t*>(&barriers.loaded[ring.index]);
     const int k = work.k(p, step);
     wait(barriers.freed[ring.index], ring.parity ^ 1);
@@ -85,9 +92,16 @@ __device__ void load_operands(const Params& p, const Work& work, Barriers& barri
     } else if (turn.index == work.twin) {
       cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&p.x, loaded, twins, x_hint, x, k, work.token);
     }
-    cute::SM90_TMA_LOAD_2D::copy(&p.w, loaded, static_cast<uint64_t>(Hint::EVICT_NORMAL), w, k,
-                                 work.expert);
+    for (int line = 0; line < kWeightLines<W>; ++line) {
+      cute::SM90_TMA_LOAD_2D::copy(&p.w, loaded, static_cast<uint64_t>(Hint::EVICT_NORMAL),
+                                   w + line * p.shape.experts() * kLineBytes,
+                                   k * kWeightLines<W> + line * kLine, work.expert);
+    }
   }
+}
+
+__device__ uint32_t slot_address(const Params& p, const uint8_t* slots, const Ring& ring) {
+  return cute::cast_smem_ptr_to_uint(slots) % (1 << 18) + ring.index * p.shape.slot_bytes();
 }
 
 template <class T, int kTokens>
@@ -100,8 +114,7 @@ __device__ void multiply(const Params& p, const Work& work, Barriers& barriers, 
   __builtin_assume(p.steps > 0);
 #pragma unroll 1
   for (int step = 0; step < p.steps; ++step, ring.advance()) {
-    const uint32_t slot =
-        cute::cast_smem_ptr_to_uint(slots) % (1 << 18) + ring.index * p.shape.slot_bytes();
+    const uint32_t slot = slot_address(p, slots, ring);
     const uint32_t w = (slot + group * kWeightBoxBytes) / 16,
                    x = (slot + p.shape.experts() * kLineBytes) / 16;
     wait(barriers.loaded[ring.index], ring.parity);
@@ -119,24 +132,46 @@ __device__ void multiply(const Params& p, const Work& work, Barriers& barriers, 
   for (float& sum : sums) cute::warpgroup_fence_operand(sum);
 }
 
+// Each thread reads weights itself, so each frees the slot.
+template <class T, int kTokens>
+__device__ void multiply_floats(const Params& p, Barriers& barriers, uint8_t* slots, int group,
+                                float (&sums)[kTokens / 2]) {
+  Ring ring{p.slots};
+  const int line_bytes = p.shape.experts() * kLineBytes;
+  for (float& sum : sums) sum = 0.f;
+#pragma unroll 1
+  for (int step = 0; step < p.steps; ++step, ring.advance()) {
+    const uint8_t* w = slots + ring.index * p.shape.slot_bytes() + group * kWeightBoxBytes;
+    const uint32_t x = slot_address(p, slots, ring) + 2 * line_bytes;
+    wait(barriers.loaded[ring.index], ring.parity);
+#pragma unroll
+    for (int line = 0; line < 2; ++line)
+      multiply_float_line<T, kTokens>(w + line * line_bytes, x + line * kLineFloats * sizeof(T),
+                                      sums);
+    barriers.freed[ring.index].arrive();
+  }
+}
+
+// `expert` is the first of the thread's two.
 template <int kTokens, int kSplits = 1>
-__device__ __forceinline__ void finish(const Params& p, const Work& work,
+__device__ __forceinline__ void finish(const Params& p, const Work& work, int expert,
                                        const float (&sums)[kTokens / 2], uint8_t* inbox,
                                        Barrier& received) {
   if constexpr (kSplits < kMostBlocks) {
     if (p.shape.splits > kSplits)
-      return finish<kTokens, 2 * kSplits>(p, work, sums, inbox, received);
+      return finish<kTokens, 2 * kSplits>(p, work, expert, sums, inbox, received);
   }
   const SplitSums<kTokens, kSplits> totals(sums, work.split, work.twin * kSplits,
                                            reinterpret_cast<float4*>(inbox), received);
   __syncwarp();
   cute::cluster_arrive_relaxed();
-  totals.write(p.score, work.token, work.expert);
+  totals.write(p.score, work.token, expert);
 }
 
-template <class T, int kTokens>
-__global__ __launch_bounds__(128 * most_groups(kTokens) +
+template <class T, class W, int kTokens>
+__global__ __launch_bounds__(128 * most_groups(kTokens, std::is_same_v<W, float>) +
                              32) void many_tokens_kernel(const __grid_constant__ Params p) {
+  constexpr bool kFloats = std::is_same_v<W, float>;
   extern __shared__ __align__(1024) uint8_t memory[];
   Barriers& barriers = *reinterpret_cast<Barriers*>(memory);
   uint8_t* slots = memory + kBarrierBytes;
@@ -145,11 +180,11 @@ __global__ __launch_bounds__(128 * most_groups(kTokens) +
   const Work work(p);
 
   if (loads) {
-    for (int i = 0; i < p.slots; ++i)
-      barriers.loaded[i].init(1), barriers.freed[i].init(p.shape.groups * p.shape.twins);
+    const int readers = kFloats ? p.shape.math_threads() : p.shape.groups * p.shape.twins;
+    for (int i = 0; i < p.slots; ++i) barriers.loaded[i].init(1), barriers.freed[i].init(readers);
     expect_pieces(barriers.received, p.shape, work.split);
     cutlass::arch::fence_barrier_init();
-    prefetch_operands(p, work);
+    prefetch_operands<W>(p, work);
   }
   __syncthreads();
   if (p.shape.cluster() > 1) cute::cluster_arrive_relaxed(), cute::cluster_wait();
@@ -157,10 +192,17 @@ __global__ __launch_bounds__(128 * most_groups(kTokens) +
 
   if (multiplies) {
     float sums[kTokens / 2];
-    multiply<T, kTokens>(p, work, barriers, slots, group, sums);
-    finish<kTokens>(p, work, sums, slots + p.slots * p.shape.slot_bytes(), barriers.received);
+    if constexpr (kFloats) {
+      multiply_floats<T, kTokens>(p, barriers, slots, group, sums);
+    } else {
+      multiply<T, kTokens>(p, work, barriers, slots, group, sums);
+    }
+    const int expert =
+        work.expert + group * kLine + (kFloats ? float_weights_row() : thread_feature());
+    finish<kTokens>(p, work, expert, sums, slots + p.slots * p.shape.slot_bytes(),
+                    barriers.received);
   } else {
-    if (loads) load_operands(p, work, barriers, slots);
+    if (loads) load_operands<W>(p, work, barriers, slots);
     __syncwarp();
     cute::cluster_arrive_relaxed();
   }
@@ -171,7 +213,7 @@ __global__ __launch_bounds__(128 * most_groups(kTokens) +
 // A cluster must fit one of the chip's groups of SMs, whose sizes differ from card to card.
 ResidentBlocks resident_blocks() {
   ResidentBlocks blocks{};
-  const auto kernel = many_tokens_kernel<half, kMaxRows>;
+  const auto kernel = many_tokens_kernel<half, half, kMaxRows>;
   cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kHopperSharedBytes);
   for (unsigned splits = 1; splits <= kMostBlocks; ++splits) {
     cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
@@ -188,35 +230,39 @@ ResidentBlocks resident_blocks() {
 ScoreShape shape_for(const ScoreParams& p) {
   struct Known {
     ResidentBlocks resident = resident_blocks();
-    std::array<int, 3> sizes{};
+    std::array<int, 4> sizes{};
     ScoreShape shape;
   };
   static thread_local std::map<int, Known> of_devices;
   int device = 0;
   cudaGetDevice(&device);
   Known& known = of_devices[device];
-  if (const std::array sizes{p.tokens, p.hidden, p.experts}; sizes != known.sizes) {
+  if (const std::array sizes{p.tokens, p.hidden, p.experts, size_of(p.w.dtype)};
+      sizes != known.sizes) {
     known.sizes = sizes;
     known.shape = choose_shape(p, known.resident);
   }
   return known.shape;
 }
 
-template <class T, int kTokens = kRowStep>
+template <class T, class W, int kTokens = kRowStep>
 auto kernel_of(int tokens) {
-  if constexpr (kTokens < kMaxRows) {
-    if (tokens > kTokens) return kernel_of<T, kTokens + kRowStep>(tokens);
+  constexpr bool kFloats = std::is_same_v<W, float>;
+  if constexpr (kTokens < most_tokens(kFloats)) {
+    if (tokens > kTokens) return kernel_of<T, W, next_width(kTokens, kFloats)>(tokens);
   }
-  return many_tokens_kernel<T, kTokens>;
+  return many_tokens_kernel<T, W, kTokens>;
 }
 
-}  // namespace
+template <class T>
+auto kernel_of(const ScoreShape& shape) {
+  return shape.float_weights ? kernel_of<T, float>(shape.tokens) : kernel_of<T, T>(shape.tokens);
+}
 
-Status score_many_tokens(const ScoreParams& score, const Gpu& gpu) {
+Status launch_tiles(const ScoreParams& score, const ScoreShape& shape, const Gpu& gpu) {
   Params p{};
   p.score = score;
-  p.shape = shape_for(score);
-  const ScoreShape& shape = p.shape;
+  p.shape = shape;
   p.steps = shape.steps(score);
   p.slots = shape.slots(score);
   // An x that L2 could not keep anyway should not evict the weights.
@@ -225,13 +271,20 @@ Status score_many_tokens(const ScoreParams& score, const Gpu& gpu) {
   p.x_hint = streams ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL;
   const Status status =
       first_failure({matrix_map(&p.x, score.x.data, score.tokens, score.hidden, shape.tokens),
-                     matrix_map(&p.w, score.w.data, score.experts, score.hidden, shape.experts())});
+                     matrix_map(&p.w, score.w.data, score.experts,
+                                score.hidden << shape.float_weights, shape.experts())});
   if (!status.ok()) return status;
   const size_t bytes = kBarrierBytes + p.slots * shape.slot_bytes() + shape.inbox_bytes();
   const Grid grid{dim3(shape.blocks(score)), shape.math_threads() + 32, bytes, shape.cluster()};
-  const auto kernel = score.x.dtype == DType::kFloat16 ? kernel_of<half>(shape.tokens)
-                                                       : kernel_of<bfloat16>(shape.tokens);
+  const auto kernel =
+      score.x.dtype == DType::kFloat16 ? kernel_of<half>(shape) : kernel_of<bfloat16>(shape);
   return launch("Hopper router GEMM for many tokens", kernel, grid, gpu, p);
+}
+
+}  // namespace
+
+Status score_many_tokens(const ScoreParams& p, const Gpu& gpu) {
+  return launch_tiles(p, shape_for(p), gpu);
 }
 
 }  // namespace paddle_moe::sm90

@@ -8,7 +8,7 @@ namespace paddle_moe::sm90 {
 constexpr int kFewTokens = 16;
 
 inline bool can_run(const ScoreParams& p) {
-  return p.x.dtype != DType::kFloat32 && p.w.dtype == p.x.dtype && p.experts <= 1 << 16 &&
+  return p.x.dtype != DType::kFloat32 && p.experts <= 1 << 16 &&
          rows_aligned(p.x.data, 2 * p.hidden) && rows_aligned(p.w.data, 0);
 }
 

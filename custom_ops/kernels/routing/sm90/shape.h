@@ -16,17 +16,27 @@ constexpr int kMostSlots = 14;
 constexpr int kMostSharedBytes = 226 * 1024;
 constexpr int kPieceTokens = 8;  // see split_sums.cuh
 
-// As many warpgroups as have registers for their sums.
-constexpr int most_groups(int tokens) { return tokens <= 128 ? 4 : 3; }
+// As many warpgroups as have registers for their sums. Float32 weights need two sets of those.
+constexpr int most_groups(int tokens, bool float_weights) {
+  return float_weights ? 2 : (tokens <= 128 ? 4 : 3);
+}
+constexpr int most_tokens(bool float_weights) { return float_weights ? 128 : kMaxRows; }
+
+// The tile widths are kRowStep and those that follow it. Each is a kernel to compile.
+constexpr int next_width(int tokens, bool float_weights) {
+  return tokens + (float_weights && tokens > kRowStep ? 2 : 1) * kRowStep;
+}
 
 struct ScoreShape {
   int groups, tokens;
-  int splits;  // a power of two
-  int twins;   // the tiles of a cluster, a divisor of the expert tiles
+  int splits;          // a power of two
+  int twins;           // the tiles of a cluster, a divisor of the expert tiles
+  bool float_weights;  // a step then has two lines of each expert, and there are no twins
 
   MOE_HOST_DEVICE int experts() const { return groups * kLine; }
   MOE_HOST_DEVICE int math_threads() const { return groups * 128; }
-  MOE_HOST_DEVICE int slot_bytes() const { return (tokens + experts()) * kLineBytes; }
+  MOE_HOST_DEVICE int weight_lines() const { return experts() << float_weights; }
+  MOE_HOST_DEVICE int slot_bytes() const { return (tokens + weight_lines()) * kLineBytes; }
   MOE_HOST_DEVICE int pieces() const { return tokens / kPieceTokens; }
   MOE_HOST_DEVICE int place_bytes() const { return math_threads() * 4 * sizeof(float); }
   MOE_HOST_DEVICE int cluster() const { return splits * twins; }
@@ -57,6 +67,12 @@ using ResidentBlocks = std::array<int, kMostBlocks + 1>;
 inline double cost(const ScoreShape& shape, const ScoreParams& p, const ResidentBlocks& resident) {
   const double blocks = shape.blocks(p), steps = shape.steps(p), area = shape.groups * shape.tokens;
   const double waves = std::ceil(blocks / resident[shape.cluster()]);
+  if (shape.float_weights) {
+    const double step = std::max(2.4 * area, 2.4 * shape.tokens + 230);
+    return waves *
+               (1900 + steps * step + 8.9 * area * (shape.splits - 1) / shape.splits + 10 * area) +
+           blocks * 2.9;
+  }
   const double loads = steps * (51 * shape.groups + 0.28 * shape.tokens);
   const double sum = 8.9 * area * (shape.splits - 1) / shape.splits;
   const double traffic = 2.9 + steps * (0.036 * shape.groups + 0.009 * shape.tokens / shape.twins);
@@ -68,10 +84,11 @@ inline double cost(const ScoreShape& shape, const ScoreParams& p, const Resident
 inline ScoreShape choose_shape(const ScoreParams& p, const ResidentBlocks& resident) {
   ScoreShape best{};
   double least = INFINITY;
-  for (int tokens = kRowStep; tokens <= kMaxRows; tokens += kRowStep) {
-    for (int groups = 1; groups <= most_groups(tokens); ++groups) {
-      for (int twins = 1; twins <= kMostTwins; ++twins) {
-        ScoreShape shape{groups, tokens, 1, twins};
+  const bool floats = p.w.dtype == DType::kFloat32;
+  for (int tokens = kRowStep; tokens <= most_tokens(floats); tokens = next_width(tokens, floats)) {
+    for (int groups = 1; groups <= most_groups(tokens, floats); ++groups) {
+      for (int twins = 1; twins <= (floats ? 1 : kMostTwins); ++twins) {
+        ScoreShape shape{groups, tokens, 1, twins, floats};
         if (shape.expert_tiles(p) % twins != 0) continue;
         for (; shape.cluster() <= kMostBlocks; shape.splits *= 2) {
           if (shape.slots_in(kMostSharedBytes) < 3) continue;

@@ -47,11 +47,10 @@ class SplitSums {
     for (int place = 0; place < kPlaces; ++place) totals_[place] = total<kSplits>(inbox, place, 0);
   }
 
-  // The tile begins at `token` and `expert`.
+  // The tile begins at `token`, and `expert` is the first of this thread's two.
   __device__ __forceinline__ void write(const ScoreParams& p, int token, int expert) const {
     const int first = kPieceTokens * split_ + threadIdx.x % 4 * 2;
     const int tokens = min(kTokens, p.tokens - token) - first;
-    expert += threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
     const int64_t start = (int64_t{token} + first) * p.experts + expert;
     if (p.logits.dtype == DType::kFloat32) {
       write(p, tokens, expert, static_cast<float*>(p.logits.data) + start,

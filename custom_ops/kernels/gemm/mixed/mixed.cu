@@ -1,0 +1,217 @@
+// out [M,N] = A · B + bias, as a sum of the products of the operands' bfloat16 terms.
+//
+// Tensor cores cut their sums off rather than round them, and over a long K that error would pile
+// up. So each step's sums begin at zero, and are then added in float32.
+#include "kernels/common/launch.cuh"
+#include "kernels/gemm/mixed/mixed.h"
+#include "kernels/gemm/mixed/operand.cuh"
+
+namespace paddle_moe::mixed {
+namespace {
+
+constexpr int kTileM = 64, kTileN = 128;
+constexpr int kWarpM = kTileM / 2, kWarpN = kTileN / 2;
+constexpr int kSlices = kTileK / 16;
+
+// Split s sums the s-th `split_k` of K into out[s]. Only the first adds the bias.
+struct Params {
+  Matrix a, b;
+  int k, split_k;
+  Floats bias;
+  MutableFloats out;
+};
+
+using Sums = float[kWarpM / 16][kWarpN / 8][4];
+
+__device__ __forceinline__ void mma(float (&d)[4], const uint32_t (&a)[4], const uint32_t* b) {
+#if __CUDA_ARCH__ >= 800
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
+      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+#endif
+}
+
+// A warp's part of one step. Terms i and j give a product of order i + j. The smallest go first,
+// and those below the last term of the more exact operand are left out.
+template <class A, class B>
+__device__ __forceinline__ void multiply(const typename A::Shared& shared_a,
+                                         const typename B::Shared& shared_b, int m, int n,
+                                         Sums& sums) {
+  constexpr int kOrders = A::kTerms > B::kTerms ? A::kTerms : B::kTerms;
+  uint32_t a[kWarpM / 16][kSlices][A::kTerms][4];
+#pragma unroll
+  for (int i = 0; i < kWarpM / 16 * kSlices; ++i)
+    A::template read<false>(shared_a, m + i / kSlices * 16, i % kSlices * 16,
+                            a[i / kSlices][i % kSlices]);
+#pragma unroll
+  for (int column = 0; column < kWarpN / 16; ++column) {
+    uint32_t b[kSlices][B::kTerms][4];
+#pragma unroll
+    for (int k = 0; k < kSlices; ++k)
+      B::template read<true>(shared_b, n + 16 * column, 16 * k, b[k]);
+    __syncwarp();  // or ptxas reads later columns early, and spills
+    float parts[kWarpM / 16 * 2][4] = {};
+#pragma unroll
+    for (int order = kOrders - 1; order >= 0; --order) {
+#pragma unroll
+      for (int i = 0; i < A::kTerms; ++i) {
+        if (i > order || order - i >= B::kTerms) continue;
+#pragma unroll
+        for (int k = 0; k < kSlices; ++k) {
+#pragma unroll
+          for (int part = 0; part < kWarpM / 16 * 2; ++part)
+            mma(parts[part], a[part / 2][k][i], b[k][order - i] + part % 2 * 2);
+        }
+      }
+    }
+#pragma unroll
+    for (int part = 0; part < kWarpM / 16 * 2; ++part) {
+      for (int i = 0; i < 4; ++i) sums[part / 2][2 * column + part % 2][i] += parts[part][i];
+    }
+  }
+}
+
+// A tile's results, on their way to whole rows of `out`. The padding spreads them over the banks.
+using Results = float[kTileM][kTileN + 8];
+
+__device__ __forceinline__ void store_sums(const Sums& sums, int m, int n, Results& results) {
+  m += threadIdx.x % 32 / 4, n += threadIdx.x % 4 * 2;
+#pragma unroll
+  for (int row = 0; row < kWarpM; row += 8) {
+#pragma unroll
+    for (int column = 0; column < kWarpN; column += 8) {
+      const float* two = sums[row / 16][column / 8] + row / 8 % 2 * 2;
+      reinterpret_cast<float2&>(results[m + row][n + column]) = {two[0], two[1]};
+    }
+  }
+}
+
+// A thread writes four adjacent columns of the tile at (m, n).
+template <class Out>
+__device__ void write(const Params& p, const Results& results, int m, int n) {
+  static_assert(kTileN == 4 * 32);
+  const int column = threadIdx.x % 32 * 4, columns = min(p.b.size - n - column, 4);
+  float bias[4] = {};
+  for (int i = 0; i < 4; ++i) {
+    if (p.bias.data && blockIdx.y == 0 && i < columns) bias[i] = load(p.bias, n + column + i);
+  }
+  Out* out =
+      static_cast<Out*>(p.out.data) + (int64_t{blockIdx.y} * p.a.size + m) * p.b.size + n + column;
+#pragma unroll 2
+  for (int row = threadIdx.x / 32; row < min(p.a.size - m, kTileM); row += kThreads / 32) {
+    const auto sums = reinterpret_cast<const Pack<float, 4>&>(results[row][column]);
+    Pack<Out, 4> four;
+    for (int i = 0; i < 4; ++i) four.values[i] = sums.values[i] + bias[i];
+    Out* target = out + int64_t{row} * p.b.size;
+    if (columns == 4 && p.b.size % 4 == 0) {
+      *reinterpret_cast<Pack<Out, 4>*>(target) = four;
+    } else {
+      for (int i = 0; i < 4; ++i) {
+        if (i < columns) target[i] = four.values[i];
+      }
+    }
+  }
+}
+
+// The grid is (tiles, splits).
+template <class A, class B, class Out>
+__global__ __launch_bounds__(kThreads, 2) void gemm_kernel(const Params p) {
+  __shared__ union {
+    struct {
+      typename A::Shared a;
+      typename B::Shared b;
+    } operands;
+    Results results;
+  } shared;
+  auto& [shared_a, shared_b] = shared.operands;
+  const int n_tiles = ceil_div(p.b.size, kTileN), first_k = blockIdx.y * p.split_k;
+  const int m = blockIdx.x / n_tiles * kTileM, n = blockIdx.x % n_tiles * kTileN;
+  const int warp = threadIdx.x / 32, warp_m = warp / 2 * kWarpM, warp_n = warp % 2 * kWarpN;
+  const bool has_work = warp_m < p.a.size - m && warp_n < p.b.size - n;
+  A a(p.a, p.k, m, first_k);
+  B b(p.b, p.k, n, first_k);
+  await_earlier_kernels();
+
+  Sums sums = {};
+  int k_left = min(p.split_k, p.k - first_k);
+  a.load(k_left), b.load(k_left);
+#pragma unroll 1
+  while (k_left > 0) {
+    a.store(shared_a), b.store(shared_b);
+    __syncthreads();
+    k_left -= kTileK;
+    a.load(k_left), b.load(k_left);
+    if (has_work) multiply<A, B>(shared_a, shared_b, warp_m, warp_n, sums);
+    __syncthreads();
+  }
+  store_sums(sums, warp_m, warp_n, shared.results);
+  __syncthreads();
+  if (p.out.dtype == DType::kFloat32) return write<float>(p, shared.results, m, n);
+  write<Out>(p, shared.results, m, n);
+}
+
+Status launch_tiles(void (*kernel)(Params), const Params& p, int splits, const Gpu& gpu) {
+  const dim3 blocks(int64_t{ceil_div(p.a.size, kTileM)} * ceil_div(p.b.size, kTileN), splits);
+  return launch("mixed GEMM", kernel, {blocks, kThreads}, gpu, p);
+}
+
+template <class T>
+constexpr auto kLogits = gemm_kernel<Operand<T, kTileM, true>, Operand<float, kTileN, true>, T>;
+
+// The result has 11 bits at most, so 16 of each operand are plenty.
+template <class T>
+constexpr auto kInputGradient =
+    gemm_kernel<Operand<float, kTileM, true, 2>, Operand<float, kTileN, false, 2>, T>;
+
+template <class T>
+constexpr auto kWeightGradient =
+    gemm_kernel<Operand<float, kTileM, false>, Operand<T, kTileN, false>, float>;
+
+bool is_aligned(Floats matrix, int width) {
+  return rows_aligned(matrix.data, int64_t{width} * size_of(matrix.dtype));
+}
+
+}  // namespace
+
+bool can_run(const GemmParams& p, const Gpu& gpu) {
+  const bool is_plain = !p.segments.counts && !p.row_tokens && !p.pre_activation &&
+                        p.activation == Activation::kNone && p.format == Format::kUnquantized;
+  const bool is_mixed = p.trans_b ? size_of(p.x.dtype) == 2
+                                  : p.x.dtype == DType::kFloat32 && size_of(p.out.dtype) == 2;
+  return gpu.compiled_for >= 80 && is_plain && is_mixed && p.w.dtype == DType::kFloat32 &&
+         is_aligned(p.x, p.depth) && is_aligned(p.w, p.trans_b ? p.depth : p.features);
+}
+
+bool can_run(const WeightGradParams& p, const Gpu& gpu) {
+  return gpu.compiled_for >= 80 && !p.order && !p.row_tokens && p.sorted_first &&
+         p.sorted.dtype == DType::kFloat32 && size_of(p.gathered.dtype) == 2 &&
+         is_aligned(p.sorted, p.sorted_width) && is_aligned(p.gathered, p.gathered_width);
+}
+
+Status run(const GemmParams& p, const Gpu& gpu) {
+  const bool is_half = (p.trans_b ? p.x.dtype : p.out.dtype) == DType::kFloat16;
+  const auto kernel = p.trans_b ? (is_half ? kLogits<half> : kLogits<bfloat16>)
+                                : (is_half ? kInputGradient<half> : kInputGradient<bfloat16>);
+  const Params params{{p.x.data, p.segments.rows},
+                      {p.w.data, p.features},
+                      p.depth,
+                      p.split_depth ? p.split_depth : p.depth,
+                      p.bias,
+                      p.out};
+  return launch_tiles(kernel, params, p.segments.experts, gpu);
+}
+
+Status run(const WeightGradParams& p, const Gpu& gpu) {
+  const auto kernel =
+      p.gathered.dtype == DType::kFloat16 ? kWeightGradient<half> : kWeightGradient<bfloat16>;
+  const Params params{{p.sorted.data, p.sorted_width},
+                      {p.gathered.data, p.gathered_width},
+                      p.segments.rows,
+                      p.split_rows,
+                      {},
+                      p.out};
+  return launch_tiles(kernel, params, p.segments.experts, gpu);
+}
+
+}  // namespace paddle_moe::mixed
