@@ -1,7 +1,8 @@
 // out [M,N] = A · B + bias, as a sum of the products of the operands' bfloat16 terms.
 //
 // Tensor cores cut their sums off rather than round them, and over a long K that error would pile
-// up. So each step's sums begin at zero, and are then added in float32.
+// up. So where float32's accuracy is wanted, each few products begin at zero, and are then added in
+// float32.
 #include "kernels/common/launch.cuh"
 #include "kernels/gemm/mixed/mixed.h"
 #include "kernels/gemm/mixed/operand.cuh"
@@ -11,7 +12,6 @@ namespace {
 
 constexpr int kTileM = 64, kTileN = 128;
 constexpr int kWarpM = kTileM / 2, kWarpN = kTileN / 2;
-constexpr int kSlices = kTileK / 16;
 
 // Split s sums the s-th `split_k` of K into out[s]. Only the first adds the bias.
 struct Params {
@@ -32,43 +32,36 @@ __device__ __forceinline__ void mma(float (&d)[4], const uint32_t (&a)[4], const
 #endif
 }
 
-// A warp's part of one step. Terms i and j give a product of order i + j. The smallest go first,
-// and those below the last term of the more exact operand are left out.
+// A warp's part of 16 values of K. Terms i and j give a product of order i + j. The smallest go
+// first, and those below the last term of the more exact operand are left out.
 template <class A, class B>
 __device__ __forceinline__ void multiply(const typename A::Shared& shared_a,
-                                         const typename B::Shared& shared_b, int m, int n,
+                                         const typename B::Shared& shared_b, int m, int n, int k,
                                          Sums& sums) {
-  constexpr int kOrders = A::kTerms > B::kTerms ? A::kTerms : B::kTerms;
-  uint32_t a[kWarpM / 16][kSlices][A::kTerms][4];
+  constexpr int kOrders = A::kTerms > B::kTerms ? A::kTerms : B::kTerms, kParts = kWarpM / 16 * 2;
+  constexpr bool kSumsApart = kOrders == kExactTerms<float>;
+  uint32_t a[kWarpM / 16][A::kTerms][4];
 #pragma unroll
-  for (int i = 0; i < kWarpM / 16 * kSlices; ++i)
-    A::template read<false>(shared_a, m + i / kSlices * 16, i % kSlices * 16,
-                            a[i / kSlices][i % kSlices]);
+  for (int row = 0; row < kWarpM / 16; ++row)
+    A::template read<false>(shared_a, m + 16 * row, k, a[row]);
 #pragma unroll
   for (int column = 0; column < kWarpN / 16; ++column) {
-    uint32_t b[kSlices][B::kTerms][4];
-#pragma unroll
-    for (int k = 0; k < kSlices; ++k)
-      B::template read<true>(shared_b, n + 16 * column, 16 * k, b[k]);
-    __syncwarp();  // or ptxas reads later columns early, and spills
-    float parts[kWarpM / 16 * 2][4] = {};
+    const auto sum = [&](int part) -> auto& { return sums[part / 2][2 * column + part % 2]; };
+    uint32_t b[B::kTerms][4];
+    B::template read<true>(shared_b, n + 16 * column, k, b);
+    float parts[kParts][4] = {};
 #pragma unroll
     for (int order = kOrders - 1; order >= 0; --order) {
 #pragma unroll
       for (int i = 0; i < A::kTerms; ++i) {
         if (i > order || order - i >= B::kTerms) continue;
 #pragma unroll
-        for (int k = 0; k < kSlices; ++k) {
-#pragma unroll
-          for (int part = 0; part < kWarpM / 16 * 2; ++part)
-            mma(parts[part], a[part / 2][k][i], b[k][order - i] + part % 2 * 2);
-        }
+        for (int part = 0; part < kParts; ++part)
+          mma(kSumsApart ? parts[part] : sum(part), a[part / 2][i], b[order - i] + part % 2 * 2);
       }
     }
 #pragma unroll
-    for (int part = 0; part < kWarpM / 16 * 2; ++part) {
-      for (int i = 0; i < 4; ++i) sums[part / 2][2 * column + part % 2][i] += parts[part][i];
-    }
+    for (int i = 0; kSumsApart && i < 4 * kParts; ++i) sum(i / 4)[i % 4] += parts[i / 4][i % 4];
   }
 }
 
@@ -114,9 +107,10 @@ __device__ void write(const Params& p, const Results& results, int m, int n) {
   }
 }
 
-// The grid is (tiles, splits).
+// The grid is (tiles, splits). An SM has registers for three blocks, unless the terms are many.
 template <class A, class B, class Out>
-__global__ __launch_bounds__(kThreads, 2) void gemm_kernel(const Params p) {
+__global__ __launch_bounds__(kThreads,
+                             A::kTerms + B::kTerms <= 4 ? 3 : 2) void gemm_kernel(const Params p) {
   __shared__ union {
     struct {
       typename A::Shared a;
@@ -142,7 +136,9 @@ __global__ __launch_bounds__(kThreads, 2) void gemm_kernel(const Params p) {
     __syncthreads();
     k_left -= kTileK;
     a.load(k_left), b.load(k_left);
-    if (has_work) multiply<A, B>(shared_a, shared_b, warp_m, warp_n, sums);
+#pragma unroll 1
+    for (int k = 0; has_work && k < kTileK; k += 16)
+      multiply<A, B>(shared_a, shared_b, warp_m, warp_n, k, sums);
     __syncthreads();
   }
   store_sums(sums, warp_m, warp_n, shared.results);

@@ -35,7 +35,8 @@ class Operand {
 
   // The tile begins at `first` along M or N, and at `first_k`.
   __device__ Operand(const Matrix& matrix, int k_size, int first, int first_k)
-      : stride_(kKMajor ? k_size : matrix.size), size_left_(matrix.size - first) {
+      : stride_(kKMajor ? k_size : matrix.size),
+        size_left_(matrix.size - first - (kKMajor ? row() : column())) {
     next_ = static_cast<const T*>(matrix.data) +
             (int64_t{kKMajor ? first : first_k} + row()) * stride_ + (kKMajor ? first_k : first) +
             column();
@@ -43,11 +44,12 @@ class Operand {
 
   // Loads the next step into registers, with zeros outside the matrix and from `k_left` on.
   __device__ __forceinline__ void load(int k_left) {
-    const int rows = kKMajor ? size_left_ : k_left, columns = kKMajor ? k_left : size_left_;
+    const int rows = kKMajor ? size_left_ : k_left - row(),
+              columns = kKMajor ? k_left - column() : size_left_;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       chunks_[pass] = {};
-      if (row() + pass * kPassRows < rows && column() < columns)
+      if (pass * kPassRows < rows && columns > 0)
         chunks_[pass] =
             *reinterpret_cast<const uint4*>(next_ + int64_t{pass * kPassRows} * stride_);
     }

@@ -67,12 +67,8 @@ using ResidentBlocks = std::array<int, kMostBlocks + 1>;
 inline double cost(const ScoreShape& shape, const ScoreParams& p, const ResidentBlocks& resident) {
   const double blocks = shape.blocks(p), steps = shape.steps(p), area = shape.groups * shape.tokens;
   const double waves = std::ceil(blocks / resident[shape.cluster()]);
-  if (shape.float_weights) {
-    const double step = std::max(2.4 * area, 2.4 * shape.tokens + 230);
-    return waves *
-               (1900 + steps * step + 8.9 * area * (shape.splits - 1) / shape.splits + 10 * area) +
-           blocks * 2.9;
-  }
+  if (shape.float_weights)
+    return waves * (478 * steps + 39 * area) + 0.32 * blocks * steps * shape.groups;
   const double loads = steps * (51 * shape.groups + 0.28 * shape.tokens);
   const double sum = 8.9 * area * (shape.splits - 1) / shape.splits;
   const double traffic = 2.9 + steps * (0.036 * shape.groups + 0.009 * shape.tokens / shape.twins);
