@@ -8,6 +8,7 @@ import numpy as np
 import paddle
 import pytest
 import quantized_support
+from launches import DECODE, GEMM, takes
 from quantized_support import (
     FORMATS,
     assert_experts_close,
@@ -69,7 +70,8 @@ def check_layer(random, dtype, tokens, sizes, options, mask=None):
 )
 @pytest.mark.parametrize("tokens", TOKEN_COUNTS)
 def test_token_counts(device, random, format, dtype, tokens):
-    check_experts(experts_case(random, dtype, tokens, 136, 136, 3, 2), format, device)
+    with takes(device, DECODE if tokens <= 128 else GEMM):
+        check_experts(experts_case(random, dtype, tokens, 136, 136, 3, 2), format, device)
 
 
 @each_format_or_none
@@ -77,7 +79,8 @@ def test_token_counts(device, random, format, dtype, tokens):
 def test_many_small_experts_take_more_tokens(device, random, format, tokens):
     case = experts_case(random, "bfloat16", tokens, 136, 72, 32, 8, bias=True)
     case["expert_ids"][:, 0] = 5
-    check_experts(case, format, device)
+    with takes(device, DECODE if tokens <= 256 else GEMM):
+        check_experts(case, format, device)
 
 
 @pytest.mark.parametrize("tokens", [129, 256, 257])

@@ -7,6 +7,19 @@ racecheck is very slow, and Paddle's pool is off, so there are no graphs or stre
 import numpy as np
 from catalogue import draw, like
 from gradient_support import assert_gradients_match_reference, gemm_step
+from launches import (
+    BACKWARD_GEMM,
+    DECODE,
+    FEW_TOKENS,
+    GEMM,
+    MANY_TOKENS,
+    MIXED_GEMM,
+    PORTABLE_GEMM,
+    PORTABLE_WEIGHT_GRADIENT,
+    TRAINING_GEMM,
+    WEIGHT_GRADIENT,
+    takes,
+)
 from quantized_support import FORMATS
 from support import assert_matches_reference, assert_rows_close, assert_same_bits, call, normal
 from test_losses import WEIGHTS, central_differences, loss_and_gradient, skewed_case
@@ -16,6 +29,7 @@ from paddle_moe._dtypes import to_numpy, to_tensor
 
 # Two tiles of rows for one expert, and a depth that goes more than once round the operand ring.
 MANY = {"tokens": 211, "hidden": 328, "inner": 136, "experts": 3, "bias": True, "skew": 2}
+PORTABLE_STEP = PORTABLE_GEMM, PORTABLE_WEIGHT_GRADIENT
 
 
 def check(device, random, name, gradients=False, **setting):
@@ -69,46 +83,74 @@ def test_combine(device, random):
 
 
 def test_router_few_tokens(device, random):
-    for tokens in (1, 13):
-        check(device, random, "router_gemm", tokens=tokens, hidden=1096, experts=37)
+    with takes(device, FEW_TOKENS):
+        for tokens in (1, 13):
+            check(device, random, "router_gemm", tokens=tokens, hidden=1096, experts=37)
 
 
 def test_router_many_tokens(device, random):
-    for tokens, hidden, experts in ((19, 1096, 37), (211, 328, 250)):
-        check(device, random, "router_gemm", tokens=tokens, hidden=hidden, experts=experts)
+    with takes(device, MANY_TOKENS):
+        for tokens, hidden, experts in ((19, 1096, 37), (211, 328, 250)):
+            check(device, random, "router_gemm", tokens=tokens, hidden=hidden, experts=experts)
+
+
+def test_float32_router(device, random):
+    with takes(device, FEW_TOKENS, MANY_TOKENS, MIXED_GEMM, elsewhere=[MIXED_GEMM]):
+        for dtype, tokens, hidden in (
+            ("float16", 13, 4104),
+            ("bfloat16", 531, 1096),
+            ("float16", 19, 8200),
+        ):
+            case = {
+                "hidden_states": normal(random, dtype, tokens, hidden),
+                "router_weights": normal(random, "float32", 68, hidden, scale=hidden**-0.5),
+            }
+            y = assert_matches_reference("router_gemm", **case)
+            assert_gradients_match_reference("router_gemm", dtype, like(random, y), case)
 
 
 def test_gemm(device, random):
-    check(device, random, "fused_experts", **MANY)
-    check(device, random, "masked", dtype="float16", tokens=43, variant=True)
+    with takes(device, GEMM):
+        check(device, random, "fused_experts", **MANY)
+        check(device, random, "masked", dtype="float16", tokens=43, variant=True)
 
 
 def test_gemm_fp8(device, random):
-    check(device, random, "fused_experts_fp8", **MANY)
-    check(device, random, "masked_fp8", tokens=43, hidden=144, inner=80)
+    with takes(device, GEMM):
+        check(device, random, "fused_experts_fp8", **MANY)
+        check(device, random, "masked_fp8", tokens=43, hidden=144, inner=80)
 
 
 def test_gemm_int8(device, random):
-    check(device, random, "fused_experts_int8", **MANY)
+    with takes(device, GEMM):
+        check(device, random, "fused_experts_int8", **MANY)
 
 
 def test_gemm_int4(device, random):
-    check(device, random, "fused_experts_int4", **MANY)
+    with takes(device, GEMM):
+        check(device, random, "fused_experts_int4", **MANY)
 
 
 def test_training(device, random):
-    check(device, random, "layer", True, **MANY | {"hidden": 136, "inner": 72})
+    # The router's gradients have rows of three elements, which only the portable kernels take.
+    kernels = MANY_TOKENS, TRAINING_GEMM, GEMM, BACKWARD_GEMM, WEIGHT_GRADIENT, *PORTABLE_STEP
+    with takes(device, *kernels, elsewhere=PORTABLE_STEP):
+        check(device, random, "layer", True, **MANY | {"hidden": 136, "inner": 72})
 
 
 def test_weight_gradient(device, random):
-    for trans_b in (False, True):
-        step = gemm_step(random, "bfloat16", [300], [19, 0, 275, 1], 72, 136, trans_b)
-        assert_gradients_match_reference("grouped_gemm", "bfloat16", *step)
+    with takes(device, GEMM, WEIGHT_GRADIENT, elsewhere=PORTABLE_STEP):
+        for trans_b in (False, True):
+            step = gemm_step(random, "bfloat16", [300], [19, 0, 275, 1], 72, 136, trans_b)
+            assert_gradients_match_reference("grouped_gemm", "bfloat16", *step)
 
 
 def check_decode(device, random, suffix):
-    check(device, random, f"layer{suffix}", tokens=3, hidden=136, inner=520, experts=3, bias=True)
-    check(device, random, f"fused_experts{suffix}", tokens=83, hidden=136, inner=72, experts=3)
+    with takes(device, FEW_TOKENS, DECODE):
+        check(
+            device, random, f"layer{suffix}", tokens=3, hidden=136, inner=520, experts=3, bias=True
+        )
+        check(device, random, f"fused_experts{suffix}", tokens=83, hidden=136, inner=72, experts=3)
 
 
 def test_decode(device, random):
@@ -129,12 +171,14 @@ def test_decode_int4(device, random):
 
 def test_portable(device, random, monkeypatch):
     monkeypatch.setenv("PADDLE_MOE_BACKEND", "portable")
-    device, sizes = "portable", {"tokens": 83, "hidden": 75, "inner": 67, "experts": 3}
-    check(device, random, "fused_experts", True, **sizes, bias=True)
-    check(device, random, "fused_experts", True, dtype="float32", tokens=43, experts=3)
-    check(device, random, "router_gemm", tokens=19, hidden=520)
-    for format in FORMATS:
-        check(device, random, f"fused_experts_{format}", **sizes)
+    on_gpu, device = device != "cpu", "portable"
+    sizes = {"tokens": 83, "hidden": 75, "inner": 67, "experts": 3}
+    with takes(device if on_gpu else "cpu", elsewhere=PORTABLE_STEP):
+        check(device, random, "fused_experts", True, **sizes, bias=True)
+        check(device, random, "fused_experts", True, dtype="float32", tokens=43, experts=3)
+        check(device, random, "router_gemm", tokens=19, hidden=520)
+        for format in FORMATS:
+            check(device, random, f"fused_experts_{format}", **sizes)
 
 
 def test_expert_choice(device, random):
