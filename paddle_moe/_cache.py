@@ -5,23 +5,23 @@ from __future__ import annotations
 import contextlib
 import fcntl
 import os
-import stat
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ._toolchain import BuildError
+from ._errors import BuildError
+from ._permissions import FILE_MODE, FOLDER_MODE, exposure, make_folder
 
 
-def folders() -> list[Path]:
-    """In order of preference. They need not exist."""
+def _folders() -> list[Path]:
+    """In order of preference. They need not exist, and others may be able to write to them."""
     if setting := os.environ.get("PADDLE_MOE_CACHE"):
         return [Path(os.path.expanduser(setting)).absolute()]
     base = os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     # "~" stays for a user with no home, as in a container started with a bare user id.
     usual = [] if base.startswith("~") else [Path(base, "paddle_moe").absolute()]
     spare = _spare_folder()
-    return usual + ([spare] if spare and not _is_open_to_others(spare) else [])
+    return usual + ([spare] if spare else [])
 
 
 def is_spare(folder: Path) -> bool:
@@ -36,37 +36,44 @@ def _spare_folder() -> Path | None:
         return None
 
 
-def _is_open_to_others(folder: Path) -> bool:
-    """Anyone can make a folder in /tmp, and we run the code that we find in it."""
-    try:
-        status = folder.lstat()
-    except FileNotFoundError:
-        return False
-    writable = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-    return not stat.S_ISDIR(status.st_mode) or status.st_uid != os.getuid() or bool(writable)
-
-
-def libraries() -> list[Path]:
-    """Every cached library, whatever it was built for."""
+def libraries(pattern: str = "*/paddle_moe_ops-*.so") -> list[Path]:
+    """The cached libraries, whatever they were built for and whoever can write to them."""
     found: list[Path] = []
-    for folder in folders():
+    for folder in _folders():
         with contextlib.suppress(OSError):
-            found += sorted(folder.glob("*/paddle_moe_ops-*.so"))
+            found += sorted(folder.glob(pattern))
     return found
 
 
-def writable_workspace(name: str) -> Path:
-    """Chooses where to build, and creates nothing."""
-    candidates = folders()
-    for workspace in (folder / name for folder in candidates):
+def distrust(library: Path) -> str | None:
+    """Why a cached library must not be loaded, or None."""
+    return exposure(library.parent.parent, library.parent, library)
+
+
+def writable_workspace(name: str) -> tuple[Path, list[str]]:
+    """Chooses where to build, and says why it passed over other folders. It creates nothing."""
+    reasons = []
+    for workspace in (folder / name for folder in _folders()):
         nearest = next(path for path in (workspace, *workspace.parents) if os.path.exists(path))
-        if nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK):
-            return workspace
+        if refusal := _refusal(workspace):
+            reasons.append(refusal)
+        elif nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK):
+            return workspace, reasons
+        else:
+            reasons.append(f"cannot write to {workspace.parent}")
     raise BuildError(
-        f"cannot write to {' or '.join(map(str, candidates)) or 'any cache'}, so the ops cannot "
-        "be built. Set PADDLE_MOE_CACHE to a writable folder, or PADDLE_MOE_LIBRARY to a library "
+        f"{'; '.join(reasons) or 'there is no cache'}, so the ops cannot be built. Set "
+        "PADDLE_MOE_CACHE to a writable folder of your own, or PADDLE_MOE_LIBRARY to a library "
         "made with `paddle-moe build --output FILE`."
     )
+
+
+def _refusal(workspace: Path) -> str | None:
+    """Any file in the workspace may end up in the library, so all of them count."""
+    inside = (Path(top, name) for top, dirs, files in os.walk(workspace) for name in dirs + files)
+    if found := exposure(workspace.parent, workspace, *inside):
+        return f"{found} and could plant code there (`chmod -R go-w` closes a folder of yours)"
+    return None
 
 
 @contextlib.contextmanager
@@ -76,11 +83,11 @@ def locked(workspace: Path, *, on_wait: Callable[[], None]) -> Iterator[int]:
     The system drops the lock when its last holder dies, so it is never stale. Compilers that
     inherit the descriptor and outlive a killed build keep the next one out until they are done.
     """
-    if is_spare(cache := workspace.parent):
-        cache.mkdir(mode=0o700, exist_ok=True)
-        if _is_open_to_others(cache):
-            raise PermissionError(f"another user can write to {cache}")
-    workspace.mkdir(parents=True, exist_ok=True)
+    make_folder(workspace.parent, 0o700 if is_spare(workspace.parent) else FOLDER_MODE)
+    make_folder(workspace)
+    if refusal := _refusal(workspace):  # Someone may have made it since it was chosen.
+        raise PermissionError(refusal)
+    (workspace / "lock").touch(FILE_MODE)
     with (workspace / "lock").open("a") as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

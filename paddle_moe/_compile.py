@@ -8,15 +8,27 @@ import re
 import shlex
 import shutil
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ._architectures import HOPPER, portable_targets
 from ._integrity import append_checksum, is_whole
+from ._permissions import FOLDER_MODE, write_file
 from ._stamp import Stamp
 from ._steps import run_step, say
 from ._toolchain import Toolchain, find_cutlass, find_ninja, job_count
 
 _COMMON_FLAGS = ["-std=c++17", "-O3", "-DNDEBUG", "-I."]
+# ptxas reports a serialised wgmma (C75xx) only as information.
+_SLOW_CODE = re.compile(rb"C75\d\d|[1-9]\d* bytes spill")
+
+
+def _is_hopper_only(source: str) -> bool:
+    return "/sm90/" in source
+
+
+def _log_of(object_file: Path) -> Path:
+    return Path(f"{object_file}.log")
 
 
 @dataclass(frozen=True)
@@ -29,38 +41,48 @@ class Compilation:
     workspace: Path
     lock: int
 
-    def run(self, library: Path) -> None:
+    def run(self, library: Path) -> Stamp:
+        """Returns the stamp that the library carries."""
         # Sources are copied only where they differ, so that Ninja can trust their times.
         for name, contents in self.sources.items():
             self._write(name, contents)
         objects = self._compile_kernels()
+        stamp = replace(self.stamp, slow_sources=self._slow_sources())
         say("compiling the Paddle bindings and linking")
-        linked = self._link(objects)
+        linked = self._link(objects, stamp)
         append_checksum(linked)
+        linked.chmod(linked.stat().st_mode & FOLDER_MODE)  # A default ACL overrides the umask.
         linked.replace(library)
+        return stamp
+
+    def _slow_sources(self) -> list[str]:
+        """The compiled Hopper sources in which ptxas spilled registers or serialised wgmma."""
+        return [
+            source
+            for source in filter(_is_hopper_only, self.sources)
+            if self._command(source)
+            and _SLOW_CODE.search(_log_of(self.workspace / f"objects/{source}.o").read_bytes())
+        ]
 
     def _write(self, name: str, contents: bytes) -> None:
         path = self.workspace / name
         if not path.exists() or path.read_bytes() != contents:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(contents)
+            write_file(path, contents)
 
     def _command(self, source: str) -> list[str] | None:
         """How to compile a kernel source, or None if this build leaves it out."""
         cxx, cuda, archs = self.toolchain.cxx, self.toolchain.cuda, self.toolchain.architectures
         if source.endswith(".cc"):
             return [*cxx.command, *_COMMON_FLAGS, "-fPIC", "-fopenmp", "-fvisibility=hidden"]
-        hopper_only = "/sm90/" in source
-        if not source.endswith(".cu") or cuda is None or (hopper_only and "90a" not in archs):
+        hopper_only = _is_hopper_only(source)
+        if not source.endswith(".cu") or cuda is None or (hopper_only and HOPPER not in archs):
             return None
+        hopper_target = f"-gencode=arch=compute_{HOPPER},code=sm_{HOPPER}"
         return [
             *cuda.nvcc.command,
             *_COMMON_FLAGS,
-            *(
-                f"-gencode=arch=compute_{a},code=sm_{a}"
-                for a in (["90a"] if hopper_only else archs)
-            ),
-            *(["-DPADDLE_MOE_WITH_SM90"] if "90a" in archs else []),
+            *([hopper_target] if hopper_only else portable_targets(archs)),
+            *(["-DPADDLE_MOE_WITH_SM90"] if HOPPER in archs else []),
             *([f"-I{find_cutlass()}"] if hopper_only else []),
             f"-ccbin={cxx.command[-1]}",
             "--expt-relaxed-constexpr",
@@ -87,15 +109,15 @@ class Compilation:
         self._write("build.ninja", "\n".join([*lines, ""]).encode())
         # Ninja goes by times, which a crash of the machine keeps even if it loses the contents.
         for path in (self.workspace / name for name in objects):
-            if path.exists() and not is_whole(path.read_bytes()):
+            if path.exists() and not (is_whole(path.read_bytes()) and _log_of(path).exists()):
                 path.unlink()
         self._run([find_ninja(), "-j", str(job_count())], "compiling the kernels")
         return objects
 
-    def _link(self, objects: list[str]) -> Path:
+    def _link(self, objects: list[str], stamp: Stamp) -> Path:
         # One translation unit: parsing Paddle's headers is most of each op's compile time.
         ops = [name for name in self.sources if re.fullmatch(r"ops/\w+\.cc", name)]
-        unit = "".join(f'#include "{name}"\n' for name in ops) + self.stamp.as_cxx()
+        unit = "".join(f'#include "{name}"\n' for name in ops) + stamp.as_cxx()
         self._write("bindings.cc", unit.encode())
         cuda = self.toolchain.cuda
         defines = ["-DPADDLE_MOE_WITH_CUDA"] if cuda else []
@@ -118,4 +140,6 @@ class Compilation:
         cxx = shlex.join(self.toolchain.cxx.command)
         # Paddle's check can only warn, and it crashes on an image that has no `which`.
         variables = {"CC": cxx, "CXX": cxx, "PADDLE_SKIP_CHECK_ABI": "1"}
+        # cpp_extension compiles no CUDA for us, and Paddle 3's fails on C++ alone if this is set.
+        variables["PADDLE_CUDA_ARCH_LIST"] = ""
         run_step(step, command, workspace=self.workspace, lock=self.lock, variables=variables)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +32,16 @@ def driver_is_present() -> bool:
     return Path("/proc/driver/nvidia/version").exists()
 
 
+def driver_release() -> tuple[int, int] | None:
+    """The newest CUDA that the driver supports, such as (12, 6), or None without a driver."""
+    version = ctypes.c_int()
+    try:
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except OSError:
+        return None
+    return divmod(version.value // 10, 100) if version.value else None
+
+
 def missing_kernels_problem() -> str | None:
     """Says so if Paddle's own ops do nothing on the current GPU. Only running one can tell."""
     if not is_default_device() or paddle.base.core.is_cuda_graph_capturing():
@@ -43,9 +54,12 @@ def missing_kernels_problem() -> str | None:
                 return None
         except (OSError, RuntimeError):
             pass
+    # Blackwell is newer than CUDA 12.6, so that build has no kernels for it either.
+    index, later = ("cu129", " (or a later one)") if capability() >= 100 else ("cu126", "")
     return (
         f"Paddle {paddle.__version__} has no kernels for {paddle.device.cuda.get_device_name()} "
         f"(sm_{capability()}): its own ops and initialisers return zeros or stale memory, without "
-        "an error. paddle_moe's ops are not affected. Install Paddle 3 from Paddle's own index: "
-        "pip install paddlepaddle-gpu -i https://www.paddlepaddle.org.cn/packages/stable/cu126/"
+        "an error. paddle_moe's ops are not affected. Install Paddle 3 from Paddle's own "
+        f"index{later}: pip uninstall paddlepaddle-gpu && pip install paddlepaddle-gpu "
+        f"-i https://www.paddlepaddle.org.cn/packages/stable/{index}/"
     )

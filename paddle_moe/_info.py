@@ -8,28 +8,46 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from . import __version__, _gpu
+import paddle
+
+from . import __version__, _compatibility, _gpu
+from ._architectures import HOPPER, architectures
+from ._errors import BuildError
 from ._library import prebuilt_library
-from ._stamp import check_library, paddle_build
-from ._toolchain import BuildError, architectures, find_cuda, find_cutlass, find_cxx, find_ninja
+from ._stamp import Stamp, check_library, paddle_build
+from ._toolchain import dotted, find_cuda, find_cutlass, find_cxx, find_ninja, release_of
 from .build import _find_or_plan
+
+_FIRST_TO_OVERLAP = (12, 3)  # the first CUDA whose graphs can capture a dependent launch
+
+
+def _unless(problem: str | None, answer: str) -> str:
+    if problem:
+        raise BuildError(problem)
+    return answer
 
 
 def _gpus() -> str:
     if names := _gpu.names():
         return ", ".join(names)
-    if _gpu.driver_is_present():
-        raise BuildError(
-            "an NVIDIA driver is installed, but Paddle sees no GPU: install paddlepaddle-gpu in "
-            "place of paddlepaddle, and check CUDA_VISIBLE_DEVICES"
-        )
-    return "none"
+    if not _gpu.driver_is_present():
+        return "none"
+    if not paddle.is_compiled_with_cuda():
+        remedy = "install paddlepaddle-gpu in place of paddlepaddle"
+    else:
+        too_old = _compatibility.paddle_driver_problem(paddle.version.cuda())
+        remedy = too_old or "check CUDA_VISIBLE_DEVICES"
+    raise BuildError(f"an NVIDIA driver is installed, but Paddle sees no GPU: {remedy}")
+
+
+def _driver() -> str:
+    release = _gpu.driver_release()
+    answer = f"supports CUDA {dotted(release)}" if release else "unknown"
+    return _unless(_compatibility.driver_problem(_stamp()), answer)
 
 
 def _paddle_kernels() -> str:
-    if problem := _gpu.missing_kernels_problem():
-        raise BuildError(problem)
-    return "work"
+    return _unless(_gpu.missing_kernels_problem(), "work")
 
 
 def _back_end() -> str:
@@ -38,28 +56,46 @@ def _back_end() -> str:
         raise BuildError(f"PADDLE_MOE_BACKEND must be auto or portable, got {setting}")
     if not _gpu.is_default_device():
         return "CPU"
-    if not architectures():
+    stamp = _stamp()
+    if not stamp.architectures:
         raise BuildError(
-            "the ops are built for the CPU alone, because PADDLE_MOE_ARCHS says so or the GPU is "
-            "older than sm_75: unset it, or call paddle.set_device('cpu')"
+            "the ops are built for the CPU alone, because PADDLE_MOE_ARCHS or PADDLE_MOE_LIBRARY "
+            "says so or the GPU is older than sm_75: unset them, or call paddle.set_device('cpu')"
         )
     if _gpu.capability() == 90 and setting == "auto":
-        return "Hopper (portable for float32 and for sizes that are not multiples of 8)"
+        hopper = "Hopper (portable for float32 and for sizes that are not multiples of 8)"
+        return _unless(_compatibility.hopper_problem(stamp), hopper)
     return "portable GPU"
 
 
+def _stamp() -> Stamp:
+    """Of the library that would be loaded, whether or not it is built yet."""
+    found = prebuilt_library() or _find_or_plan()
+    return check_library(found) if isinstance(found, Path) else found.stamp
+
+
 def _library() -> str:
-    library = prebuilt_library()
-    if library is None:
-        found = _find_or_plan()
-        return str(found) if isinstance(found, Path) else f"will build in {found.workspace}"
-    built_for = check_library(library).architectures
-    if missing := set(architectures()) - set(built_for):
-        raise BuildError(
-            f"{library} has no code for sm_{min(missing)}: rebuild it with "
-            f"`paddle-moe build --archs {','.join(architectures())} --output FILE`"
+    if library := prebuilt_library():
+        check_library(library)
+        return f"{library} (PADDLE_MOE_LIBRARY)"
+    found = _find_or_plan()
+    if isinstance(found, Path):
+        return str(found)
+    return "; ".join([f"will build in {found.workspace}", *found.passed_over])
+
+
+def _gpu_code() -> str:
+    stamp = _stamp()
+    if not stamp.architectures:
+        return "none"
+    answer = f"{stamp.target}, by {stamp.toolkit}"
+    releases = filter(None, [release_of(stamp.toolkit), _gpu.driver_release()])
+    if HOPPER in stamp.architectures and any(each < _FIRST_TO_OVERLAP for each in releases):
+        answer += (
+            f"; launches overlap only with toolkit and driver from {dotted(_FIRST_TO_OVERLAP)}"
         )
-    return f"{library} (PADDLE_MOE_LIBRARY)"
+    problem = _compatibility.card_problem(stamp) or _compatibility.speed_problem(stamp)
+    return _unless(problem, answer)
 
 
 def _build_tools() -> dict[str, Callable[[], object]]:
@@ -70,7 +106,8 @@ def _build_tools() -> dict[str, Callable[[], object]]:
         "Ninja": find_ninja,
     }
     if _gpu.count():
-        tools |= {"CUDA compiler": lambda: find_cuda().nvcc.version, "CUTLASS": find_cutlass}
+        tools["CUDA compiler"] = lambda: find_cuda(architectures()).nvcc.version
+        tools["CUTLASS"] = find_cutlass
     return {name: partial(_tool, find) for name, find in tools.items()}
 
 
@@ -80,7 +117,7 @@ def _tool(find: Callable[[], object]) -> object:
     except BuildError:
         # Without a compiler this raises the same problem, and adds what the cache holds.
         if isinstance(_find_or_plan(), Path):
-            return "none; not needed, since the library is built"
+            return "none that fits; not needed, since the library is built"
         raise
 
 
@@ -91,10 +128,12 @@ def run() -> bool:
         "Python": platform.python_version,
         "Paddle": paddle_build,
         "GPU": _gpus,
+        **({"Driver": _driver} if _gpu.count() else {}),
         **({"Paddle's kernels": _paddle_kernels} if _gpu.is_default_device() else {}),
         **_build_tools(),
         "Back end": _back_end,
         "Library": _library,
+        "GPU code": _gpu_code,
     }
     problems: list[str] = []
     for name, answer in questions.items():

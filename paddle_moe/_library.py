@@ -10,6 +10,7 @@ from pathlib import Path
 import paddle
 
 from . import _gpu
+from ._compatibility import hopper_problem
 from ._stamp import check_library
 from .build import BuildError, build_library
 
@@ -31,14 +32,16 @@ def load_ops() -> str:
     if _loaded is None:
         with _lock:  # A second copy of the library would abort the process.
             if _loaded is None:
-                _loaded = _register(prebuilt_library() or build_library())
-                if problem := _gpu.missing_kernels_problem():
+                library = prebuilt_library() or build_library()
+                stamp = check_library(library)
+                _loaded = _register(library)
+                slow = hopper_problem(stamp) if _gpu.is_default_device() else None
+                for problem in filter(None, [_gpu.missing_kernels_problem(), slow]):
                     warnings.warn(problem, RuntimeWarning, stacklevel=2)
     return _loaded
 
 
 def _register(library: Path) -> str:
-    check_library(library)
     try:
         paddle.utils.cpp_extension.load_op_meta_info_and_register_op(str(library))
     except (OSError, RuntimeError, ValueError) as error:

@@ -8,13 +8,14 @@ import json
 import platform
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import paddle
 
+from ._architectures import Coverage, coverage
+from ._errors import BuildError
 from ._integrity import ELF_MAGIC, is_whole
-from ._toolchain import BuildError
 
 _PACKAGE = Path(__file__).parent
 # A wheel holds the sources inside the package; a checkout, beside it.
@@ -45,6 +46,9 @@ class Stamp:
     sources: str
     architectures: list[str]
     nvcc_flags: list[str]
+    # The build fills these in. A library's name is a hash of the repr, so they stay out of it.
+    toolkit: str = field(default="", repr=False)
+    slow_sources: list[str] = field(default_factory=list, repr=False)
 
     @staticmethod
     def of(
@@ -61,14 +65,15 @@ class Stamp:
         text = _MARKER + json.dumps(asdict(self))
         return f'extern "C" const char paddle_moe_stamp[] = R"stamp({text})stamp";\n'
 
-    def objection_to(self, library: Path) -> str | None:
+    def objection_to(self, library: Path, least: Coverage = Coverage.NATIVE) -> str | None:
         """Why the library cannot serve for one with this stamp, or None if it can."""
         try:
             found = _read_stamp(library, self.sources)
         except BuildError as error:
             return str(error)
-        if missing := set(self.architectures) - set(found.architectures):
-            return f"{library} has no code for sm_{min(missing)}"
+        for card in self.architectures:
+            if coverage(found.architectures, card) < least:
+                return f"{library} has no code for sm_{card}"
         if self.architectures and found.nvcc_flags != self.nvcc_flags:
             return f"{library} was built with other PADDLE_MOE_NVCC_FLAGS"
         return None

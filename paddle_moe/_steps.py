@@ -10,7 +10,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ._toolchain import BuildError
+from ._errors import BuildError
+from ._permissions import UMASK, write_file
 
 
 def say(message: str) -> None:
@@ -31,6 +32,7 @@ def run_step(
         text=True,
         errors="replace",
         pass_fds=[lock],
+        umask=UMASK,
         start_new_session=True,  # so that one signal reaches its compilers too
     ) as process:
         try:
@@ -45,7 +47,7 @@ def run_step(
             raise
     if process.returncode != 0:
         log = workspace / "failure.log"
-        log.write_text("".join(output), encoding="utf-8")
+        write_file(log, "".join(output).encode())
         errors = [line for line in output if "error" in line.lower()] or output[-10:]
         killed = process.returncode == -signal.SIGKILL or any("Killed" in line for line in output)
         remedy = (

@@ -1,4 +1,4 @@
-"""Finds the compilers, and decides which GPU architectures to build for."""
+"""Finds the compilers, and checks that they can build for the wanted cards."""
 
 from __future__ import annotations
 
@@ -11,16 +11,26 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-import paddle
+from ._architectures import HOPPER
+from ._errors import BuildError
 
-from . import _gpu
-
-_OLDEST_CAPABILITY = 75
 _PREBUILT = "or run `paddle-moe build --output FILE` elsewhere and set PADDLE_MOE_LIBRARY"
+# The first toolkit for each card that 12.0 cannot build for. On Hopper 12.0 lacks `st.async`.
+_FIRST_TOOLKITS = {
+    HOPPER: (12, 1),
+    **dict.fromkeys(["100", "101", "120"], (12, 8)),
+    **dict.fromkeys(["103", "121"], (12, 9)),
+    **dict.fromkeys(["88", "110"], (13, 0)),
+}
 
 
-class BuildError(RuntimeError):
-    """The op library could not be built or loaded. The message gives the remedy."""
+def release_of(version: str) -> tuple[int, ...]:
+    """(12, 6) for "nvcc 12.6.85"."""
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def dotted(release: tuple[int, ...]) -> str:
+    return ".".join(map(str, release))
 
 
 @dataclass(frozen=True)
@@ -74,7 +84,7 @@ def find_cxx() -> Compiler:
     return Compiler(tuple(command), _output([*command, "--version"]).partition("\n")[0])
 
 
-def find_cuda() -> Cuda:
+def find_cuda(architectures: tuple[str, ...] = ()) -> Cuda:
     home = os.environ.get("CUDA_HOME")
     candidates = [f"{home}/bin/nvcc"] if home else ["nvcc", "/usr/local/cuda/bin/nvcc"]
     nvcc = next(filter(None, map(shutil.which, candidates)), None)
@@ -87,6 +97,7 @@ def find_cuda() -> Cuda:
     if release is None or int(release[1]) < 12:
         found = release[2] if release else "of an unknown version"
         raise BuildError(f"{nvcc} is {found}: set CUDA_HOME to CUDA Toolkit 12 or later")
+    _check_architectures(nvcc, release[2], architectures)
     # nvcc may be a wrapper script, so ask it where its toolkit is.
     settings = _output([nvcc, "--dryrun", "-x", "cu", os.devnull])
 
@@ -96,6 +107,24 @@ def find_cuda() -> Cuda:
     includes = paths("-I")
     includes += tuple(f"{path}/cccl" for path in includes)
     return Cuda(Compiler((nvcc,), f"nvcc {release[2]}"), includes, paths("-L"))
+
+
+def _check_architectures(nvcc: str, version: str, architectures: tuple[str, ...]) -> None:
+    """The compiler's own error would come only after minutes, and would not name the remedy."""
+    hardest = max(architectures, key=lambda each: _FIRST_TOOLKITS.get(each, ()), default="")
+    if release_of(version) < (first := _FIRST_TOOLKITS.get(hardest, ())):
+        raise BuildError(
+            f"building for sm_{hardest} needs CUDA Toolkit {dotted(first)} or later, but {nvcc} "
+            f"is {version}: set CUDA_HOME to a newer toolkit, {_PREBUILT}"
+        )
+    known = _output([nvcc, "--list-gpu-code"]).split()
+    for each in architectures:
+        if f"sm_{each.removesuffix('a')}" not in known:
+            raise BuildError(
+                f"{nvcc} is {version}, which builds for {', '.join(known)} but not for sm_{each}: "
+                "set CUDA_HOME to a toolkit that does, or PADDLE_MOE_ARCHS to an older card, "
+                "whose code newer ones can run"
+            )
 
 
 def find_cutlass() -> Path:
@@ -115,34 +144,6 @@ def find_ninja() -> str:
     return ninja
 
 
-def architectures(setting: str | None = None) -> tuple[str, ...]:
-    """Such as ("80", "90a"): from `setting`, PADDLE_MOE_ARCHS or the visible GPUs. () means CPU."""
-    setting = setting or os.environ.get("PADDLE_MOE_ARCHS")
-    if not setting:
-        present = {_gpu.capability(index) for index in range(_gpu.count())}
-        return _names({each for each in present if each >= _OLDEST_CAPABILITY})
-    if setting.strip().lower() == "cpu":
-        return ()
-    words = re.split(r"[,;\s]+", setting.strip().lower())
-    numbers = [re.fullmatch(r"(?:sm_?)?(\d+)\.?(\d)a?", word) for word in words]
-    wanted = {int(number[1] + number[2]) if number else 0 for number in numbers}
-    if min(wanted) < _OLDEST_CAPABILITY:
-        raise BuildError(
-            f"the architectures (PADDLE_MOE_ARCHS or --archs) must be cpu or a list from "
-            f"{_OLDEST_CAPABILITY} up, such as 80,90; got {setting!r}"
-        )
-    if not paddle.is_compiled_with_cuda():
-        raise BuildError(
-            f"building for {setting} needs paddlepaddle-gpu, but Paddle {paddle.__version__} here "
-            "is the CPU build"
-        )
-    return _names(wanted)
-
-
-def _names(capabilities: set[int]) -> tuple[str, ...]:
-    return tuple("90a" if each == 90 else str(each) for each in sorted(capabilities))
-
-
 @dataclass(frozen=True)
 class Toolchain:
     cxx: Compiler
@@ -151,4 +152,5 @@ class Toolchain:
 
     @staticmethod
     def find(architectures: tuple[str, ...]) -> Toolchain:
-        return Toolchain(find_cxx(), find_cuda() if architectures else None, architectures)
+        cuda = find_cuda(architectures) if architectures else None
+        return Toolchain(find_cxx(), cuda, architectures)

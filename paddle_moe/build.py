@@ -5,14 +5,17 @@ from __future__ import annotations
 import os
 import platform
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from . import _cache
+from ._architectures import Coverage, architectures
+from ._compatibility import driver_problem, speed_problem
 from ._compile import Compilation
+from ._errors import BuildError
 from ._stamp import Stamp, digest, read_sources
 from ._steps import say
-from ._toolchain import BuildError, Toolchain, architectures, nvcc_flags
+from ._toolchain import Toolchain, nvcc_flags
 
 __all__ = ["BuildError", "build_library"]
 
@@ -36,23 +39,31 @@ def _find_or_plan(archs: str | None = None) -> Path | _Build:
         # Kernels do not depend on Paddle, so all builds with one toolchain share a workspace.
         workspace = f"{stamp.target}-{digest(toolchain, stamp.nvcc_flags, platform.machine())}"
         name = f"paddle_moe_ops-{digest(stamp)}.so"
-        for folder in _cache.folders():
-            if not stamp.objection_to(library := folder / workspace / name):
+        for library in _cache.libraries(f"{workspace}/{name}"):
+            if not _objection(stamp, library):
                 return library
-        build = _Build(toolchain, sources, stamp, _cache.writable_workspace(workspace) / name)
+        folder, passed_over = _cache.writable_workspace(workspace)
     except BuildError as obstacle:
-        if substitute := _substitute(stamp):
+        # PTX is a last resort for running here, and no answer to a request for certain cards.
+        if substitute := _substitute(stamp) or (not archs and _substitute(stamp, Coverage.PTX)):
             return substitute
-        reasons = map(stamp.objection_to, _cache.libraries()[:3])
+        reasons = dict.fromkeys(_objection(stamp, each) for each in _cache.libraries()[:3])
         notes = "".join(f"\nThe cache does not help: {reason}." for reason in reasons)
         raise BuildError(f"{obstacle}{notes}") from None
     # A build in the temporary folder would be repeated by every new container.
-    return (_cache.is_spare(build.workspace.parent) and _substitute(stamp)) or build
+    if _cache.is_spare(folder.parent) and (substitute := _substitute(stamp)):
+        return substitute
+    stamp = replace(stamp, toolkit=toolchain.cuda.nvcc.version if toolchain.cuda else "")
+    return _Build(toolchain, sources, stamp, folder / name, passed_over)
 
 
-def _substitute(stamp: Stamp) -> Path | None:
-    """A library that will do although it is from another compiler, or for more GPUs."""
-    return next((each for each in _cache.libraries() if not stamp.objection_to(each)), None)
+def _substitute(stamp: Stamp, least: Coverage = Coverage.NATIVE) -> Path | None:
+    """A library that will do although it is from another compiler, or for other GPUs."""
+    return next((each for each in _cache.libraries() if not _objection(stamp, each, least)), None)
+
+
+def _objection(stamp: Stamp, library: Path, least: Coverage = Coverage.NATIVE) -> str | None:
+    return _cache.distrust(library) or stamp.objection_to(library, least)
 
 
 @dataclass(frozen=True)
@@ -61,6 +72,7 @@ class _Build:
     sources: dict[str, bytes]
     stamp: Stamp
     library: Path
+    passed_over: list[str]  # why the caches that come first are not used
 
     @property
     def workspace(self) -> Path:
@@ -77,13 +89,17 @@ class _Build:
         except OSError as error:
             raise BuildError(
                 f"cannot build in {self.workspace}: {error}. "
-                "Set PADDLE_MOE_CACHE to a writable folder."
+                "Set PADDLE_MOE_CACHE to a writable folder of your own."
             ) from error
         return self.library
 
     def _compile(self, lock: int) -> None:
         started = time.monotonic()
+        # An old driver does not stop the build: the library may be for the CPU or another machine.
+        for note in filter(None, [*self.passed_over, driver_problem(self.stamp)]):
+            say(note)
         say(f"building the ops for {self.stamp.target}, once, in {self.workspace}")
         compilation = Compilation(self.toolchain, self.sources, self.stamp, self.workspace, lock)
-        compilation.run(self.library)
+        if problem := speed_problem(compilation.run(self.library)):
+            say(problem)
         say(f"built in {time.monotonic() - started:.0f} s")

@@ -10,11 +10,12 @@ from pathlib import Path
 
 import paddle
 import pytest
+from build_support import TINY_BUILD, stand_in
 from support import ROOT, run_python
 
 import paddle_moe
-from paddle_moe import BuildError, _cache, _gpu, _library, _toolchain
-from paddle_moe._stamp import Stamp, check_library, digest, paddle_build, read_sources
+from paddle_moe import BuildError, _architectures, _cache, _gpu, _library, _toolchain
+from paddle_moe._stamp import check_library, digest, paddle_build, read_sources
 from paddle_moe.build import _find_or_plan, build_library
 
 ROUTE = """
@@ -95,16 +96,6 @@ def test_stripped_library_is_accepted(library, tmp_path):
     assert check_library(tmp_path / "ops.so") == check_library(Path(library))
 
 
-def stand_in(cache, architectures, flags=()):
-    """A cached library of nothing but its stamp, since the machine may have no nvcc."""
-    stamp = Stamp.of(read_sources(), architectures, flags)
-    path = cache / f"{stamp.target}-0" / f"paddle_moe_ops-{digest(stamp)}.so"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    command = [*_toolchain.find_cxx().command, "-shared", "-fPIC", "-xc++", "-", "-o", path]
-    subprocess.run(command, input=stamp.as_cxx(), text=True, check=True)
-    return path
-
-
 def test_without_nvcc_a_cached_library_for_more_gpus_serves(empty_cache, tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
     monkeypatch.delenv("PADDLE_MOE_NVCC_FLAGS", raising=False)
@@ -143,14 +134,6 @@ def test_a_temporary_cache_that_others_can_write_is_not_used(no_home):
         build_library(archs="cpu")
 
 
-TINY_BUILD = """
-import os
-import paddle_moe.build as build
-os.environ["BUILDER"] = str(os.getpid())
-source = b'extern "C" [[gnu::visibility("default")]] int answer() { return 42; }'
-build.read_sources = lambda: {"kernels/cpu/answer.cc": source}
-print(build.build_library(archs="cpu"))
-"""
 # Its first compilation kills the builder and Ninja, which leads the session. Then it lingers, and
 # writes half an object.
 ORPHANED_COMPILER = """#!/bin/sh
@@ -239,13 +222,13 @@ def test_compiler_error_is_shown(empty_cache, monkeypatch):
 )
 def test_architecture_spellings(monkeypatch, setting, expected):
     monkeypatch.setattr(paddle, "is_compiled_with_cuda", lambda: True)
-    assert _toolchain.architectures(setting) == expected
+    assert _architectures.architectures(setting) == expected
 
 
 @pytest.mark.parametrize("setting", ["70", "hopper", "9"])
 def test_bad_architectures(setting):
     with pytest.raises(BuildError, match="cpu or a list from 75 up"):
-        _toolchain.architectures(setting)
+        _architectures.architectures(setting)
 
 
 def test_missing_paddle_kernels_warn_once(library, monkeypatch):
