@@ -1,6 +1,7 @@
 # Each target makes the virtual environment that it needs.
 #
-# PADDLE is what pip installs as Paddle. On Hopper, take Paddle 3 from Paddle's own index:
+# PADDLE is what pip installs as Paddle. On Hopper, take Paddle 3 from Paddle's own index
+# (on Blackwell, cu129 or later):
 #   make run PADDLE=paddlepaddle-gpu PADDLE_INDEX=https://www.paddlepaddle.org.cn/packages/stable/cu126/
 HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -m1 ^GPU)
 PADDLE ?= $(if $(HAS_GPU),paddlepaddle-gpu,paddlepaddle==3.3.1)
@@ -8,23 +9,42 @@ PADDLE_INDEX ?=
 PYTHON ?= python3
 # COMPARE=1 adds torch and transformers, which the checkpoint tests compare with.
 COMPARE ?=
+# Processes for the tests; 0 runs them in pytest's own. Some GPU tests need the card to themselves.
+JOBS ?= $(if $(HAS_GPU),0,auto)
 PYTEST_ARGS ?=
 VERIFY_ARGS ?=
 
 # One environment for each Paddle, because its wheels overwrite each other.
 VENV := .venv/$(shell echo '$(PADDLE) $(PADDLE_INDEX) $(PYTHON)' | cksum | cut -d' ' -f1)
 BIN := $(VENV)/bin
+TEST_PACKAGES := $(VENV)/has-test $(if $(COMPARE),$(VENV)/has-compare)
 # PaddleFormers is large and holds other packages back, so it has an environment of its own.
 FORMERS_VENV := .venv/paddleformers-$(shell echo '$(PYTHON)' | cksum | cut -d' ' -f1)
+OLDEST_VENV := .venv/oldest-$(shell echo '$(PYTHON)' | cksum | cut -d' ' -f1)
+# Together these call every op and use every dependency.
+OLDEST_TESTS = $(wildcard $(patsubst %,tests/test_%.py,chart checkpoints* direct_call faults \
+	grad_layers kernel_families layers* properties quantized_weight static stored training *_example))
+PYTEST = -m pytest --numprocesses $(JOBS) --maxprocesses 8 --dist loadgroup
 NATIVE_SOURCES = $(shell find custom_ops -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: run test test-install test-paddleformers verify-gpu lint format python clean
+# Most modules of the large packages are never imported, so compiling them all wastes minutes.
+# Python must then keep those that it compiles, or every process would compile Paddle again.
+PIP_INSTALL = -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+# Editable installs all write to the checkout, so they take turns.
+IN_TURN = flock pyproject.toml
+
+.PHONY: run test test-oldest test-install test-paddleformers verify-gpu lint format clean
+.PHONY: python python-oldest
 
 run: $(VENV)/has-test
 	$(BIN)/paddle-moe bench granite-1b --op layer --tokens 512
 
-test: $(VENV)/has-test $(if $(COMPARE),$(VENV)/has-compare)
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+test: $(TEST_PACKAGES)
+	$(BIN)/python $(PYTEST) $(PYTEST_ARGS)
+
+test-oldest: $(OLDEST_VENV)/installed
+	$(OLDEST_VENV)/bin/python $(PYTEST) $(OLDEST_TESTS) $(PYTEST_ARGS)
 
 test-install: $(VENV)/has-test
 	$(BIN)/python -m pytest tests/install $(PYTEST_ARGS)
@@ -49,27 +69,37 @@ format: $(VENV)/has-lint
 	@$(BIN)/clang-format -i $(NATIVE_SOURCES)
 
 # Prints the environment's interpreter, last.
-python: $(VENV)/has-test
+python: $(TEST_PACKAGES)
 	@echo $(abspath $(BIN))/python
+
+python-oldest: $(OLDEST_VENV)/installed
+	@echo $(abspath $(OLDEST_VENV))/bin/python
 
 clean:
 	rm -rf .venv build
 
-# Most modules of these large packages are never imported, so compiling them all wastes minutes.
 $(VENV)/has-paddle:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --no-compile '$(PADDLE)' $(if $(PADDLE_INDEX),--index-url $(PADDLE_INDEX))
+	$(BIN)/python $(PIP_INSTALL) '$(PADDLE)' $(if $(PADDLE_INDEX),--index-url $(PADDLE_INDEX))
 	touch $@
 
 .PRECIOUS: $(VENV)/has-%
 $(VENV)/has-%: $(VENV)/has-paddle pyproject.toml
-	$(BIN)/pip install --quiet --no-compile --editable '.[$*]'
+	$(IN_TURN) $(BIN)/python $(PIP_INSTALL) --editable '.[$*]'
+	touch $@
+
+# Paddle 3.0.0, and the lower bound of everything that pyproject.toml names. pip cannot choose so.
+$(OLDEST_VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(OLDEST_VENV)
+	$(OLDEST_VENV)/bin/python $(PIP_INSTALL) uv
+	$(IN_TURN) $(OLDEST_VENV)/bin/uv pip install --quiet --python $(OLDEST_VENV) --upgrade \
+		--resolution lowest-direct paddlepaddle==3.0.0 --editable '.[test]'
 	touch $@
 
 # Its trainer needs older pyarrow and datasets. Given those limits at once, pip finds no solution.
 $(FORMERS_VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(FORMERS_VENV)
-	$(FORMERS_VENV)/bin/pip install --quiet --no-compile paddlepaddle==3.3.1 pytest hypothesis \
+	$(IN_TURN) $(FORMERS_VENV)/bin/python $(PIP_INSTALL) paddlepaddle==3.3.1 pytest hypothesis \
 		--editable '.[paddleformers]'
-	$(FORMERS_VENV)/bin/pip install --quiet --no-compile 'pyarrow<22' 'datasets<5'
+	$(FORMERS_VENV)/bin/python $(PIP_INSTALL) 'pyarrow<22' 'datasets<5'
 	touch $@

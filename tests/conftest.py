@@ -1,6 +1,7 @@
 """Every test that takes `device` runs on each back end that this machine has."""
 
 import ctypes
+import os
 
 import numpy as np
 import pytest
@@ -15,6 +16,10 @@ from paddle_moe import _gpu
 M_PERTURB = -6  # glibc fills each allocation with the complement of this setting's low byte
 POISON = np.full(8 << 20, -1, np.int32)  # NaN in every float dtype, and −1 as an index
 GPU_BACK_ENDS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("gpu", "portable")]
+# These files test arithmetic or our own tools, so CI leaves them out on its second Paddle.
+ANY_PADDLE = {"cache_permissions", "chart", "decode_queue", "tiling", "toolchains", "verify_gpu"}
+ANY_PADDLE |= {"decode", "grad_properties", "grad_reference", "losses", "properties", "random"}
+ANY_PADDLE |= {"quantized_experts", "router_gemm"}
 
 settings.register_profile(
     "seeded",
@@ -33,6 +38,32 @@ def pytest_addoption(parser):
         metavar="FIRST[-LAST]",
         help="the numbers that test_random.py runs",
     )
+
+
+def pytest_configure(config):
+    """For the processes that pytest starts. They share the cores, so none may spin as it waits."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    if config.getoption("numprocesses", 0):
+        # They inherit the OMP_NUM_THREADS=1 that Paddle has set here, which would hide races.
+        os.environ.setdefault("PADDLE_MOE_THREADS", "2")
+
+
+@pytest.hookimpl(tryfirst=True)  # before pytest-xdist reads the groups
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        topic = item.path.stem.removeprefix("test_")
+        if topic in ANY_PADDLE:
+            item.add_marker(pytest.mark.any_paddle)
+        if config.pluginmanager.hasplugin("xdist"):
+            item.add_marker(pytest.mark.xdist_group(group_of(item, topic)))
+
+
+def group_of(item, topic):
+    """Under `--dist loadgroup`, one process runs all the tests of a group, one after another."""
+    if item.get_closest_marker("large") or topic == "granite":
+        return "memory"  # Two of them at once might not fit.
+    return "ranks" if "on_ranks" in item.fixturenames else topic  # Fixtures are made once.
 
 
 def pytest_generate_tests(metafunc):

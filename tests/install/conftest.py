@@ -66,6 +66,6 @@ def bases(folder, packages):
 
 
 @pytest.fixture(scope="session")
-def caches(folder):
-    """By the age of the setuptools that builds in them. The Paddles share each."""
-    return {age: folder / f"{age} cache" for age in AGES}
+def shared_cache(folder):
+    """The Paddles share it, and so their kernels are compiled once."""
+    return folder / "shared cache"

@@ -13,9 +13,8 @@ ROOT = Path(__file__).parents[2]
 PADDLES = {"3.3.1": "paddlepaddle==3.3.1", "2.6.2": "paddlepaddle-gpu==2.6.2"}
 if sys.version_info >= (3, 13):
     del PADDLES["2.6.2"]  # It has no wheel there.
-# The oldest setuptools that can package the project, and Ubuntu 22.04's, for building the ops.
-# Neither imports on Python 3.12.
-OLD_TO_PACKAGE, OLD_TO_RUN = ("61.2.0", "59.6.0") if sys.version_info < (3, 12) else ["66.1.0"] * 2
+# The oldest setuptools that can package the project and that imports on this Python.
+OLD_TO_PACKAGE = "61.2.0" if sys.version_info < (3, 12) else "66.1.0"
 AGES = ["old", "new"]
 LAYER_SCRIPT = Path(__file__).with_name("run_layer.py")
 PATIENCE = 900  # seconds; reached only by a hang

@@ -40,11 +40,11 @@ def user(users):
 
 
 @pytest.fixture(scope="module")
-def libraries(users, caches):
+def libraries(users, shared_cache):
     """By Paddle: its library, in a cache that they share."""
 
     def build(paddle):
-        built = run(users[paddle].command, "build", PADDLE_MOE_CACHE=caches["new"])
+        built = run(users[paddle].command, "build", PADDLE_MOE_CACHE=shared_cache)
         return Path(built.stdout.removesuffix("\n"))
 
     return in_parallel(build, list(PADDLES))
@@ -95,11 +95,13 @@ def refusal(user, **variables):
     return message
 
 
-def test_no_compiler_and_the_remedy(folder, user, libraries, caches, cache, no_compiler, tmp_path):
+def test_no_compiler_and_the_remedy(
+    folder, user, libraries, shared_cache, cache, no_compiler, tmp_path
+):
     message = refusal(user, PADDLE_MOE_CACHE=cache, **no_compiler)
     assert "install g++" in message and "paddle-moe build --output" in message
     output = tmp_path / "ops.so"
-    run(user.command, "build", "--archs", "cpu", "--output", output, PADDLE_MOE_CACHE=caches["new"])
+    run(user.command, "build", "--archs", "cpu", "--output", output, PADDLE_MOE_CACHE=shared_cache)
     # Another environment, where Paddle is at another path than the library was linked to.
     elsewhere = user.clone(folder / "elsewhere")
     result = run_layer(elsewhere, PADDLE_MOE_LIBRARY=output, PADDLE_MOE_CACHE=cache, **no_compiler)

@@ -1,24 +1,28 @@
-"""Each way to install, on each Paddle, with old and new setuptools."""
+"""Each way to install. `make test-oldest` builds the ops with the oldest setuptools."""
 
 import json
 import shutil
 from pathlib import Path
 
 import pytest
-from environments import AGES, LAYER_SCRIPT, OLD_TO_RUN, PADDLES, commit_all, in_parallel, run
+from environments import LAYER_SCRIPT, PADDLES, commit_all, run
 
-ROUTES = ["wheel", "sdist", "git"]
+# Packaging does not depend on Paddle, nor building on the route, so no case needs every mix.
+# test_packages.py shows that the old setuptools makes the same wheel and sdist as the new one.
+NEWEST, OLDEST = max(PADDLES), min(PADDLES)
+CASES = [("new", NEWEST, "wheel"), ("new", OLDEST, "sdist"), ("new", NEWEST, "git")]
+CASES += [("old", OLDEST, "git")]
 
 
 @pytest.fixture(scope="module")
-def outcomes(folder, snapshot, packages, bases, caches):
-    """By age, Paddle and route: the environment and its first run, or what went wrong."""
+def outcomes(folder, snapshot, packages, bases, shared_cache):
+    """By case: the environment and its first run, or what went wrong."""
 
     def install_and_run(age, paddle, route):
         environment = bases[paddle].clone(folder / f"{age} {paddle} {route}")
-        if age == "old" and route != "wheel":
+        if age == "old":
             environment.install_back_end(age)
-        source = folder / f"{age} repository"
+        source = folder / "repository"
         if route == "git":
             commit_all(shutil.copytree(snapshot, source))
         # With isolation, pip would package with the newest setuptools.
@@ -28,49 +32,39 @@ def outcomes(folder, snapshot, packages, bases, caches):
             environment.install("--no-cache-dir", *isolation, package)
         finally:
             shutil.rmtree(source, ignore_errors=True)
-        if age == "old":
-            environment.install(f"setuptools=={OLD_TO_RUN}")
-        return environment, run(environment.python, LAYER_SCRIPT, PADDLE_MOE_CACHE=caches[age])
+        return environment, run(environment.python, LAYER_SCRIPT, PADDLE_MOE_CACHE=shared_cache)
 
-    def attempt(*case):
+    def attempt(case):
         try:
             return install_and_run(*case)
         except AssertionError as failure:
             return failure
 
-    def each_case(age):
-        return {(p, route): attempt(age, p, route) for p in PADDLES for route in ROUTES}
-
-    return in_parallel(each_case, AGES)
+    return {case: attempt(case) for case in CASES}
 
 
-def outcome(outcomes, age, paddle, route):
-    if isinstance(result := outcomes[age][paddle, route], AssertionError):
+def outcome(outcomes, case):
+    if isinstance(result := outcomes[case], AssertionError):
         raise result
     environment, process = result
     return environment, json.loads(process.stdout)
 
 
-@pytest.mark.parametrize("route", ROUTES)
-@pytest.mark.parametrize("paddle", PADDLES)
-@pytest.mark.parametrize("age", AGES)
-def test_installs_and_computes_a_layer(outcomes, caches, age, paddle, route):
-    environment, report = outcome(outcomes, age, paddle, route)
+@pytest.mark.parametrize("case", CASES, ids="-".join)
+def test_installs_and_computes_a_layer(outcomes, shared_cache, case):
+    age, paddle, _ = case
+    environment, report = outcome(outcomes, case)
     package = environment.site_packages / "paddle_moe"
     assert Path(report["package"]).parent == package
-    assert Path(report["library"]).is_relative_to(caches[age])
+    assert Path(report["library"]).is_relative_to(shared_cache)
     assert report["paddle"] == paddle
-    if age == "old":
-        assert report["setuptools"] == OLD_TO_RUN
-    else:
-        assert int(report["setuptools"].partition(".")[0]) >= 80
+    assert (int(report["setuptools"].partition(".")[0]) >= 80) == (age == "new")
     assert (package / "py.typed").is_file() and environment.command.is_file()
 
 
-@pytest.mark.parametrize("age", AGES)
-def test_a_shared_cache_holds_one_library_for_each_paddle(outcomes, caches, age):
+def test_a_shared_cache_holds_one_library_for_each_paddle(outcomes, shared_cache):
     """A library's name is a hash of its sources, so every route installed the same ones."""
-    used = [{outcome(outcomes, age, p, route)[1]["library"] for route in ROUTES} for p in PADDLES]
-    assert [len(each) for each in used] == [1] * len(PADDLES)
-    assert sorted(set.union(*used)) == sorted(map(str, caches[age].glob("*/*.so")))
-    assert len(set.union(*used)) == len(PADDLES)
+    reports = [outcome(outcomes, case)[1] for case in CASES]
+    used = {(report["paddle"], report["library"]) for report in reports}
+    assert len(used) == len(PADDLES)
+    assert sorted(library for _, library in used) == sorted(map(str, shared_cache.glob("*/*.so")))
