@@ -21,11 +21,27 @@ using Shape = std::vector<int64_t>;
 using OptionalShape = paddle::optional<Shape>;
 using OptionalDataType = paddle::optional<DataType>;
 
+// Paddle ends each message with the file and line that threw it, which tell a user nothing.
+[[noreturn]] inline void throw_value_error(const std::string& message) {
+  using namespace ::common::enforce;  // Paddle 3 keeps its exception here, and Paddle 2.6 in phi.
+  using namespace ::phi::enforce;
+  try {
+    PADDLE_THROW(phi::errors::InvalidArgument("%s", message));
+  } catch (EnforceNotMet& error) {
+    // Static graphs read the long text, but set_error_str() changes only the short one.
+    // They also drop a last line that has no line break.
+    for (const std::string* text : {&error.error_str(), &error.simple_error_str()}) {
+      *const_cast<std::string*>(text) = text->substr(0, text->rfind(" (at " __FILE__)) + "\n";
+    }
+    throw;
+  }
+}
+
 template <class... Parts>
 [[noreturn]] void refuse(const Parts&... parts) {
   std::ostringstream message;
   (message << ... << parts);
-  PADDLE_THROW(phi::errors::InvalidArgument("%s", message.str()));
+  throw_value_error(message.str());
 }
 
 inline std::string text(const Shape& shape) {
