@@ -7,6 +7,11 @@
 #define Py_LIMITED_API 0x030A0000
 #include <Python.h>
 
+#include <cxxabi.h>
+#include <pthread.h>
+#include <unistd.h>
+
+#include <atomic>
 #include <exception>
 #include <memory>
 
@@ -44,16 +49,39 @@ PyObject* raising_as_paddle_does(Body body) {
   try {
     return body();
   } catch (const PythonError&) {
+  } catch (const abi::__forced_unwind&) {
+    throw;  // Python ends a daemon thread in this way at exit.
   } catch (...) {
     paddle::pybind::ThrowExceptionToPython(std::current_exception());
   }
   return nullptr;
 }
 
-struct WithoutGil {
-  PyThreadState* state = PyEval_SaveThread();
-  ~WithoutGil() { PyEval_RestoreThread(state); }
-};
+// At exit Paddle frees its kernels and devices, which a daemon thread's op may still be using. So
+// the exit waits for the ops that are running, and later ones keep the GIL.
+std::atomic<int> ops_without_gil{0};
+bool exiting = false;  // The GIL guards this.
+
+[[gnu::constructor]] void forget_other_threads_after_each_fork() {
+  pthread_atfork(nullptr, nullptr, [] { ops_without_gil = 0; });
+}
+
+// No destructor takes the GIL back: Python may end the thread there, which would abort the process.
+template <class Body>
+void without_gil(Body body) {
+  if (exiting) return body();
+  ++ops_without_gil;
+  PyThreadState* const state = PyEval_SaveThread();
+  std::exception_ptr error;
+  try {
+    body();
+  } catch (...) {
+    error = std::current_exception();
+  }
+  --ops_without_gil;
+  PyEval_RestoreThread(state);
+  if (error) std::rethrow_exception(error);
+}
 
 // Whether `sequence` is a list or a tuple, and `accept(place, item)` holds for each item.
 template <class Accept>
@@ -117,10 +145,7 @@ class Op {
       return Py_NewRef(Py_None);
     }
     add_outputs(&context);
-    {
-      const WithoutGil released;
-      Registered::GetKernelFn(info_)(&context);
-    }
+    without_gil([&] { Registered::GetKernelFn(info_)(&context); });
     std::vector<Tensor>& outputs = *context.AllMutableOutput();
     while (!outputs.back().defined()) outputs.pop_back();
     return to_python(outputs);
@@ -203,6 +228,12 @@ extern "C" [[gnu::visibility("default")]] PyObject* paddle_moe_bind(const char* 
     return Py_NewRef(Py_None);
   }
   return raising_as_paddle_does([&] { return bind(name, is_grad_enabled); });
+}
+
+// Python calls this at exit, with the GIL, before Paddle's own handlers.
+extern "C" [[gnu::visibility("default")]] void paddle_moe_finish_calls() {
+  exiting = true;
+  while (ops_without_gil > 0) usleep(1000);
 }
 
 }  // namespace paddle_moe::direct_call

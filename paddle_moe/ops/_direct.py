@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,10 +16,11 @@ DirectCall = Callable[[Sequence[Any], Sequence[int], Sequence[float]], list[Tens
 
 
 def bind(registered_name: str) -> DirectCall:
-    # The library is already loaded, so this opens no second copy.
-    entry = getattr(ctypes.PyDLL(load_ops()), "paddle_moe_bind", None)
+    library = ctypes.PyDLL(load_ops())  # It is already loaded, so this opens no second copy.
+    entry = getattr(library, "paddle_moe_bind", None)
     if entry is None:  # built without Python's headers
         return _decline
+    atexit.register(library.paddle_moe_finish_calls)  # Running it more than once is harmless.
     entry.argtypes, entry.restype = (ctypes.c_char_p, ctypes.py_object), ctypes.py_object
     return entry(registered_name.encode(), paddle.is_grad_enabled) or _decline
 

@@ -8,8 +8,9 @@
 
 namespace paddle_moe::cpu {
 
-// Calls body(begin, end) over [0, size) in runs of `grain`, on PADDLE_MOE_THREADS threads (by
-// default, every core that the process may use). An exception in `body` becomes the status.
+// Calls body(begin, end) over [0, size) in runs of `grain`, on PADDLE_MOE_THREADS threads. The
+// default is every core that the process may use, but at most OMP_NUM_THREADS. An exception in
+// `body` becomes the status.
 Status parallel_for(int64_t size, int grain, const std::function<void(int64_t, int64_t)>& body);
 
 }  // namespace paddle_moe::cpu
