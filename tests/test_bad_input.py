@@ -61,7 +61,7 @@ def test_fused_experts(device, random, change, message):
         ({"num_groups": 4, "top_k": 3}, "top_k must be at most the 2 experts"),
         ({"scale": float("nan")}, "scale must be finite"),
         ({"selection_bias": zeros(7)}, r"selection_bias must have shape \[E\] = \[8\], got \[7\]"),
-        ({"mask": zeros(3)}, "mask must be bool, got float32"),
+        ({"mask": zeros(3)}, "mask must be bool or an integer type, got float32"),
         ({"mask": zeros(4, dtype=bool)}, r"mask must have an entry for each of the 3 tokens"),
     ],
 )

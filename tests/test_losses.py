@@ -176,7 +176,7 @@ def test_loss_under_to_static_with_unknown_sizes(random, eager):
         ({"expert_ids": np.zeros((4, 2), np.int32)}, ValueError, "expert_ids must have shape"),
         ({"expert_ids": np.zeros((5, 2), np.float32)}, ValueError, "expert_ids must be int32"),
         ({"mask": np.ones(4, bool)}, ValueError, "mask must have an entry"),
-        ({"mask": np.ones(5, np.int32)}, ValueError, "mask must be bool"),
+        ({"mask": np.ones(5, np.float32)}, ValueError, "mask must be bool"),
         ({"scoring": "tanh"}, ValueError, "scoring must be one of"),
         ({"z": float("nan")}, ValueError, "z must be finite"),
         ({"sequence": "1"}, TypeError, "sequence must be a number"),

@@ -10,7 +10,7 @@ void forward(Tensor& selection_bias, Tensor& load, const IntOptions&, const Floa
   device.check_here("load", load);
   const int experts = check_load(load);
   check_dtype("selection_bias", selection_bias, {DataType::FLOAT32}, " to take small steps");
-  check_shape("selection_bias", selection_bias, {experts}, "[E]");
+  check_selection_bias_shape(selection_bias, experts);
   device.launch(BalanceParams{selection_bias.data<float>(), load.data<int64_t>(), experts,
                               option(reals, 0, 0.f)});
 }

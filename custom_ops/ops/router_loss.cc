@@ -26,9 +26,10 @@ std::vector<Tensor> forward(const Tensor& logits, const OptionalTensor& expert_i
                             const OptionalTensor& mask, const IntOptions& ints,
                             const FloatOptions& reals) {
   const Device device("logits", logits);
-  TallyParams tally{checked_inputs(logits, ints, reals), mask_data(mask)};
+  TallyParams tally{checked_inputs(logits, ints, reals)};
   LossInputs& in = tally.in;
   check_mask(device, mask, in.tokens());
+  tally.mask = mask_data(mask);
   if (expert_ids) {
     tally.top_k = check_pair_integers(device, "expert_ids", *expert_ids, in.tokens()).width;
     tally.expert_ids = integers(*expert_ids);

@@ -36,6 +36,25 @@ struct Integers {
   }
 };
 
+// Optional input of bools or of any integers, with an entry for each token. Zero marks padding.
+struct Mask {
+  const void* data = nullptr;
+  int entry_bytes = 0;
+
+  MOE_HOST_DEVICE bool is_padding(int64_t token) const {
+    if (!data) return false;
+    if (entry_bytes == 8) return !static_cast<const uint64_t*>(data)[token];
+    if (entry_bytes == 4) return !static_cast<const uint32_t*>(data)[token];
+    if (entry_bytes == 2) return !static_cast<const uint16_t*>(data)[token];
+    return !static_cast<const uint8_t*>(data)[token];
+  }
+
+  // The entries from `token` on.
+  MOE_HOST_DEVICE Mask from(int64_t token) const {
+    return {static_cast<const char*>(data) + token * entry_bytes, entry_bytes};
+  }
+};
+
 struct Bytes {
   const void* data = nullptr;
   int size = 0;

@@ -14,7 +14,7 @@ void route_token(const RouteParams& p, const std::vector<float>& bias, int64_t t
   const RouteOptions& options = p.options;
   float* weights = p.weights + token * options.top_k;
   int32_t* ids = p.expert_ids + token * options.top_k;
-  if (p.mask && !p.mask[token]) {
+  if (p.mask.is_padding(token)) {
     std::fill_n(weights, options.top_k, 0.f);
     std::fill_n(ids, options.top_k, -1);
     return;

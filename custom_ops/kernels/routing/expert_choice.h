@@ -9,7 +9,7 @@ namespace paddle_moe {
 // Give either `weights` and `token_ids`, or `expert_ids`, which the gradient of `weights` may join.
 struct ExpertChoiceParams {
   Floats gate;           // [B,S,E] logits
-  const bool* mask;      // [B,S], optional; false for padding
+  Mask mask;             // [B,S]
   float* probabilities;  // [B,S,E]
   float* weights;        // [B,E,capacity] best first, 0 where too few tokens remain
   int32_t* token_ids;    // [B,E,capacity] within the sequence, or −1
@@ -28,7 +28,7 @@ struct ExpertChoiceParams {
   }
 
   MOE_HOST_DEVICE bool is_padding(int64_t list, int token) const {
-    return mask && !mask[list / experts * length + token];
+    return mask.is_padding(list / experts * length + token);
   }
 
   MOE_HOST_DEVICE uint32_t key(int64_t list, int token) const {

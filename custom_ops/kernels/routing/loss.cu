@@ -39,7 +39,7 @@ __global__ void tally_kernel(const TallyParams p) {
   }
   count_pairs(
       p.expert_ids, first * p.top_k, (first + size) * p.top_k, in.experts, bins,
-      [&](int pair) { return !p.mask || p.mask[pair / p.top_k]; },
+      [&](int pair) { return !p.mask.is_padding(pair / p.top_k); },
       [&](int expert, int count) {
         atomicAdd(&batch.pairs(expert), count);
         atomicAdd(&own.pairs(expert), count);

@@ -48,13 +48,13 @@ struct LossInputs {
 // Fills the summary.
 struct TallyParams {
   LossInputs in;
-  const bool* mask;     // [T], optional; false for padding
+  Mask mask;            // [T]
   Integers expert_ids;  // [T,K], optional
   int top_k;            // 0 without expert_ids
 
   // The router gives padding no expert, so its ids serve as a mask too.
   MOE_HOST_DEVICE bool finds_padding(int64_t token) const {
-    if (mask && !mask[token]) return true;
+    if (mask.is_padding(token)) return true;
     for (int k = 0; k < top_k; ++k) {
       const int64_t id = expert_ids[token * top_k + k];
       if (id >= 0 && id < in.experts) return false;

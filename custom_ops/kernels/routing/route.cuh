@@ -24,7 +24,7 @@ __device__ inline void route_token(const RouteParams& p, int64_t token, uint32_t
   uint32_t* group_keys = keys + p.experts;
   float* weights = p.weights + token * options.top_k;
   int32_t* ids = p.expert_ids + token * options.top_k;
-  if (p.mask && !p.mask[token]) {
+  if (p.mask.is_padding(token)) {
     for (int k = lane; k < options.top_k; k += 32) weights[k] = 0.f, ids[k] = -1;
     return;
   }

@@ -25,7 +25,7 @@ struct RouteOptions {
 struct RouteParams {
   Floats logits;          // [T,E]
   Floats selection_bias;  // [E], optional
-  const bool* mask;       // [T], optional; false for padding
+  Mask mask;              // [T]
   float* weights;         // [T,K]
   int32_t* expert_ids;    // [T,K]
   int tokens;

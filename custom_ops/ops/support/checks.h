@@ -137,6 +137,11 @@ inline void check_shape(const char* name, const Tensor& tensor,
   check_shape(name, tensor, Sizes(expected), layout);
 }
 
+// ERNIE stores its selection bias as [1, E].
+inline void check_selection_bias_shape(const Tensor& bias, int experts) {
+  if (!has_shape(bias, {1, experts})) check_shape("selection_bias", bias, {experts}, "[E]");
+}
+
 inline void check_hidden(const Tensor& x, int64_t hidden) {
   if (last_size(x) != hidden) {
     refuse("x must have shape [..., H] with H = ", hidden, ", got ", text(x.shape()));

@@ -9,18 +9,29 @@
 
 namespace paddle_moe {
 
+// A mask of floats is not taken: in an additive one, zero marks the real tokens.
+inline bool is_bool_or_integer(DataType dtype) {
+  constexpr DataType kDtypes[] = {DataType::BOOL,   DataType::INT8,   DataType::INT16,
+                                  DataType::INT32,  DataType::INT64,  DataType::UINT8,
+                                  DataType::UINT16, DataType::UINT32, DataType::UINT64};
+  return std::count(std::begin(kDtypes), std::end(kDtypes), dtype);
+}
+
 inline void check_mask(const Device& device, const OptionalTensor& mask, int tokens) {
   if (!mask) return;
   device.check_here("mask", *mask);
-  check_dtype("mask", *mask, {DataType::BOOL});
+  if (!is_bool_or_integer(mask->dtype())) {
+    refuse("mask must be bool or an integer type, got ", phi::DataTypeToString(mask->dtype()));
+  }
   if (mask->numel() != tokens) {
     refuse("mask must have an entry for each of the ", tokens, " tokens, got shape ",
            text(mask->shape()));
   }
 }
 
-inline const bool* mask_data(const OptionalTensor& mask) {
-  return mask ? static_cast<const bool*>(address(*mask)) : nullptr;
+inline Mask mask_data(const OptionalTensor& mask) {
+  if (!mask || mask->numel() == 0) return {};
+  return {mask->data(), static_cast<int>(phi::SizeOf(mask->dtype()))};
 }
 
 // The rows of a dense product on x [..., H].
@@ -93,7 +104,7 @@ struct Selection {
     if (selection_bias) {
       device.check_here("selection_bias", *selection_bias);
       check_floats("selection_bias", *selection_bias);
-      check_shape("selection_bias", *selection_bias, {experts}, "[E]");
+      check_selection_bias_shape(*selection_bias, experts);
     }
     check_mask(device, mask, tokens);
   }

@@ -28,7 +28,7 @@ __device__ void route(RouteParams p, float* memory) {
   __syncthreads();
   p.logits = {logits};
   if (p.selection_bias.data) p.selection_bias = {bias};
-  if (p.mask) p.mask += token;
+  p.mask = p.mask.from(token);
   p.weights += token * p.options.top_k, p.expert_ids += token * p.options.top_k;
   if (threadIdx.x < 32) route_token(p, 0, reinterpret_cast<uint32_t*>(bias + p.experts));
 }
