@@ -91,6 +91,7 @@ __device__ __forceinline__ void differentiate_box(const Sums& sums, int group, b
       differentiate_rows<T, kActivation>(sums[product] + row / 2, weights, dots,
                                          slot.pieces[group * kProducts + product], row, thread);
     }
+    __syncwarp();  // or CUDA 12.6 begins the next rows early, and spills
     const float dot = fold(dots.x, dots.y, lane, 4);
     row_dots[row / 16] = row % 16 == 0 ? dot : fold(row_dots[row / 16], dot, lane, 8);
   }
