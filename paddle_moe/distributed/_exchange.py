@@ -70,6 +70,13 @@ def _contiguous(tensor: Tensor) -> Tensor:
     return tensor if tensor.is_contiguous() else tensor.contiguous()
 
 
+def _exchange_back(group: Group, counts: np.ndarray, gradient: Tensor) -> Tensor:
+    """With `create_graph`, the result must still lead to the ops, which refuse a second pass."""
+    if paddle.is_grad_enabled():
+        return exchanged(group, counts, gradient)[0]
+    return _exchange(group, counts, gradient)
+
+
 class _Exchange(PyLayer):
     @staticmethod
     def forward(
@@ -87,6 +94,6 @@ class _Exchange(PyLayer):
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         with without_amp():
             return tuple(
-                None if frozen else _exchange(context.group, context.counts.T, gradient)
+                None if frozen else _exchange_back(context.group, context.counts.T, gradient)
                 for gradient, frozen in zip(gradients, context.frozen, strict=True)
             )
