@@ -27,7 +27,8 @@ def balance_bias(selection_bias: ndarray, load: ndarray, rate: float) -> ndarray
 
 
 def _real_tokens(logits: ndarray, expert_ids: ndarray | None, mask: ndarray | None) -> ndarray:
-    real = np.ones(logits.shape[:-1], bool) if mask is None else mask.reshape(logits.shape[:-1])
+    tokens = logits.shape[:-1]
+    real = np.ones(tokens, bool) if mask is None else mask.reshape(tokens) != 0
     if expert_ids is None:
         return real
     return real & ((expert_ids >= 0) & (expert_ids < logits.shape[-1])).any(axis=-1)

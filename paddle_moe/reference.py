@@ -104,7 +104,7 @@ def route(
         weights /= weights.sum(axis=1, keepdims=True) + 1e-20
     weights *= scale
     if mask is not None:
-        weights[~mask], expert_ids[~mask] = 0, -1
+        weights[mask == 0], expert_ids[mask == 0] = 0, -1
     return weights, expert_ids
 
 
@@ -298,7 +298,7 @@ def masked_grouped_gemm(
     bias: ndarray | None = None,
     activation: str | None = None,
 ) -> ndarray:
-    used = np.arange(x.shape[1]) < counts[:, None]
+    used = np.arange(x.shape[1]) < np.asarray(counts)[:, None]
     rows = grouped_gemm(x[used], w, counts, trans_b, bias, activation)
     y = np.zeros((*used.shape, rows.shape[1]))
     y[used] = rows
@@ -318,7 +318,7 @@ def expert_choice_route(
 ) -> tuple[ndarray, ndarray]:
     p = _softmax(_wide(gate))
     if mask is not None:
-        p[~mask] = -1
+        p[mask == 0] = -1
     p = np.pad(p.transpose(0, 2, 1), [(0, 0), (0, 0), (0, capacity)], constant_values=-1)
     token_ids = _best_first(p, capacity).astype(np.int32)
     weights = np.take_along_axis(p, token_ids, axis=2)

@@ -166,7 +166,7 @@ def masked_grouped_gemm(
     bias: ndarray | None = None,
     activation: str | None = None,
 ) -> Gradients:
-    used, dx = np.arange(x.shape[1]) < counts[:, None], np.zeros(x.shape)
+    used, dx = np.arange(x.shape[1]) < np.asarray(counts)[:, None], np.zeros(x.shape)
     gradients = grouped_gemm(dy[used], x[used], w, counts, trans_b, bias, activation)
     dx[used] = gradients["x"]
     return {**gradients, "x": dx}

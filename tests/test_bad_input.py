@@ -60,6 +60,7 @@ def test_fused_experts(device, random, change, message):
         ({"top_groups": 2}, "top_groups must be from 1 to 1, got 2"),
         ({"num_groups": 4, "top_k": 3}, "top_k must be at most the 2 experts"),
         ({"scale": float("nan")}, "scale must be finite"),
+        ({"scale": 10**400}, "scale must be finite"),
         ({"selection_bias": zeros(7)}, r"selection_bias must have shape \[E\] = \[8\], got \[7\]"),
         ({"mask": zeros(3)}, "mask must be bool or an integer type, got float32"),
         ({"mask": zeros(4, dtype=bool)}, r"mask must have an entry for each of the 3 tokens"),
@@ -79,7 +80,10 @@ def test_route(device, change, message):
         ({"counts": np.array([4])}, r"counts must have shape \[E\] = \[2\], got \[1\]"),
         ({"trans_b": zeros(2, 5)}, "trans_b must be True or False, got Tensor"),
         ({"counts": zeros(2)}, "counts must be int32 or int64"),
-        ({"counts": [2, 2]}, "counts must be a paddle.Tensor, got list"),
+        ({"counts": [2, 2.0]}, "each of counts must be an int, got float"),
+        ({"counts": [5, -1]}, "each of counts must be from 0 to 2147483647, got -1"),
+        ({"counts": [4]}, r"counts must have shape \[E\] = \[2\], got \[1\]"),
+        ({"counts": 4}, "counts must be a paddle.Tensor, got int"),
     ],
 )
 def test_grouped_gemm(device, change, message):

@@ -16,6 +16,7 @@ from .._library import load_ops
 from ._direct import DirectCall, bind
 
 _PREFIX = "static_op_paddle_moe_"
+_GRAPH_VALUES = (paddle.static.Variable, paddle.pir.Value)
 
 
 def _hidden_from_sot(function: Any) -> Any:
@@ -100,26 +101,48 @@ def _places(name: str) -> tuple[list[int], list[int]]:
 
 
 def check_tensors(op: str, inputs: Sequence[Any]) -> None:
-    """This cannot wait until the op refuses: a None crashes it, and an unfilled option passes."""
+    """This cannot wait until the op refuses: a None or a tensor that is not dense crashes Paddle,
+    and an unfilled option passes."""
     required, optional = _places(op)
     for place in required:
-        if not isinstance(inputs[place], Tensor):
+        if not _is_dense(inputs[place]):
             return _check_in_full(op, inputs)
     for place in optional:
         given = inputs[place]
-        if given is not None and not (isinstance(given, Tensor) and given._is_initialized()):
+        if given is not None and not (_is_dense(given) and given._is_initialized()):
             return _check_in_full(op, inputs)
     return None
 
 
+def _is_dense(given: Any) -> bool:
+    return isinstance(given, Tensor) and given.is_dense()
+
+
+def check_tensor(name: str, given: Any) -> None:
+    """Refuses all but a dense tensor, or in a static graph the value that stands for one."""
+    if isinstance(given, Tensor):
+        is_dist, is_dense = given.is_dist(), given.is_dense()
+    elif paddle.in_dynamic_mode() or not isinstance(given, _GRAPH_VALUES):
+        raise TypeError(f"{name} must be a paddle.Tensor, got {type(given).__name__}")
+    elif isinstance(given, paddle.static.Variable):
+        is_dist, is_dense = False, given.type != paddle.base.core.VarDesc.VarType.SPARSE_COO
+    else:
+        is_dist, is_dense = given.is_dist(), given.is_dense_tensor_type()
+    if is_dist:
+        raise TypeError(
+            f"{name} must be a dense tensor, got an auto-parallel one: pass this rank's part, and "
+            "spread experts with expert_group"
+        )
+    if not is_dense:
+        raise TypeError(f"{name} must be a dense tensor, got a sparse one: call to_dense() on it")
+
+
 def _check_in_full(op: str, inputs: Sequence[Any]) -> None:
     eager = paddle.in_dynamic_mode()
-    kinds = Tensor if eager else (Tensor, paddle.static.Variable, paddle.pir.Value)
     for (name, optional), given in zip(declared_inputs(op), inputs, strict=True):
         if optional and given is None:
             continue
-        if not isinstance(given, kinds):
-            raise TypeError(f"{name} must be a paddle.Tensor, got {type(given).__name__}")
+        check_tensor(name, given)
         if optional and eager and not given._is_initialized():
             _check_may_be_left_out(name, given, inputs)
 

@@ -7,6 +7,7 @@ from typing import Any
 from paddle import Tensor
 
 from ._call import untraced
+from ._counts import Counts, counts_tensor
 from ._inference import call_for_inference
 from ._options import activation_code, capacity_option, flag
 from ._quantized_weight import QuantizedWeight, matrix_options, packed, unpacked
@@ -75,7 +76,7 @@ def _fused_experts(
 def grouped_gemm(
     x: Tensor,
     w: Tensor,
-    counts: Tensor,
+    counts: Counts,
     trans_b: bool = False,
     bias: Tensor | None = None,
     activation: str | None = None,
@@ -85,11 +86,12 @@ def grouped_gemm(
     w is [E, P, N], or [E, N, P] with `trans_b`; bias is [E, N] or [E, 1, N]. Returns [M, N], or
     [M, N/2] with a gated activation.
 
-    `counts` may be on either device. Counts that are negative or sum past M raise ValueError,
-    except when they and x are on the GPU: there they make the whole result NaN.
+    `counts` is a list, or a tensor on either device. Counts that are negative or sum past M raise
+    ValueError, except when they and x are on the GPU: there they make the whole result NaN.
     """
     options = [int(flag("trans_b", trans_b)), activation_code(activation)]
-    return call_differentiable("grouped_gemm", [x, w, counts, bias], options)[0]
+    inputs = [x, w, counts_tensor("counts", counts), bias]
+    return call_differentiable("grouped_gemm", inputs, options)[0]
 
 
 def shared_expert(

@@ -29,7 +29,7 @@ def router_loss(
             z-loss does without them.
         scoring: a token's probabilities are the "softmax" of its logits, or their "sigmoid" divided
             by its sum over the experts.
-        mask: bool [..., S], false for padding.
+        mask: [..., S], false or 0 for padding.
     """
     weights = {"balance": balance, "sequence": sequence, "z": z}
     floats = [_finite_float(name, weight) for name, weight in weights.items()]

@@ -6,6 +6,7 @@ from paddle import Tensor
 
 from .._dtypes import DTypeLike
 from ._call import call_op, untraced
+from ._counts import Counts, counts_tensor
 from ._inference import call_for_inference
 from ._options import MAX_EXPERTS, activation_code, dtype_code, flag, int_in_range, positive_int
 from ._trainable import call_differentiable
@@ -47,7 +48,7 @@ def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
 def masked_grouped_gemm(
     x: Tensor | tuple[Tensor, Tensor],
     w: Tensor | tuple[Tensor, Tensor],
-    counts: Tensor,
+    counts: Counts,
     trans_b: bool = False,
     *,
     bias: Tensor | None = None,
@@ -63,6 +64,7 @@ def masked_grouped_gemm(
     so `trans_b` is true, with scales [E, ⌈N/128⌉, ⌈P/128⌉]. The result and the bias have
     `out_dtype`, by default bfloat16.
     """
+    counts = counts_tensor("counts", counts)
     if isinstance(x, tuple) or isinstance(w, tuple):
         if not flag("trans_b", trans_b):
             raise ValueError("trans_b must be True in FP8, where w is [E, N, P]")

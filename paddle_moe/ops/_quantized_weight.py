@@ -88,9 +88,8 @@ class QuantizedWeight:
     @staticmethod
     def stored_shapes(format: str, shape: Sequence[int], *, gated: bool = False) -> Shapes:
         """The shapes of what `stored` returns."""
-        _checked_options(format, shape, gated)
-        *stack, depth, outputs = shape
-        halves, blocks = 1 + gated, _ceil_div(depth, _SCALE_BLOCK)
+        stack, depth, outputs, halves = _checked_sizes(format, shape, gated)
+        blocks = _ceil_div(depth, _SCALE_BLOCK)
         rows = halves * _ceil_div(outputs // halves, _SCALE_BLOCK) if format == "fp8" else outputs
         return Shapes(
             (*stack, outputs, _ceil_div(depth, 2) if format == "int4" else depth),
@@ -100,10 +99,8 @@ class QuantizedWeight:
     @staticmethod
     def kernel_shapes(format: str, shape: Sequence[int], *, gated: bool = False) -> Shapes:
         """The shapes of `values` and `scales`."""
-        _checked_options(format, shape, gated)
-        *stack, depth, outputs = shape
-        halves, blocks = 1 + gated, _ceil_div(depth, _SCALE_BLOCK)
-        features = outputs // halves
+        stack, depth, outputs, halves = _checked_sizes(format, shape, gated)
+        blocks, features = _ceil_div(depth, _SCALE_BLOCK), outputs // halves
         if format == "fp8":
             return Shapes(
                 (*stack, halves, features, _ceil_div(depth, _FP8_ALIGNMENT) * _FP8_ALIGNMENT),
@@ -173,7 +170,7 @@ def matrix_options(
     if len(w_out.shape) != (2 if shared else 3):
         layout = "[I, H]" if shared else "[E, I, H]"
         raise ValueError(f"{owner}w_out must have shape {layout}, got {list(w_out.shape)}")
-    *stack, inner, hidden = w_out.shape
+    *stack, inner, hidden = map(int, w_out.shape)
     if w_in.shape != (expected := (*stack, hidden, inner * (1 + gated))):
         raise ValueError(
             f"{owner}w_in must have shape {list(expected)} to match w_out {list(w_out.shape)}, "
@@ -206,6 +203,14 @@ def _checked_options(format: str, shape: Sequence[int], gated: bool) -> list[int
     if flag("gated", gated) and outputs % 2:
         raise ValueError(f"a gated weight must have an even last size, got {list(shape)}")
     return [code, experts, depth, outputs, int(gated)]
+
+
+def _checked_sizes(
+    format: str, shape: Sequence[int], gated: bool
+) -> tuple[list[int], int, int, int]:
+    """The axis E if there is one, the inputs, the outputs, and how many halves those have."""
+    _, experts, depth, outputs, is_gated = _checked_options(format, shape, gated)
+    return [experts] if experts else [], depth, outputs, 1 + is_gated
 
 
 @untraced

@@ -52,13 +52,13 @@ def route(
     Args:
         scoring: "softmax" or "sigmoid".
         renormalize: divide the K weights by their sum.
-        selection_bias: [E], added to the scores to choose experts but never to their weights.
+        selection_bias: [E] or [1, E], added to the scores to choose experts, never to weights.
         num_groups: equal, contiguous groups of experts.
         top_groups: how many of the groups a token may use.
         group_score: rate a group by the sum of its two best biased scores ("top2") or by its best
             ("max").
         scale: multiplies the weights last.
-        mask: bool [...], false for padding, which gets id −1 and weight 0.
+        mask: [...], false or 0 for padding, which gets id −1 and weight 0.
     """
     options = route_options(top_k, scoring, renormalize, num_groups, top_groups, group_score, scale)
     weights, expert_ids = call_op("route", [logits, selection_bias, mask], *options)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from paddle import Tensor
 
 from ._call import call_op, untraced
+from ._counts import Counts, counts_tensor
 from ._options import MAX_CHOICES, flag, positive_int
 
 
@@ -26,14 +27,15 @@ def top_k_gating(
 
 @untraced
 def moe_scatter(
-    activations: Tensor, expert_counts: Tensor, assignments: Tensor, offsets: Tensor
+    activations: Tensor, expert_counts: Counts, assignments: Tensor, offsets: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Copies each token of activations [T, H] to row (its expert's start + its offset).
 
     Returns moe_input [T·K, H], whose spare rows hold anything; expert_cumsum, the running sum of
     the counts (int64 [E]); and mapped_slots, each pair's row or −1 (int32 [T, K]).
     """
-    inputs = [activations, expert_counts, assignments, offsets]
+    counts = counts_tensor("expert_counts", expert_counts, activations)
+    inputs = [activations, counts, assignments, offsets]
     moe_input, expert_cumsum, mapped_slots = call_op("moe_scatter", inputs, [])
     expert_cumsum.stop_gradient = mapped_slots.stop_gradient = True
     return moe_input, expert_cumsum, mapped_slots
