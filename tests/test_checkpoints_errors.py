@@ -182,3 +182,28 @@ def test_only_bin_weights(tmp_path):
     (write_checkpoint(tmp_path) / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
     with pytest.raises(FileNotFoundError, match="only .bin weights"):
         MoELayer.from_pretrained(tmp_path, 1)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("num_hidden_layers", 10**9, "num_hidden_layers must be an integer from 1 to 10000"),
+        ("num_hidden_layers", 10**400, "num_hidden_layers must be an integer from 1 to 10000"),
+        ("n_shared_experts", 10**400, "n_shared_experts must be an integer from 0 to"),
+        ("routed_scaling_factor", 10**400, "routed_scaling_factor must be a finite number"),
+        ("routed_scaling_factor", 1e39, "routed_scaling_factor must be a finite number"),
+    ],
+    ids=lambda each: str(each)[:24],
+)
+def test_a_huge_number_in_the_config(tmp_path, key, value, message):
+    with pytest.raises(ValueError, match=message):
+        MoELayer.from_pretrained(write_checkpoint(tmp_path, deepseek_config(**{key: value})), 1)
+
+
+@pytest.mark.parametrize("name", ["config.json", INDEX])
+@pytest.mark.parametrize("depth", [500, 100_000])
+def test_deeply_nested_json(tmp_path, name, depth):
+    path = write_checkpoint(tmp_path, sharded=True) / name
+    path.write_text(f'{{"notes": {"[" * depth}{"]" * depth}, {path.read_text()[1:]}')
+    with pytest.raises(ValueError, match=f"{name} is (not valid JSON|nested more than 100 levels)"):
+        MoELayer.from_pretrained(tmp_path, 1)

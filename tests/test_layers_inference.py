@@ -87,8 +87,8 @@ def test_it_refuses_alike(sublayer, name, value, error, message):
     layer, x = MoELayer(16, 8, 4, 2), np.ones((3, 16), np.float32)
     with paddle.no_grad():
         call(layer, x)
-        setattr(getattr(layer, sublayer), name, value() if callable(value) else value)
         with pytest.raises(error, match=message):
+            setattr(getattr(layer, sublayer), name, value() if callable(value) else value)
             call(layer, x)
 
 

@@ -26,7 +26,7 @@ def new_model(group, format=None):
 
 def joined(states):
     """The ranks' states as one layer's. What is not sharded must be the same on each."""
-    result = dict(states[0])
+    result = {name: each for name, each in states[0].items() if "local_experts" not in name}
     for name in result:
         if "experts." in name and "quant_" not in name and "_pow_" not in name:
             result[name] = np.concatenate([each[name] for each in states])
@@ -51,6 +51,39 @@ def reloaded(group, state, format):
 def test_set_state_dict_takes_all_experts_or_this_ranks(on_ranks, random, format):
     state = whole_state(random, format)
     assert_same_state(joined(on_ranks(4, reloaded, state=state, format=format)), state)
+
+
+def own_state(group, state, format):
+    return state_of(load(new_model(group, format), state))
+
+
+def load_first_ranks(group, own, format):
+    model = load(new_model(group, format), own[group.rank])
+    if group.rank:
+        with pytest.raises(ValueError, match=r"holds experts \[0, 1\], but this rank holds \[\d"):
+            load(model, own[0])
+    return state_of(model)
+
+
+@pytest.mark.parametrize("format", [None, "int4"])
+def test_another_ranks_state_dict_is_refused_and_changes_nothing(on_ranks, random, format):
+    state = whole_state(random, format)
+    own = on_ranks(4, own_state, state=state, format=format)
+    assert_same_state(joined(on_ranks(4, load_first_ranks, own=own, format=format)), state)
+
+
+def load_without_the_ids(group, state):
+    own = own_state(group, state, None)
+    del own["0.experts.local_experts"]
+    return own_state(group, own, None)
+
+
+def test_state_dicts_that_do_not_name_their_experts_load(on_ranks, random):
+    state = whole_state(random, None)
+    assert_same_state(joined(on_ranks(2, load_without_the_ids, state=state)), state)
+    # Whoever joins the ranks' stacks may leave the first rank's other entries as they are.
+    gathered = state | {"0.experts.local_experts": np.arange(4, dtype=np.int32)}
+    assert_same_state(joined(on_ranks(2, own_state, state=gathered, format=None)), state)
 
 
 def save(group, state, format, folder):

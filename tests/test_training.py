@@ -342,7 +342,6 @@ def test_training_resumes_from_a_state_dict(random, tmp_path):
     assert list(Router(4, 4, 1, selection_bias=True).state_dict()) == ["weight", "selection_bias"]
 
 
-@pytest.mark.skipif(IS_PADDLE_2, reason="Paddle 2.6 gives a layer no say in loading")
 @each_half_dtype
 @pytest.mark.parametrize("return_numpy", [False, True])
 def test_a_bias_saved_in_half_precision_loads(random, tmp_path, dtype, return_numpy):

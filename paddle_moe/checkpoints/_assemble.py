@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from .._dtypes import FLOATS
-from ._pieces import SHARED_GATE, Piece
+from ._pieces import SELECTION_BIAS, SHARED_GATE, Piece
 from ._tensors import StoredTensor, Tensors
 
 _BAND = 64
@@ -17,6 +17,7 @@ def assemble(
     block: str,
     pieces: list[Piece],
     dtype: str | None,
+    router_dtype: str | None,
     fallback: str,
     left_to_others: tuple[str, ...],
 ) -> tuple[dict[str, np.ndarray], str]:
@@ -26,7 +27,7 @@ def assemble(
     start with one of `left_to_others` are for other ranks to read.
     """
     sources = [(piece, _checked_source(tensors, block, piece)) for piece in pieces]
-    dtypes, dtype = _target_dtypes(sources, dtype, fallback)
+    dtypes, dtype = _target_dtypes(sources, dtype, router_dtype, fallback)
     _refuse_left_overs(tensors, block, {source.name for _, source in sources}, left_to_others)
     shapes = {piece.target: piece.target_shape for piece in pieces}
     arrays = {name: np.empty(shape, _DTYPES[dtypes[name]]) for name, shape in shapes.items()}
@@ -41,7 +42,8 @@ def assemble(
 
 def _checked_source(tensors: Tensors, block: str, piece: Piece) -> StoredTensor:
     source = tensors[block + piece.source]
-    if source.shape != piece.source_shape:
+    is_row = piece.target == SELECTION_BIAS and source.shape == (1, *piece.source_shape)
+    if source.shape != piece.source_shape and not is_row:
         raise ValueError(
             f"{source.name} must have shape {list(piece.source_shape)} by config.json, "
             f"got {list(source.shape)}"
@@ -62,7 +64,10 @@ def _refuse_left_overs(
 
 
 def _target_dtypes(
-    sources: list[tuple[Piece, StoredTensor]], asked: str | None, fallback: str
+    sources: list[tuple[Piece, StoredTensor]],
+    asked: str | None,
+    router: str | None,
+    fallback: str,
 ) -> tuple[dict[str, str], str]:
     in_experts: dict[str, str] = {}  # a tensor's name for each dtype
     in_router = set()
@@ -78,8 +83,16 @@ def _target_dtypes(
         found = " and ".join(f"{name} is {dtype}" for dtype, name in in_experts.items())
         raise ValueError(f"the experts need one dtype, but {found}: pass dtype")
     experts = asked or next(iter(in_experts), fallback)
-    # float32 holds any stored router exactly.
-    router = experts if asked or in_router == {experts} else "float32"
+    if router not in (None, "float32", experts):
+        raise ValueError(f"router_dtype must be float32 or {experts}, got {router}")
+    if router is None and asked is None:
+        router = experts if in_router == {experts} else "float32"  # which holds any router exactly
+    elif router is None:
+        # A router that was saved wider than the experts needs that width: rounding it sends some
+        # tokens to other experts.
+        quantized = any(piece.dtype == "uint8" for piece, _ in sources)
+        narrower = quantized or in_experts.keys() != {"float32"}
+        router = "float32" if "float32" in in_router and narrower else experts
     return {
         piece.target: piece.dtype or (router if piece.target.startswith("router.") else experts)
         for piece, _ in sources

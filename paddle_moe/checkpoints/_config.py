@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ..ops._options import FLOAT32_MAX, INT32_MAX
 from ._files import read_json_object
 
 # These differ by family, and within one by the version of transformers that wrote the file.
@@ -26,10 +26,11 @@ class Config:
     def get(self, key: str) -> Any:
         return self._stored.get(self._spelling(key), self.defaults.get(key))
 
-    def integer(self, key: str, least: int = 1, most: float = math.inf) -> int:
+    def integer(self, key: str, least: int = 1, most: int = INT32_MAX) -> int:
         value = self.get(key)
         if type(value) is not int or not least <= value <= most:
-            bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+            only_least = most == INT32_MAX and not (type(value) is int and value > most)
+            bounds = f"of at least {least}" if only_least else f"from {least} to {most}"
             raise self.error(key, f"an integer {bounds}")
         return value
 
@@ -43,8 +44,8 @@ class Config:
 
     def number(self, key: str) -> float:
         value = self.get(key)
-        if type(value) not in (int, float) or not math.isfinite(value):
-            raise self.error(key, "a finite number")
+        if type(value) not in (int, float) or not abs(value) <= FLOAT32_MAX:
+            raise self.error(key, "a finite number that float32 can hold")
         return float(value)
 
     def flag(self, key: str) -> bool:

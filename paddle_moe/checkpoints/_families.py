@@ -100,7 +100,7 @@ def _all_layers(config: Config, layers: range) -> list[int]:
 def _qwen_layers(config: Config, layers: range) -> list[int]:
     if config.integer("num_experts", least=0) == 0:
         return []
-    step, dense = config.integer("decoder_sparse_step"), config.integers("mlp_only_layers")
+    step, dense = config.integer("decoder_sparse_step"), set(config.integers("mlp_only_layers"))
     return [i for i in layers if (i + 1) % step == 0 and i not in dense]
 
 
@@ -154,7 +154,7 @@ _GRANITE = (
 )
 _MIXTRAL = (Layout(Storage.SEPARATE, ("w1", "w3", "w2"), block="block_sparse_moe."), _STACKED)
 _ERNIE = tuple(
-    replace(layout, selection_bias=f"{owner}.e_score_correction_bias", selection_bias_is_row=True)
+    replace(layout, selection_bias=f"{owner}.e_score_correction_bias")
     for owner in ("moe_statics", "gate.moe_statics")
     for layout in _PLAIN
 )

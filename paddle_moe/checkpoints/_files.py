@@ -8,6 +8,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+_MAX_DEPTH = 100  # Python can parse deeper JSON, but may then fail to compare or print it
+
 
 class Folder:
     def __init__(self, path: Path) -> None:
@@ -76,8 +78,18 @@ def read_json_object(path: Path) -> dict[str, Any]:
     try:
         # Given bytes, json detects UTF-8, UTF-16 and UTF-32, with or without a byte-order mark.
         content = json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(content, dict):
         raise ValueError(f"{path} must hold a JSON object, got {type(content).__name__}")
+    if _depth(content) > _MAX_DEPTH:
+        raise ValueError(f"{path} is nested more than {_MAX_DEPTH} levels deep")
     return content
+
+
+def _depth(content: Any) -> int:
+    depth, level = 0, [content]
+    while nested := [each for each in level if isinstance(each, (dict, list))]:
+        level = [v for each in nested for v in (each.values() if isinstance(each, dict) else each)]
+        depth += 1
+    return depth

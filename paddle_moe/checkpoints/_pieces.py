@@ -11,6 +11,7 @@ import numpy as np
 
 _SHARED_MATRICES = ("gate_proj", "up_proj", "down_proj")
 SHARED_GATE = "shared_expert_gate.weight"
+SELECTION_BIAS = "router.selection_bias"
 
 
 class Storage(Enum):
@@ -28,7 +29,6 @@ class Layout:
     block: str = "mlp."
     router: str = "gate"
     selection_bias: str = "gate.e_score_correction_bias"
-    selection_bias_is_row: bool = False
     shared: str = "shared_experts"
 
     def landmarks(self) -> set[str]:
@@ -69,9 +69,8 @@ def list_pieces(layout: Layout, arguments: Mapping[str, Any], held: range) -> li
     if arguments.get("router_bias"):
         pieces.append(Piece(f"{layout.router}.bias", (experts,), "router.bias", (experts,)))
     if arguments.get("selection_bias"):
-        stored = (1, experts) if layout.selection_bias_is_row else (experts,)
-        target = "router.selection_bias"
-        pieces.append(Piece(layout.selection_bias, stored, target, (experts,), dtype="float32"))
+        source, vector = layout.selection_bias, (experts,)
+        pieces.append(Piece(source, vector, SELECTION_BIAS, vector, dtype="float32"))
 
     if width := arguments.get("shared_intermediate_size"):
         names = [f"{layout.shared}.{name}.weight" for name in _SHARED_MATRICES]

@@ -19,12 +19,15 @@ from ._pieces import list_pieces
 from ._quantized import declares_block_fp8, refuse_quantized_tensors
 from ._tensors import Tensors
 
+_MAX_LAYERS = 10_000  # far more than any model has, and few enough to list
+
 
 def read_layer(
     folder_or_hub_name: str | os.PathLike[str],
     layer_index: int,
     dtype: str | None = None,
     *,
+    router_dtype: str | None = None,
     revision: str | None = None,
     held: Callable[[int], range] = range,
 ) -> tuple[dict[str, Any], dict[str, ndarray]]:
@@ -57,7 +60,7 @@ def read_layer(
         pieces = with_fp8_pieces(tensors, block, layout, pieces)
     others = tuple(f"{block}experts.{e}." for e in range(count) if e not in experts)
     arrays, arguments["dtype"] = assemble(
-        tensors, block, pieces, dtype, _declared_dtype(config), others
+        tensors, block, pieces, dtype, router_dtype, _declared_dtype(config), others
     )
     arguments["router_dtype"] = arrays["router.weight"].dtype.name
     return arguments, arrays
@@ -69,7 +72,7 @@ def _declared_dtype(config: Config) -> str:
 
 
 def _check_layer_index(index: int, family: Family, config: Config) -> None:
-    count = config.integer("num_hidden_layers")
+    count = config.integer("num_hidden_layers", most=_MAX_LAYERS)
     int_in_range("layer_index", index, 0, count - 1)
     sparse = family.moe_layers(config, range(count))
     if index not in sparse:
@@ -78,7 +81,8 @@ def _check_layer_index(index: int, family: Family, config: Config) -> None:
 
 def _as_runs(indices: list[int]) -> str:
     """[1, 3, 4, 5] is "1, 3 to 5"."""
-    firsts = [i for i in indices if i - 1 not in indices]
-    lasts = [i for i in indices if i + 1 not in indices]
+    present = set(indices)
+    firsts = [i for i in indices if i - 1 not in present]
+    lasts = [i for i in indices if i + 1 not in present]
     runs = [str(a) if a == b else f"{a} to {b}" for a, b in zip(firsts, lasts, strict=True)]
     return ", ".join(runs) or "none"

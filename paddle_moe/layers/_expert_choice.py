@@ -4,18 +4,23 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
+import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
 from .. import ops
 from .._dtypes import DTypeLike, float_name
-from ..ops._options import MAX_EXPERTS, check_act_type, positive_float, positive_int
+from ..distributed._exchange import without_amp
+from ..ops._call import check_tensor
+from ..ops._options import MAX_EXPERTS, capacity_of, positive_float, positive_int
 from ._amp import auto_cast
+from ._attributes import WithDelegatedOptions, WithOptions
 from ._experts import Experts
 from ._parameters import new_bias, new_matrix
-from ._stock import is_stock
+from ._stock import is_stock, skippable
 
 
+@skippable()
 class _Scorer(Layer):
     def __init__(self, hidden_size: int, num_experts: int, dtype: str) -> None:
         super().__init__(dtype=dtype)
@@ -26,14 +31,19 @@ class _Scorer(Layer):
         return ops.router_gemm(x, weight, "float32")
 
 
-class ExpertChoiceLayer(Layer):
+class ExpertChoiceLayer(WithDelegatedOptions):
     """An expert-choice feed-forward block, with no residual. See `ops.expert_choice`.
 
     In a sequence of S tokens each expert takes ⌈capacity_factor · S / E⌉, so the factor is the mean
     number of experts a token gets. The choice looks at the whole sequence: it is not causal.
 
-    `router` maps x to logits [B, S, E] and may be replaced. `experts` only holds the weights.
+    `router` maps x to logits [B, S, E] and may be replaced. If you replace or hook `experts`, or
+    override its `forward`, it is called with a row for each token that an expert took.
     """
+
+    _OWNERS = dict.fromkeys(("activation", "recompute"), ("experts",))
+    _OPTIONS = (*_OWNERS, "capacity_factor")
+    _FIXED = Experts._FIXED
 
     def __init__(
         self,
@@ -70,6 +80,13 @@ class ExpertChoiceLayer(Layer):
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """x and the result are [B, S, H]. `mask` [B, S] is false for padding."""
         router, experts = self.router, self.experts
+        if getattr(experts, "capacity_factor", None) is not None:
+            raise ValueError(
+                "experts.capacity_factor is for token choice: set the layer's capacity_factor"
+            )
+        # A subclass that keeps our `forward` loses nothing in the fused op.
+        if not (isinstance(experts, Experts) and is_stock(experts, type(experts))):
+            return self._forward_through_experts(x, router(x), mask)
         cast, w_in, w_out, b_in, b_out = auto_cast(x, *experts._weights())
         logits = router(cast if is_stock(router, _Scorer) else x)
         return ops.expert_choice(
@@ -85,9 +102,46 @@ class ExpertChoiceLayer(Layer):
             recompute=experts._recomputes(),
         )
 
+    def _forward_through_experts(self, x: Tensor, logits: Tensor, mask: Tensor | None) -> Tensor:
+        """Paddle's own ops move the rows here, because ours take at most 128 experts a token."""
+        check_tensor("x", x)
+        if x.ndim != 3 or x.shape[:2] != logits.shape[:-1]:
+            raise ValueError(
+                f"x and the logits must have shapes [B, S, H] and [B, S, E], got {list(x.shape)} "
+                f"and {list(logits.shape)}"
+            )
+        (_, length, hidden), count = x.shape, logits.shape[-1]
+        if length < 0:
+            raise NotImplementedError("with experts of your own, a static graph needs a known S")
+        factor = self.capacity_factor
+        capacity = length // 16 if factor is None else capacity_of(factor, length, count)
+        if capacity == 0 or 0 in x.shape:
+            return paddle.zeros_like(x)
+        weights, token_ids = ops.expert_choice_route(logits, capacity, mask)
+        with without_amp():
+            every_expert = paddle.arange(count, dtype="int32").reshape([1, count, 1])
+            expert_ids = (every_expert + 1) * (token_ids >= 0).astype("int32") - 1
+            starts = (
+                paddle.arange(paddle.shape(weights)[0], dtype="int32").reshape([-1, 1, 1]) * length
+            )
+            places = (starts + token_ids.clip(min=0)).flatten()
+            tokens = x.reshape([-1, hidden]).astype("float32")  # the CPU adds only in float32
+            rows = paddle.gather(tokens, places).astype(x.dtype)
+            expert_ids, weights = expert_ids.reshape([-1, 1]), weights.reshape([-1, 1])
+        rows = self.experts(rows, expert_ids, weights)
+        with without_amp():
+            # A row that no token fills must add nothing, whatever the experts made of it.
+            wide = rows.astype("float32")
+            wide = paddle.where((expert_ids >= 0).expand_as(wide), wide, paddle.zeros_like(wide))
+            y = paddle.scatter_nd_add(paddle.zeros_like(tokens), places.unsqueeze(1), wide)
+            return y.astype(rows.dtype).reshape([-1, length, hidden])
 
-class FusedEcMoe(Layer):
+
+class FusedEcMoe(WithOptions):
     """Paddle 2.6's `paddle.incubate.nn.FusedEcMoe`, whose state dicts it loads. See `ops.moe`."""
+
+    _OPTIONS = ("act_type",)
+    _FIXED = ("hidden_size", "inter_size", "num_experts", "weight_attr", "bias_attr", "dtype")
 
     def __init__(
         self,
@@ -101,7 +155,7 @@ class FusedEcMoe(Layer):
         dtype: DTypeLike = None,
     ) -> None:
         super().__init__(dtype=float_name(dtype))
-        self.act_type = check_act_type(act_type)
+        self.act_type = act_type
         hidden = positive_int("hidden_size", hidden_size)
         inner = positive_int("inter_size", inter_size)
         experts = positive_int("num_experts", num_experts, MAX_EXPERTS)
@@ -109,6 +163,10 @@ class FusedEcMoe(Layer):
         self.bmm_bias0 = new_bias(self, [experts, 1, inner], bias_attr)
         self.bmm_weight1 = new_matrix(self, [experts, inner, hidden], inner, weight_attr)
         self.bmm_bias1 = new_bias(self, [experts, 1, hidden], bias_attr)
+
+    def _sizes(self) -> dict[str, int]:
+        experts, hidden, inner = self.bmm_weight0.shape
+        return {"hidden_size": hidden, "inter_size": inner, "num_experts": experts}
 
     def forward(
         self, x: Tensor, gate: Tensor, capacity: int | None = None, mask: Tensor | None = None

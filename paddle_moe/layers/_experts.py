@@ -8,23 +8,20 @@ from paddle import Tensor
 
 from .. import ops
 from .._dtypes import DTypeLike, float_name
-from ..ops._options import (
-    GATED_ACTIVATIONS,
-    MAX_EXPERTS,
-    activation_code,
-    flag,
-    positive_float,
-    positive_int,
-)
+from ..ops._options import GATED_ACTIVATIONS, MAX_EXPERTS, flag, positive_int
 from ._amp import auto_cast
 from ._parameters import new_bias, new_matrix
 from ._quantized import Quantizable, quantized_copy
+from ._stock import skippable
 
 _Self = TypeVar("_Self", bound="_FeedForward")
 
 
 class _FeedForward(Quantizable):
     """`w_in` [*stack, H, 2I] (or I, if the activation is not gated) and `w_out` [*stack, I, H]."""
+
+    _OPTIONS: tuple[str, ...] = ("activation", "recompute")
+    _FIXED: tuple[str, ...] = ("hidden_size", "intermediate_size", "dtype")
 
     def __init__(
         self,
@@ -36,14 +33,18 @@ class _FeedForward(Quantizable):
         recompute: bool,
     ) -> None:
         super().__init__(dtype=float_name(dtype))
-        activation_code(activation)
         self.activation = activation
-        self.recompute = flag("recompute", recompute)
-        self.hidden_size = hidden = positive_int("hidden_size", hidden_size)
-        self.intermediate_size = inner = positive_int("intermediate_size", intermediate_size)
+        self.recompute = recompute
+        hidden = positive_int("hidden_size", hidden_size)
+        inner = positive_int("intermediate_size", intermediate_size)
         columns = 2 * inner if activation in GATED_ACTIVATIONS else inner
         self.w_in = self._new_matrix([*stack, hidden, columns])
         self.w_out = self._new_matrix([*stack, inner, hidden])
+        self.__dict__.update(self._sizes())
+
+    def _sizes(self) -> dict[str, int]:
+        inner, hidden = self.w_out.shape[-2:]
+        return {"hidden_size": hidden, "intermediate_size": inner}
 
     def _new_matrix(self, shape: list[int]) -> Tensor:
         return new_matrix(self, shape, shape[-2])
@@ -66,6 +67,7 @@ class _FeedForward(Quantizable):
         return f"w_in={list(self.w_in.shape)}, activation={self.activation}{format}"
 
 
+@skippable()
 class Experts(_FeedForward):
     """E experts, stacked. See `ops.fused_experts`.
 
@@ -75,6 +77,9 @@ class Experts(_FeedForward):
             nothing.
         recompute: compute the pre-activation again in the backward pass, rather than keep it.
     """
+
+    _OPTIONS = (*_FeedForward._OPTIONS, "capacity_factor")
+    _FIXED = (*_FeedForward._FIXED, "num_experts", "bias", "expert_group")
 
     def __init__(
         self,
@@ -90,13 +95,13 @@ class Experts(_FeedForward):
     ) -> None:
         experts = positive_int("num_experts", num_experts, MAX_EXPERTS)
         super().__init__([experts], hidden_size, intermediate_size, activation, dtype, recompute)
-        if capacity_factor is not None:
-            capacity_factor = positive_float("capacity_factor", capacity_factor)
         self.capacity_factor = capacity_factor
-        self.num_experts = experts
         bias = flag("bias", bias)
         self.b_in = new_bias(self, [experts, self.w_in.shape[-1]]) if bias else None
         self.b_out = new_bias(self, [experts, self.hidden_size]) if bias else None
+
+    def _sizes(self) -> dict[str, int]:
+        return super()._sizes() | {"num_experts": self.w_out.shape[0]}
 
     def _weights(self) -> list[Any]:
         return [self.w_in, self.w_out, self.b_in, self.b_out]
@@ -123,6 +128,7 @@ class Experts(_FeedForward):
         )
 
 
+@skippable()
 class SharedExpert(_FeedForward):
     """An expert that takes every token. With `gate`, it is scaled by σ(x · gateᵀ), gate [1, H]."""
 

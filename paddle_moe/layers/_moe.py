@@ -7,7 +7,6 @@ import os
 from typing import Any
 
 from paddle import LazyGuard, Tensor, in_dynamic_mode
-from paddle.nn import Layer
 
 from .._dtypes import DTypeLike, float_name
 from ..checkpoints import read_layer
@@ -16,6 +15,7 @@ from ..ops import QuantizedWeight
 from ..ops._layer import format_options, quantized_matrices, unpack_quantized, whole_layer
 from ..ops._options import flag, positive_int
 from ._amp import auto_cast, keep_float32
+from ._attributes import WithDelegatedOptions
 from ._experts import Experts, SharedExpert
 from ._fill import fill_state
 from ._inference import infer
@@ -25,11 +25,14 @@ from ._sharded import ShardedExperts
 from ._stock import cast_once, is_stock
 
 
-class MoELayer(Layer):
+class MoELayer(WithDelegatedOptions):
     """A Mixture-of-Experts feed-forward block: y = experts(x, router(x)) + shared_expert(x).
 
     `router`, `experts` and `shared_expert` are sublayers that you may replace or hook. While you
-    do neither, the whole layer runs as one op.
+    do neither, and override none of their methods, the whole layer runs as one op.
+
+    `top_k`, `route`'s options, `activation`, `capacity_factor` and `recompute` are attributes that
+    you may assign. The other options are fixed.
 
     Args:
         activation: see `ops.fused_experts`. The shared expert uses it too.
@@ -45,6 +48,22 @@ class MoELayer(Layer):
         expert_group: a `paddle.distributed` group over which to spread the routed experts. See
             `ShardedExperts`.
     """
+
+    _OWNERS = {
+        **dict.fromkeys(Router._OPTIONS, ("router",)),
+        **dict.fromkeys(SharedExpert._OPTIONS, ("experts", "shared_expert")),
+        "capacity_factor": ("experts",),
+    }
+    _OPTIONS = tuple(_OWNERS)
+    _FIXED = (
+        *Experts._FIXED,
+        "router_bias",
+        "selection_bias",
+        "router_dtype",
+        "shared_intermediate_size",
+        "shared_gate",
+        "count_load",
+    )
 
     def __init__(
         self,
@@ -126,6 +145,7 @@ class MoELayer(Layer):
         folder_or_hub_name: str | os.PathLike[str],
         layer_index: int,
         dtype: DTypeLike = None,
+        router_dtype: DTypeLike = None,
         *,
         revision: str | None = None,
         expert_group: Any = None,
@@ -135,22 +155,30 @@ class MoELayer(Layer):
         Args:
             folder_or_hub_name: of a Hub repository, only the shards with this block are downloaded.
             layer_index: counts from 0, dense layers included.
-            dtype: None keeps the stored one, and a float32 router in float32. A block-FP8
-                checkpoint gives a layer like `quantize("fp8")`'s, whose activations have `dtype`.
+            dtype: None keeps the stored one. A block-FP8 checkpoint gives a layer like
+                `quantize("fp8")`'s, whose activations have `dtype`.
+            router_dtype: float32 or the layer's dtype. By default, a router that is stored in
+                float32 beside narrower experts stays in float32.
             revision: a branch, tag or commit of a Hub repository.
             expert_group: read and hold only this rank's experts.
         """
         dtype = None if dtype is None else float_name(dtype)
+        router_dtype = None if router_dtype is None else float_name(router_dtype, "router_dtype")
 
         def held(count: int) -> range:
             return range(count) if expert_group is None else Partition(expert_group, count).held
 
         arguments, arrays = read_layer(
-            folder_or_hub_name, layer_index, dtype, revision=revision, held=held
+            folder_or_hub_name,
+            layer_index,
+            dtype,
+            router_dtype=router_dtype,
+            revision=revision,
+            held=held,
         )
         if expert_group is not None:  # a subclass need not take it otherwise
             arguments["expert_group"] = expert_group
-        if arguments["router_dtype"] == arguments["dtype"]:
+        if router_dtype is None and arguments["router_dtype"] == arguments["dtype"]:
             arguments["router_dtype"] = None  # so that AMP treats the router like the rest
         with LazyGuard():
             layer = cls(**arguments)

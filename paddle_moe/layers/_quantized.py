@@ -15,7 +15,9 @@ from paddle.nn import Layer
 
 from .._dtypes import to_tensor
 from ..ops import QuantizedWeight, quantize_weight
+from ..ops._call import check_tensor
 from ..ops._options import GATED_ACTIVATIONS, format_code
+from ._attributes import WithOptions
 from ._stored_form import (
     loading_entries,
     named,
@@ -28,7 +30,7 @@ _MATRICES = ("w_in", "w_out")
 AnyLayer = TypeVar("AnyLayer", bound=Layer)
 
 
-class Quantizable(Layer):
+class Quantizable(WithOptions):
     """A `QuantizedWeight` is a plain attribute, since Paddle would cast a buffer and save it in
     kernel order. So this class moves, saves and loads it."""
 
@@ -132,6 +134,7 @@ def quantized_copy(layer: AnyLayer, format: str, blocks: dict[str, Quantizable])
 
 
 def _quantized(name: str, w: Tensor, format: str, gated: bool) -> QuantizedWeight:
+    check_tensor(name, w)
     if not w._is_initialized():
         return empty_weight(format, w.shape, gated)
     try:

@@ -7,17 +7,21 @@ from typing import Any
 
 import numpy as np
 from paddle import Tensor
-from paddle.nn import Layer
 
 from .. import ops
 from .._dtypes import DTypeLike, float_name, to_tensor
 from ..ops._options import MAX_EXPERTS, flag, positive_int, route_options
 from ._amp import auto_cast, keeps_float32
+from ._attributes import WithOptions
 from ._load import count_once
-from ._parameters import new_bias, new_matrix, new_selection_bias
+from ._parameters import new_bias, new_matrix
+from ._router_state import accept_other_forms
+from ._stock import skippable
+from ._stored_form import state_being_loaded
 
 
-class Router(Layer):
+@skippable("logits")
+class Router(WithOptions):
     """Scores tokens with `weight` [E, H] and picks each one's experts. See `ops.route`.
 
     Args:
@@ -28,6 +32,16 @@ class Router(Layer):
             not in the state dict. A router with a selection bias always does.
     """
 
+    _OPTIONS = (
+        "top_k",
+        "scoring",
+        "renormalize",
+        "num_groups",
+        "top_groups",
+        "group_score",
+        "scale",
+    )
+    _FIXED = ("hidden_size", "num_experts", "dtype", "count_load")
     expert_load: Tensor | None = None
 
     def __init__(
@@ -48,8 +62,10 @@ class Router(Layer):
         count_load: bool = False,
     ) -> None:
         super().__init__(dtype=float_name(dtype))
-        self.hidden_size = positive_int("hidden_size", hidden_size)
-        self.num_experts = positive_int("num_experts", num_experts, MAX_EXPERTS)
+        self.__dict__.update(
+            hidden_size=positive_int("hidden_size", hidden_size),
+            num_experts=positive_int("num_experts", num_experts, MAX_EXPERTS),
+        )
         self.top_k = positive_int("top_k", top_k, self.num_experts)
         self.scoring = scoring
         self.renormalize = renormalize
@@ -62,10 +78,21 @@ class Router(Layer):
         self.weight = new_matrix(self, [self.num_experts, self.hidden_size], self.hidden_size)
         self.bias = new_bias(self, [self.num_experts]) if flag("bias", bias) else None
         selection_bias = flag("selection_bias", selection_bias)
-        zeros = new_selection_bias(self.num_experts) if selection_bias else None
+        zeros = to_tensor(np.zeros(self.num_experts, np.float32)) if selection_bias else None
         self.register_buffer("selection_bias", zeros)
         if flag("count_load", count_load) or selection_bias:
             self._start_counting(None)
+
+    def _sizes(self) -> dict[str, int]:
+        experts, hidden = self.weight.shape
+        return {"hidden_size": hidden, "num_experts": experts}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "expert_load":
+            # Paddle would make it a buffer, which Paddle 2.6's `Layer.astype` would cast.
+            self.__dict__[name] = value
+        else:
+            super().__setattr__(name, value)
 
     def _settings(self) -> tuple[Any, ...]:
         """The arguments of `route_options`."""
@@ -94,8 +121,7 @@ class Router(Layer):
             )
 
     def _start_counting(self, place: Any) -> None:
-        # Assignment would make it a buffer, which Paddle 2.6's `Layer.astype` would cast.
-        self.__dict__["expert_load"] = to_tensor(np.zeros(self.num_experts, np.int64), place)
+        self.expert_load = to_tensor(np.zeros(self.num_experts, np.int64), place)
 
     def _is_counting(self) -> bool:
         return bool(self.training) and self.expert_load is not None
@@ -130,18 +156,25 @@ class Router(Layer):
         include_sublayers: bool = True,
         structured_name_prefix: str = "",
         include_non_persistable_buffer: bool = False,
+        use_hook: bool = True,
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        """Lists the load as a non-persistable buffer: `jit.save` needs it in training mode."""
+        """A parent's `state_dict`, `set_state_dict` and export all come here.
+
+        The load is listed as a non-persistable buffer: `jit.save` needs it in training mode.
+        """
         state = super()._state_dict_impl(
             destination,
             include_sublayers,
             structured_name_prefix,
             include_non_persistable_buffer,
+            use_hook,
             *args,
             **kwargs,
         )
+        if not use_hook and (loading := state_being_loaded()):
+            accept_other_forms(state, structured_name_prefix, *loading)
         if include_non_persistable_buffer and self.expert_load is not None:
             state[f"{structured_name_prefix}expert_load"] = self.expert_load
         return state

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import OrderedDict
 from collections.abc import Mapping
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
-from .._dtypes import DTypeLike, float_name
+from .._dtypes import DTypeLike, float_name, to_tensor
 from ..distributed._dispatch import run_across_ranks
 from ..distributed._gradients import mark_as_expert
 from ..distributed._partition import Partition
-from ..ops._options import MAX_CHOICES, MAX_EXPERTS, int_in_range, positive_float, positive_int
+from ..ops._call import check_tensor
+from ..ops._options import MAX_CHOICES, MAX_EXPERTS, capacity_of, int_in_range, positive_int
 from ._amp import auto_cast
 from ._experts import Experts
 from ._parameters import new_matrix
@@ -28,6 +29,8 @@ _STACKS = (
     "b_in",
     "b_out",
 )
+# The entry that names the experts in those stacks. Older state dicts lack it.
+_HELD = "local_experts"
 
 
 class ShardedExperts(Experts):
@@ -62,8 +65,10 @@ class ShardedExperts(Experts):
             capacity_factor=capacity_factor,
             recompute=recompute,
         )
-        self.num_experts = partition.num_experts
         self._mark_parameters()
+
+    def _sizes(self) -> dict[str, int]:
+        return super()._sizes() | {"num_experts": self._partition.num_experts}
 
     @property
     def expert_group(self) -> Any:
@@ -103,8 +108,7 @@ class ShardedExperts(Experts):
     def _check_inputs(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> None:
         """The op would refuse the same, but in terms of the rows that it received."""
         for name, given in {"x": x, "expert_ids": expert_ids, "weights": weights}.items():
-            if not isinstance(given, Tensor):
-                raise TypeError(f"{name} must be a paddle.Tensor, got {type(given).__name__}")
+            check_tensor(name, given)
         float_name(x.dtype, "x")
         float_name(weights.dtype, "weights")
         if expert_ids.dtype not in (paddle.int32, paddle.int64):
@@ -124,8 +128,7 @@ class ShardedExperts(Experts):
         """`pairs` is the whole group's number, from which an expert's capacity follows."""
         factor = self.capacity_factor
         if factor is not None:
-            exact = Fraction(str(positive_float("capacity_factor", factor)))
-            capacity = max(math.ceil(exact * pairs / self.num_experts), 1)
+            capacity = max(capacity_of(factor, pairs, self.num_experts), 1)
             # The factor that the op rounds up to this capacity, given the rows that came here.
             factor = (capacity - 0.5) * len(self.local_experts) / math.prod(expert_ids.shape)
         return self._run(x, expert_ids, weights, factor)
@@ -137,6 +140,7 @@ class ShardedExperts(Experts):
                 f"sharded checkpoints need Paddle 3.3, but this is {paddle.__version__}"
             )
         entries = super().sharded_state_dict(structured_name_prefix)
+        entries.pop(structured_name_prefix + _HELD, None)  # the offsets say the same
         for key in entries.keys() & {structured_name_prefix + name for name in _STACKS}:
             entry = entries[key]
             entry.global_shape = (self.num_experts, *entry.local_shape[1:])
@@ -172,16 +176,33 @@ class ShardedExperts(Experts):
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        """Lets `set_state_dict` take an unsharded layer's entries, which Paddle would skip."""
+        """Lets `set_state_dict` take an unsharded layer's entries, but not another rank's."""
         prefix, extra = structured_name_prefix, include_non_persistable_buffer
+        destination = OrderedDict() if destination is None else destination
+        loading = None if use_hook else state_being_loaded()
+        if loading and prefix + _HELD in loading[0]:
+            self._check_held(loading[0], prefix)
+            destination[prefix + _HELD] = Slot(tuple(loading[0][prefix + _HELD].shape))
+        elif use_hook and not extra and len(self.local_experts) < self.num_experts:
+            held = np.array(self.local_experts, np.int32)
+            destination[prefix + _HELD] = to_tensor(held, paddle.CPUPlace())
         entries = super()._state_dict_impl(
             destination, include_sublayers, prefix, extra, use_hook, *args, **kwargs
         )
-        if not use_hook and (loading := state_being_loaded()) and loading[1]:
+        if loading and loading[1]:
             for key in entries.keys() & self._whole_stacks(loading[0], prefix):
                 shape = self.num_experts, *entries[key].shape[1:]
                 entries[key] = Slot(shape, functools.partial(self._set_ours, entries[key]))
         return entries
+
+    def _check_held(self, state: Mapping[str, Any], prefix: str) -> None:
+        stacks = state.keys() & {prefix + name for name in _STACKS}
+        saved, ours = state[prefix + _HELD].tolist(), list(self.local_experts)
+        if saved != ours and stacks - self._whole_stacks(state, prefix).keys():
+            raise ValueError(
+                f"{prefix}{_HELD} says that the state dict holds experts {saved}, but this rank "
+                f"holds {ours}: load the one that this rank saved, or use sharded_state_dict()"
+            )
 
     def _set_ours(self, target: Any, stack: Any) -> None:
         target.set_value(self._ours(stack))

@@ -2,22 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from paddle import Tensor
 from paddle.nn import Layer
 
 from ._amp import amp_dtype, auto_cast
 
+_Kind = TypeVar("_Kind", bound=type[Layer])
+
+
+def skippable(*methods: str) -> Callable[[_Kind], _Kind]:
+    """Remembers what a shortcut skips: a class's `forward`, and the `methods` that it calls."""
+
+    def remember(kind: _Kind) -> _Kind:
+        names = "__call__", "forward", *methods
+        kind._stock_methods = tuple((name, getattr(kind, name)) for name in names)
+        return kind
+
+    return remember
+
 
 def is_stock(layer: Layer, kind: type[Layer]) -> bool:
     """Whether skipping the call to this sublayer skips none of the user's code."""
-    return (
-        type(layer) is kind
-        and len(layer._forward_pre_hooks) + len(layer._forward_post_hooks) == 0
-        and "forward" not in layer.__dict__
-    )
+    if type(layer) is not kind:
+        return False
+    own = layer.__dict__
+    for name, method in kind._stock_methods:
+        if name in own or getattr(kind, name) is not method:
+            return False
+    return len(layer._forward_pre_hooks) + len(layer._forward_post_hooks) == 0
 
 
 def cast_once(x: Tensor, sublayers: Sequence[Any], kinds: Sequence[type[Layer]]) -> list[Tensor]:

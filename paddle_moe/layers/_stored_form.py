@@ -28,6 +28,7 @@ class Slot(NamedTuple):
 
     shape: tuple[int, ...]
     set_value: Callable[[Any], None] = lambda value: None
+    name: str = ""
 
 
 def saved_entries(weights: Weights, prefix: str) -> dict[str, Tensor]:

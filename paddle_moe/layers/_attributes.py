@@ -1,0 +1,107 @@
+"""A layer's options as attributes: assigning one takes effect, or is refused."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from paddle import Tensor
+from paddle.nn import Layer
+
+from ..ops import _options
+
+
+def _if_valid(code: Callable[[Any], object]) -> Callable[[Any], Any]:
+    def check(name: Any) -> Any:
+        code(name)
+        return name
+
+    return check
+
+
+# Each gives the value to keep. Whether the options fit each other is left to the op, because two
+# that depend on each other are assigned one at a time.
+_CHECKS: dict[str, Callable[[Any], Any]] = {
+    "top_k": partial(_options.positive_int, "top_k", most=_options.MAX_CHOICES),
+    "scoring": _if_valid(_options.scoring_code),
+    "renormalize": partial(_options.flag, "renormalize"),
+    "num_groups": partial(_options.positive_int, "num_groups", most=_options.MAX_EXPERTS),
+    "top_groups": partial(_options.positive_int, "top_groups", most=_options.MAX_EXPERTS),
+    "group_score": _if_valid(_options.group_score_code),
+    "scale": partial(_options._finite_float, "scale"),
+    "activation": _if_valid(_options.activation_code),
+    "act_type": _options.check_act_type,
+    "capacity_factor": lambda factor: _options.capacity_option(factor) or None,
+    "recompute": partial(_options.flag, "recompute"),
+}
+
+
+class WithOptions(Layer):
+    """Reading an option costs nothing extra: it is a plain attribute of the layer that uses it."""
+
+    _OPTIONS: tuple[str, ...] = ()  # those that each call reads
+    _FIXED: tuple[str, ...] = ()  # those that only the constructor reads
+
+    def _sizes(self) -> dict[str, int]:
+        """The sizes that the tensors have now, by the names of the constructor's arguments."""
+        return {}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_sub_layers" not in self.__dict__ or self._belongs_to_subclass(name, value):
+            super().__setattr__(name, value)
+        elif name in self._OPTIONS:
+            self._set_option(name, _CHECKS[name](value))
+        elif name in self._FIXED and not self._has_size(name, value):
+            raise AttributeError(
+                f"{name} is fixed when a {type(self).__name__} is made: make a new layer"
+            )
+        else:
+            super().__setattr__(name, value)
+
+    def _set_option(self, name: str, value: Any) -> None:
+        self.__dict__[name] = value
+
+    def _has_size(self, name: str, value: Any) -> bool:
+        sizes = self._sizes()
+        return name in sizes and sizes[name] == _options.any_int(name, value)
+
+    def _belongs_to_subclass(self, name: str, value: Any) -> bool:
+        """A user's subclass may give our names to members and notes of its own."""
+        if type(self).__module__.startswith("paddle_moe."):
+            return False
+        is_new_note = name in self._FIXED and name not in self.__dict__
+        return is_new_note or isinstance(value, (Layer, Tensor))
+
+
+class WithDelegatedOptions(WithOptions):
+    """A layer some of whose options are attributes of its sublayers."""
+
+    # For each such option, the sublayer that must have it, and then any others that may.
+    _OWNERS: dict[str, tuple[str, ...]] = {}
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name not in self._OWNERS:
+                raise
+        return getattr(getattr(self, self._OWNERS[name][0]), name)
+
+    def _set_option(self, name: str, value: Any) -> None:
+        if name not in self._OWNERS:
+            super()._set_option(name, value)
+            return
+        main, *others = (getattr(self, owner) for owner in self._OWNERS[name])
+        if not hasattr(main, name):
+            raise AttributeError(
+                f"{name} would have no effect: {self._OWNERS[name][0]} is a "
+                f"{type(main).__name__}, which has no such option"
+            )
+        for owner in (main, *(each for each in others if isinstance(each, WithOptions))):
+            setattr(owner, name, value)
+        self.__dict__.pop(name, None)  # a subclass may have set it before it was a Layer
+
+    def _sizes(self) -> dict[str, int]:
+        experts = self._sub_layers.get("experts")
+        return experts._sizes() if isinstance(experts, WithOptions) else {}
