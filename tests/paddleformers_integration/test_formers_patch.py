@@ -219,3 +219,11 @@ def test_lora_on_attention_leaves_the_experts_frozen(kind, patch_first):
     assert len(trainable) == len(model.get_trainable_state_dict()) == 4
     loss_of(model).backward()
     assert all(np.any(each.grad.numpy()) for name, each in trainable.items() if "lora_B" in name)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "deepseek_v3"])
+def test_lora_warns_when_its_targets_are_the_patched_experts(kind, recwarn):
+    with_lora(patched_model(kind), ".*o_proj.*")
+    assert not [each for each in recwarn if "adapters" in str(each.message)]
+    with pytest.warns(UserWarning, match=r"\['.\*down_proj.\*'\] match .* experts get no adapters"):
+        with_lora(patched_model(kind), ".*down_proj.*")

@@ -10,14 +10,17 @@ import inspect
 from pathlib import Path
 from types import FrameType
 
+from paddle.nn import Layer
+
 from ._classes import is_within
 
 _FLEX_LOAD = "_load_flex_checkpoint"
+_LORA_FREEZE = "mark_only_lora_as_trainable"
 _ASKERS = (
     _FLEX_LOAD,
     "_save_flex_model_state",  # because the load reads every key that the optimiser needs
     "_set_pipeline_name_mapping",
-    "mark_only_lora_as_trainable",
+    _LORA_FREEZE,
 )
 
 
@@ -30,6 +33,12 @@ def caller_wants_parameters() -> bool:
     if "model_sharded_state_dict" not in frame.f_locals:  # nothing has been loaded yet
         _refuse_stock_run(Path(frame.f_locals["resume_from_checkpoint"]))
     return True
+
+
+def asking_lora_model() -> Layer | None:
+    """The `LoRAModel` that is freezing its model, which is the last step in making one."""
+    frame = _asking_frame()
+    return frame.f_locals["self"] if frame and frame.f_code.co_name == _LORA_FREEZE else None
 
 
 def _asking_frame() -> FrameType | None:

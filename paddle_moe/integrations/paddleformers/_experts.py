@@ -15,6 +15,7 @@ from ...layers._stored_form import state_being_loaded
 from ._callers import caller_wants_parameters
 from ._entries import Entries
 from ._layout import Piece
+from ._lora import warn_of_missed_lora_targets
 from ._stock_experts import TRAINING_ATTRIBUTES, StockExperts
 
 
@@ -81,6 +82,8 @@ class PatchedExperts(Experts):
     ) -> Any:
         self._entries.settle()
         prefix = structured_name_prefix
+        if not prefix:  # LoRA asks each layer by itself, and again through each of its parents
+            warn_of_missed_lora_targets(self, self._pieces)
         # `jit.save` needs what its program reads, and quantised weights have no stock form.
         if include_non_persistable_buffer or self._quantized_weights():
             arguments = include_sublayers, prefix, include_non_persistable_buffer, use_hook
