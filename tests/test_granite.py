@@ -5,6 +5,7 @@ import importlib.util
 from pathlib import Path
 
 import pytest
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -26,8 +27,10 @@ def granite():
 def folder(granite):
     try:
         return granite.find_model(granite.MODEL)
-    except OSError as error:
-        pytest.skip(f"cannot download {granite.MODEL}: {error}")
+    except LocalEntryNotFoundError as error:
+        if isinstance(error.__cause__, HfHubHTTPError):  # the Hub answered, so it can be reached
+            raise
+        pytest.skip(f"{granite.MODEL} is not cached, and the Hub cannot be reached: {error}")
 
 
 def run_transformers(folder):
