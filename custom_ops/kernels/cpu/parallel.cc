@@ -13,8 +13,9 @@ namespace paddle_moe::cpu {
 namespace {
 
 // OpenMP keeps a team of workers for each calling thread. A fork does not copy them, and the child
-// would wait for them forever. Ending them before the fork deadlocks with Paddle's BLAS. So the
-// child works alone, or if it is given more threads, leads them from a new thread.
+// would wait for them forever. Ending them before the fork deadlocks with Paddle's BLAS. New
+// threads in the child corrupt its heap: Paddle's allocator still points at the lost workers'
+// counters, and writes to them when a thread ends. So the child works alone.
 thread_local bool has_team = false;
 thread_local bool lost_team = false;
 
@@ -35,7 +36,7 @@ int default_threads() {
 
 Status parallel_for(int64_t size, int grain, const std::function<void(int64_t, int64_t)>& body) {
   static const int by_default = default_threads();
-  long threads = lost_team ? 1 : by_default;
+  long threads = by_default;
   if (const char* setting = std::getenv("PADDLE_MOE_THREADS"); setting && *setting) {
     char* rest;
     threads = std::strtol(setting, &rest, 10);
@@ -43,21 +44,18 @@ Status parallel_for(int64_t size, int grain, const std::function<void(int64_t, i
       return {std::string("PADDLE_MOE_THREADS must be a number from 1 to 1024, got ") + setting};
     }
   }
-  const bool in_team = threads > 1 && size > grain;
-  Status status;
-  const auto run = [&] {
-#pragma omp parallel for schedule(dynamic) num_threads(threads) if (in_team)
-    for (int64_t begin = 0; begin < size; begin += grain) {
-      try {
-        body(begin, lesser(begin + grain, size));
-      } catch (const std::exception& error) {
-#pragma omp critical
-        status = {error.what()};
-      }
-    }
-  };
+  const bool in_team = threads > 1 && size > grain && !lost_team;
   has_team |= in_team;
-  in_team&& lost_team ? std::thread(run).join() : run();
+  Status status;
+#pragma omp parallel for schedule(dynamic) num_threads(threads) if (in_team)
+  for (int64_t begin = 0; begin < size; begin += grain) {
+    try {
+      body(begin, lesser(begin + grain, size));
+    } catch (const std::exception& error) {
+#pragma omp critical
+      status = {error.what()};
+    }
+  }
   return status;
 }
 
