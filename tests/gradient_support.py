@@ -35,7 +35,7 @@ def _by_ast(function):
 
 def by_sot(function):
     if not hasattr(paddle.jit, "marker"):
-        pytest.skip("SOT needs Paddle 3")
+        pytest.skip("SOT in one graph needs a Paddle later than 3.0")
     from paddle.jit.sot.opcode_translator.executor.executor_cache import OpcodeExecutorCache
     from paddle.jit.sot.utils import min_graph_size_guard, strict_mode_guard
 
