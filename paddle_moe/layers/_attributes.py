@@ -10,6 +10,7 @@ from paddle import Tensor
 from paddle.nn import Layer
 
 from ..ops import _options
+from ..ops._call import always_eager
 
 
 def _if_valid(code: Callable[[Any], object]) -> Callable[[Any], Any]:
@@ -47,6 +48,7 @@ class WithOptions(Layer):
         """The sizes that the tensors have now, by the names of the constructor's arguments."""
         return {}
 
+    @always_eager  # Paddle assigns to a hooked layer during a traced call
     def __setattr__(self, name: str, value: Any) -> None:
         if "_sub_layers" not in self.__dict__ or self._belongs_to_subclass(name, value):
             super().__setattr__(name, value)

@@ -10,6 +10,7 @@ from paddle import Tensor
 
 from .. import ops
 from .._dtypes import DTypeLike, float_name, to_tensor
+from ..ops._call import always_eager
 from ..ops._options import MAX_EXPERTS, flag, positive_int, route_options
 from ._amp import auto_cast, keeps_float32
 from ._attributes import WithOptions
@@ -87,6 +88,7 @@ class Router(WithOptions):
         experts, hidden = self.weight.shape
         return {"hidden_size": hidden, "num_experts": experts}
 
+    @always_eager
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "expert_load":
             # Paddle would make it a buffer, which Paddle 2.6's `Layer.astype` would cast.
