@@ -18,6 +18,15 @@ _lock = threading.Lock()
 _loaded: str | None = None
 
 
+def _renew_lock() -> None:
+    """A forked child does not have the thread that may hold the lock."""
+    global _lock
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
 def prebuilt_library() -> Path | None:
     setting = os.environ.get("PADDLE_MOE_LIBRARY")
     return Path(os.path.expanduser(setting)).absolute() if setting else None

@@ -27,6 +27,12 @@ def output_of(script, **environment):
 
 
 FORK = """
+with paddle_moe._library._lock:  # as when another thread is building the library
+    if os.fork() == 0:
+        signal.alarm(60)
+        os._exit(not paddle_moe.load_ops())
+assert os.wait()[1] == 0
+
 expected = call(x).numpy()
 
 def matches_in_a_child(generations):
@@ -57,7 +63,7 @@ def test_forked_children_and_data_loader_workers_get_the_parents_result():
 DAEMONS = """
 def serve(tokens, started):
     while True:
-        call(tokens)
+        function(tokens)
         started.set()
 
 # One thread is far from the end of its op at exit, and the other soon wants the GIL back.
@@ -69,8 +75,10 @@ print("served")
 """
 
 
-def test_the_program_ends_cleanly_while_daemon_threads_are_inside_ops():
-    assert output_of(LAYER + DAEMONS, PADDLE_MOE_THREADS=2) == ["served"]
+@pytest.mark.parametrize("function", ["call", "layer"], ids=["direct", "dispatched"])
+def test_the_program_ends_cleanly_while_daemon_threads_are_inside_ops(function):
+    script = f"{LAYER}function = {function}{DAEMONS}"
+    assert output_of(script, PADDLE_MOE_THREADS=2) == ["served"]
 
 
 # Prints how many threads a call uses: first by default, and then when it is given three.

@@ -14,6 +14,7 @@ from paddle.utils.cpp_extension.extension_utils import parse_op_info
 
 from .._library import load_ops
 from ._direct import DirectCall, bind
+from ._dispatch import dispatch
 
 _PREFIX = "static_op_paddle_moe_"
 _GRAPH_VALUES = (paddle.static.Variable, paddle.pir.Value)
@@ -53,8 +54,9 @@ def call_op(
         return outputs
     check_tensors(name, inputs)
     if eager:
-        run = paddle.base.core.eager._run_custom_op
-        return run(_PREFIX + name, *map(_constant_if_index, inputs), int_options, float_options)
+        return dispatch(
+            _PREFIX + name, *map(_constant_if_index, inputs), int_options, float_options
+        )
     # SOT makes an int symbolic once it varies between layers. That would abort the op, whereas
     # after a TypeError SOT tries again with constants.
     if not all(isinstance(each, int) for each in int_options):
