@@ -47,6 +47,7 @@ struct Walk {
     // registers.
     constexpr int kUnfinished = kVariant == Variant::kNarrow;
     Math::begin(sums);
+    clear_sums<kWidth / 2>(sums);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring.advance()) {
       Math::issue_step(await_step(), group, step == 0, step == steps - 1, sums);
@@ -68,8 +69,7 @@ struct Walk {
     Boxes lines[2];
     Step operands = await_step();
     read_boxes(operands, 0, lines[0]);
-#pragma unroll
-    for (int i = 0; i < kUsed; ++i) sums[0][i] = sums[1][i] = 0.f;
+    clear_sums<kUsed>(sums);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       const Step current = operands;

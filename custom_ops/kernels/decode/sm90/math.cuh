@@ -75,8 +75,8 @@ __device__ __forceinline__ void run_math(const ExpertsParams& p, const Memory& m
   Ring ring{p.slots};
   Publisher publisher{memory.shared};
   int finished = 0;
-  Sums sums = {};
   for_each_task(memory.shared, [&](const QueuedTask& task) {
+    Sums sums;
     multiply<T, kVariant>(p, memory, task, group, ring, sums);
     const Stack& stack = p.stacks[task.stack];
     const GemmParams& gemm = stack.products[task.product].gemm;

@@ -36,7 +36,7 @@ __device__ __forceinline__ void read_feature_scales(const Step& step, int group,
 // its wgmma have ended. A step has kLines lines, which share their scales.
 //
 // A tile's first wgmma ignores its sums. Even so, CUDA 12's ptxas serialises every wgmma if they
-// have no value. So a math group keeps its sums from tile to tile, and sets them once to zero.
+// have no value. So the grouped GEMM keeps its sums from tile to tile, and decode clears its few.
 template <class T, Format kFormat, int kWidth, int kBoxes, int kLines, bool kTransB = false>
 class StepMath {
   static_assert(kFormat == Format::kUnquantized || kLines * line_depth(kFormat) <= kScaleBlock);
@@ -44,13 +44,10 @@ class StepMath {
   using Indices = std::make_index_sequence<kUsed>;
 
  public:
-  template <class Sums>
-  __device__ __forceinline__ static void begin(Sums& sums) {
-    // FP8 adds to its sums. It clears the unused ones too, or they hold registers between tiles.
-    if constexpr (kFormat == Format::kFp8) {
-#pragma unroll
-      for (int i = 0; i < int(std::size(sums[0])); ++i) sums[0][i] = sums[1][i] = 0.f;
-    }
+  // FP8 adds to its sums. It clears the unused ones too, or they hold registers between tiles.
+  template <int kSums>
+  __device__ __forceinline__ static void begin(float (&sums)[kProducts][kSums]) {
+    if constexpr (kFormat == Format::kFp8) clear_sums<kSums>(sums);
   }
 
   template <class Sums>

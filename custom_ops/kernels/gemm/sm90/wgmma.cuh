@@ -63,6 +63,12 @@ __device__ __forceinline__ void issue(const uint32_t (&m_side)[4], uint64_t n_si
            static_cast<gmma::ScaleOut>(accumulate));
 }
 
+template <int kCount, int kSums>
+__device__ __forceinline__ void clear_sums(float (&sums)[kProducts][kSums]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) sums[0][i] = sums[1][i] = 0.f;
+}
+
 // Keeps the compiler from moving uses of the first kCount sums above a wait for wgmma.
 template <int kCount = kMaxRows / 2, int kSums>
 __device__ __forceinline__ void fence_sums(float (&sums)[kSums]) {
