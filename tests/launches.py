@@ -20,14 +20,14 @@ _Observer = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 
 
 @contextlib.contextmanager
-def launches():
-    """Yields a list, which gets the name of each kernel that any thread launches."""
-    names = []
-    observer = _Observer(lambda name: names.append(name.decode()))
+def launches(note=lambda name: name):
+    """Yields a list, which gets note(name) just before any thread launches a kernel."""
+    notes = []
+    observer = _Observer(lambda name: notes.append(note(name.decode())))
     observe = ctypes.CDLL(load_ops()).paddle_moe_observe_launches
     observe(observer)
     try:
-        yield names
+        yield notes
     finally:
         observe(None)
 

@@ -100,7 +100,7 @@ def test_gradients_have_float32s_accuracy(device, random, dtype, sizes):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 128, 270])
-def test_a_layer_takes_no_portable_kernel(device, random, tokens):
+def test_a_layer_stays_on_tensor_cores(device, random, tokens):
     if not is_hopper(device):
         pytest.skip("only Hopper has other kernels for the experts")
     layer, _ = random_layer(random, (136, 72, 8, 2), dtype="bfloat16", router_dtype="float32")

@@ -16,6 +16,7 @@ from gradient_support import (
     trainable,
     upload,
 )
+from launches import BACKWARD_GEMM, GEMM, WEIGHT_GRADIENT, is_hopper, launches
 from support import assert_same_bits, experts_case, normal, run_python
 
 from paddle_moe import ops, reference
@@ -49,8 +50,12 @@ def test_a_new_thread_gives_the_main_threads_bits(device, monkeypatch, name, tok
     move_ops_to_new_threads(monkeypatch)
     case = draw(name, np.random.default_rng(0), tokens=tokens)
     given, _ = upload(case.arguments, frozen=case.arguments)
-    y = in_new_thread(paddle.no_grad()(case.function), **given)
-    assert_same_bits(to_numpy(y), expected)
+
+    def infer():
+        with paddle.no_grad():
+            return case.function(**given)
+
+    assert_same_bits(to_numpy(in_new_thread(infer)), expected)
 
 
 @pytest.mark.parametrize("name", TRAINABLE)
@@ -134,8 +139,23 @@ def test_a_thread_may_make_the_first_call_of_the_process(device, request):
     assert run.stdout.split()[-1:] == ["[1.5]"], run.stderr
 
 
+def test_the_backward_allocates_nothing_between_launches_that_overlap(device, random):
+    """Scratch that another thread has freed may still be in use when a launch starts early."""
+    if not is_hopper(device):
+        pytest.skip("only the Hopper kernels start early")
+    dy, case = experts_step(random, "bfloat16", 270, 72, 40, 5, 2)
+    y = ops.fused_experts(**upload(case)[0])
+    with launches(lambda name: (name, paddle.device.cuda.memory_allocated())) as notes:
+        y.backward(to_tensor(dy))
+    names, allocated = zip(*notes, strict=True)
+    first = names.index(BACKWARD_GEMM)
+    assert names[first + 1 : first + 3] == (GEMM, WEIGHT_GRADIENT)
+    assert len(set(allocated[first : first + 3])) == 1
+    assert names[-2:] == (WEIGHT_GRADIENT, "combine")
+    assert allocated[-1] <= allocated[-2]
+
+
 def test_a_backward_beside_another_threads_ops(device, random):
-    """Scratch that the other thread has freed may still be in use when a launch starts early."""
     sizes = 2048, 512, 256, 8, 4
     dy, case = experts_step(random, "bfloat16", *sizes)
     (given, leaves), dy = upload(case), to_tensor(dy)
