@@ -44,7 +44,8 @@ class Model(paddle.nn.Layer):
 
 
 def train(model, wrapped, batches, clip, weight, before_step=lambda: None):
-    optimizer = paddle.optimizer.Momentum(0.3, parameters=model.parameters(), grad_clip=clip)
+    # At a higher rate the unclipped run diverges, which magnifies the machine's rounding.
+    optimizer = paddle.optimizer.Momentum(0.05, parameters=model.parameters(), grad_clip=clip)
     for x in batches:
         # Paddle's Linear fails on an empty batch that wants no gradient.
         y = wrapped(paddle.to_tensor(x, stop_gradient=False))
