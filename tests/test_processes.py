@@ -4,11 +4,13 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import paddle
 import pytest
 from support import run_python
 
-from paddle_moe import ops
+from paddle_moe import MoELayer, ops
 from paddle_moe._dtypes import to_tensor
+from paddle_moe.ops import _dispatch
 
 LAYER = """
 import os, signal, sys, threading
@@ -79,6 +81,15 @@ print("served")
 def test_the_program_ends_cleanly_while_daemon_threads_are_inside_ops(function):
     script = f"{LAYER}function = {function}{DAEMONS}"
     assert output_of(script, PADDLE_MOE_THREADS=2) == ["served"]
+
+
+def test_a_late_thread_ends_before_any_of_paddles_own_ops(monkeypatch):
+    """The test above meets so short an op only now and then."""
+    layer, x = MoELayer(8, 8, 4, 2), to_tensor(np.ones((3, 8), np.float32))
+    monkeypatch.setattr(_dispatch, "_exiting_thread", -1)
+    monkeypatch.setattr(paddle, "empty", lambda *_: pytest.fail("called during the exit"))
+    with pytest.raises(SystemExit):
+        layer(x)
 
 
 # Prints how many threads a call uses: first by default, and then when it is given three.

@@ -54,9 +54,8 @@ def call_op(
         return outputs
     check_tensors(name, inputs)
     if eager:
-        return dispatch(
-            _PREFIX + name, *map(_constant_if_index, inputs), int_options, float_options
-        )
+        run, given = paddle.base.core.eager._run_custom_op, map(_constant_if_index, inputs)
+        return dispatch(run, _PREFIX + name, *given, int_options, float_options)
     # SOT makes an int symbolic once it varies between layers. That would abort the op, whereas
     # after a TypeError SOT tries again with constants.
     if not all(isinstance(each, int) for each in int_options):

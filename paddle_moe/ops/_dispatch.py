@@ -10,23 +10,22 @@ import atexit
 import os
 import threading
 import time
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-import paddle
-from paddle import Tensor
+_Result = TypeVar("_Result")
 
 _inside: set[int] = set()
 _exiting_thread: int | None = None
 
 
-def dispatch(registered_name: str, *arguments: Any) -> list[Tensor]:
+def dispatch(op: Callable[..., _Result], *arguments: Any) -> _Result:
     thread = threading.get_ident()
     try:
         _inside.add(thread)
         if _exiting_thread not in (None, thread):
             raise SystemExit  # This ends only the thread, and prints nothing.
-        outputs: list[Tensor] = paddle.base.core.eager._run_custom_op(registered_name, *arguments)
-        return outputs
+        return op(*arguments)
     finally:
         _inside.discard(thread)
 
