@@ -17,6 +17,7 @@ from paddle_moe._stamp import SOURCES
 from paddle_moe._toolchain import find_cxx
 
 ROOT = Path(__file__).parent.parent
+STORED = ROOT / "tests" / "stored"
 GATED = ["swiglu", "geglu", "clamped_swiglu"]
 ACTIVATIONS = [*GATED, "gelu", "gelu_tanh", "relu", "silu", None]
 TOLERANCES = {"float32": 1e-5, "float16": 1.5e-3, "bfloat16": 1e-2}

@@ -1,13 +1,12 @@
 """Programs written against a release keep working: the interface may grow, but not change."""
 
-from pathlib import Path
-
 import interface
 import pytest
+from support import STORED
 
 from paddle_moe import _build_command, ops
 
-RECORDS = sorted(Path(__file__).with_name("stored").glob("*-interface.txt"))
+RECORDS = sorted(STORED.glob("*-interface.txt"))
 
 
 def breaks():

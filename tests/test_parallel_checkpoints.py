@@ -1,18 +1,17 @@
 """Saving and loading sharded experts."""
 
 import shutil
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import paddle
 import pytest
-from support import assert_same_bits, assert_same_state, load, normal, randomize, state_of
+from support import STORED, assert_same_bits, assert_same_state, load, normal, randomize, state_of
 from test_checkpoints_fp8 import fp8_config, in_fp8, plain_tensors, stacked
 from tiny_checkpoints import deepseek_config, deepseek_tensors, write_checkpoint
 
 from paddle_moe import MoELayer
-from paddle_moe._dtypes import to_numpy, to_tensor
+from paddle_moe._dtypes import to_tensor
 
 needs_sharded_weights = pytest.mark.skipif(
     not hasattr(paddle.distributed, "ShardedWeight"), reason="needs Paddle 3.3"
@@ -88,8 +87,8 @@ def test_state_dicts_that_do_not_name_their_experts_load(on_ranks, random):
 
 
 def test_stored_state_dicts_that_name_their_experts_load_whole(on_ranks):
-    files = sorted((Path(__file__).with_name("stored") / "two-ranks").glob("*.pdparams"))
-    own = [{k: to_numpy(v) for k, v in paddle.load(str(file)).items()} for file in files]
+    files = sorted(STORED.glob("two-ranks/*.pdparams"))
+    own = [paddle.load(str(file), return_numpy=True) for file in files]
     assert [each["0.experts.local_experts"].tolist() for each in own] == [[0, 1, 2, 3], [4, 5, 6]]
     for found, stored in zip(on_ranks(2, load_own, own=own), own, strict=True):
         assert_same_state(found, stored)

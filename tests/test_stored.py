@@ -15,12 +15,11 @@ import paddle
 import pytest
 from export_support import export, predict, predicted
 from paddle.static import InputSpec
-from support import assert_rows_close, assert_same_state, call, load, normal, state_of
+from support import STORED, assert_rows_close, assert_same_state, call, load, normal, state_of
 
 from paddle_moe import ExpertChoiceLayer, MoELayer
 from paddle_moe._dtypes import to_numpy
 
-STORED = Path(__file__).with_name("stored")
 ARCHIVES = sorted(STORED.glob("*.zip"))
 TOKENS = (1, 7)
 # Past one block of scales in each direction, and past one tile of the kernels' order.

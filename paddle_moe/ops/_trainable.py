@@ -40,6 +40,7 @@ def call_differentiable(
     if is_pir:  # or a weight that is unfrozen after tracing would get the one-element gradient
         inputs = [detached(x) if x is not None and x.stop_gradient else x for x in inputs]
     if any(absent):
+        # A daemon thread inside one of Paddle's own ops would also abort the program's exit.
         stand_in = dispatch(paddle.empty, [1], "float32")
         inputs = [stand_in if gone else each for gone, each in zip(absent, inputs, strict=True)]
     # Paddle 2.6's static graphs give every input's gradient its full shape.
