@@ -22,7 +22,7 @@ TEST_PACKAGES := $(VENV)/has-test $(if $(COMPARE),$(VENV)/has-compare)
 FORMERS_VENV := .venv/paddleformers-$(shell echo '$(PYTHON)' | cksum | cut -d' ' -f1)
 OLDEST_VENV := .venv/oldest-$(shell echo '$(PYTHON)' | cksum | cut -d' ' -f1)
 # Together these call every op and use every dependency.
-OLDEST_TESTS = $(wildcard $(patsubst %,tests/test_%.py,chart checkpoints* direct_call \
+OLDEST_TESTS = $(wildcard $(patsubst %,tests/*/test_%.py,chart checkpoints* direct_call \
 	error_messages faults grad_layers kernel_families layers* processes properties quantized_weight \
 	static stored training *_example))
 PYTEST = -m pytest --numprocesses $(JOBS) --maxprocesses 8 --dist loadgroup

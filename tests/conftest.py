@@ -1,6 +1,7 @@
 """Every test that takes `device` runs on each back end that this machine has."""
 
 import ctypes
+import itertools
 import os
 
 import numpy as np
@@ -9,7 +10,7 @@ from hypothesis import HealthCheck, settings
 
 import paddle_moe  # isort: skip  (before paddle: see its __init__)
 import paddle
-from ranks import Ranks
+from support.ranks import Ranks
 
 from paddle_moe import _gpu
 
@@ -106,6 +107,15 @@ def device(request, monkeypatch):
     yield name
     ctypes.CDLL(None).mallopt(M_PERTURB, 0)
     paddle.set_device("cpu")
+
+
+@pytest.fixture
+def static_data():
+    paddle.enable_static()
+    names = (f"input{i}" for i in itertools.count())
+    with paddle.static.program_guard(paddle.static.Program()):
+        yield lambda dtype, *shape: paddle.static.data(next(names), shape, dtype)
+    paddle.disable_static()
 
 
 @pytest.fixture(scope="session")

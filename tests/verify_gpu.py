@@ -19,18 +19,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-WORKLOAD = "tests/test_kernel_families.py"
+WORKLOAD = "tests/kernels/test_kernel_families.py"
 SANITIZER_TOOLS = ["memcheck", "racecheck", "synccheck"]
 # These need downloads or other packages.
-LEFT_OUT = ["test_granite.py", "test_checkpoints_families.py", "test_checkpoints_hub.py"]
-LEFT_OUT += ["paddleformers_integration"]
-OTHER_PARTS = ["test_random.py", "test_replays.py"]
+LEFT_OUT = ["examples/test_granite.py", "checkpoints/test_checkpoints_families.py"]
+LEFT_OUT += ["checkpoints/test_checkpoints_hub.py", "paddleformers_integration"]
+OTHER_PARTS = ["ops/test_random.py", "concurrency/test_replays.py"]
 # Each part's arguments for pytest, and whether several processes may share it. The replays measure
 # the whole GPU's memory, and the large tensors fill it.
 PYTEST_PARTS = {
     "tests": (["-m", "gpu and not large", *(f"--ignore=tests/{f}" for f in OTHER_PARTS)], True),
-    "random": (["-m", "gpu", "tests/test_random.py", "--configurations=0-1999"], True),
-    "replays": (["-m", "gpu", "tests/test_replays.py"], False),
+    "random": (["-m", "gpu", "tests/ops/test_random.py", "--configurations=0-1999"], True),
+    "replays": (["-m", "gpu", "tests/concurrency/test_replays.py"], False),
     "large": (["-m", "gpu and large"], False),
 }
 PARTS = [*PYTEST_PARTS, *SANITIZER_TOOLS]

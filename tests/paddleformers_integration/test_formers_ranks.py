@@ -8,8 +8,8 @@ import numpy as np
 import paddle
 import pytest
 from paddle.distributed import fleet
-from ranks import launch
 from support import assert_same_state, normal
+from support.ranks import launch
 from tiny_models import (
     HIDDEN,
     gradients_of,

@@ -1,0 +1,117 @@
+"""State dicts and exported models that releases have saved. Every later one must open them.
+
+`PYTHONPATH=tests python tests/compatibility/test_stored.py` adds an archive for this release and
+Paddle. Never replace one.
+"""
+
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import paddle_moe  # isort: skip  (before paddle: see its __init__)
+import numpy as np
+import paddle
+import pytest
+from paddle.static import InputSpec
+from support import STORED, assert_rows_close, assert_same_state, call, load, normal, state_of
+from support.export import export, predict, predicted
+
+from paddle_moe import ExpertChoiceLayer, MoELayer
+from paddle_moe._dtypes import to_numpy
+
+ARCHIVES = sorted(STORED.glob("*.zip"))
+TOKENS = (1, 7)
+# Past one block of scales in each direction, and past one tile of the kernels' order.
+HIDDEN = INNER = 130
+CASES = ("unquantized", "fp8", "int8", "int4", "expert_choice")
+
+
+def unquantized_layer(case):
+    if case == "expert_choice":
+        return ExpertChoiceLayer(HIDDEN, 6, 3, 1.5, bias=True)
+    return MoELayer(
+        HIDDEN,
+        6 if case == "unquantized" else INNER,
+        2,
+        1,
+        bias=True,
+        scoring="sigmoid",
+        scale=1.5,
+        router_bias=True,
+        selection_bias=True,
+        shared_intermediate_size=6,
+        shared_gate=True,
+    )
+
+
+def in_format(layer, case):
+    layer = layer if case in ("unquantized", "expert_choice") else layer.quantize(case)
+    layer.eval()
+    return layer
+
+
+@pytest.fixture(scope="module", params=ARCHIVES, ids=lambda path: path.stem)
+def unpacked(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stored")
+    shutil.unpack_archive(request.param, folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def served(unpacked):
+    if any(unpacked.glob("*/model.json")) and paddle.__version__.startswith("2."):
+        pytest.skip("Paddle 2.6 cannot read Paddle 3's programs")
+    predict(unpacked)
+    return unpacked
+
+
+def test_the_archives_are_there():
+    assert {"0.1.0-paddle2.6", "0.1.0-paddle3.3"} <= {path.stem for path in ARCHIVES}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_state_dict_loads_whole_and_gives_its_results(unpacked, case):
+    folder = unpacked / case
+    state = {k: to_numpy(v) for k, v in paddle.load(str(folder / "state.pdparams")).items()}
+    layer = load(in_format(unquantized_layer(case), case), state)
+    assert_same_state(state_of(layer), state)
+    for tokens in TOKENS:
+        x = np.load(folder / f"inputs{tokens}.npz")["x"]
+        assert_rows_close(call(layer, x), np.load(folder / f"y{tokens}.npy"))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_an_exported_model_gives_its_results(served, case):
+    for tokens in TOKENS:
+        (y,) = predicted(served / case, tokens)
+        assert_rows_close(y, np.load(served / case / f"y{tokens}.npy"))
+
+
+def write_case(case, folder):
+    random, layer = np.random.default_rng(0), unquantized_layer(case)
+    state = {}
+    for name, array in state_of(layer).items():
+        # Few distinct values, so that the archive is small, yet scales that differ.
+        values = random.choice([-0.1, 0, 0, 0, 0, 0.1], array.shape)
+        state[name] = (values * random.choice([1, 2, 3], array.shape[-1])).astype(np.float32)
+    layer = in_format(load(layer, state), case)
+    inputs = {tokens: {"x": normal(random, "float32", 1, tokens, HIDDEN)} for tokens in TOKENS}
+    results = {tokens: call(layer, **each) for tokens, each in inputs.items()}
+    export(layer, [InputSpec([None, None, HIDDEN], "float32", "x")], inputs, folder)
+    paddle.save(layer.state_dict(), str(folder / "state.pdparams"))
+    for tokens, y in results.items():
+        np.save(folder / f"y{tokens}.npy", y)
+
+
+if __name__ == "__main__":
+    paddle.set_device("cpu")
+    stem = STORED / f"{paddle_moe.__version__}-paddle{paddle.version.major}.{paddle.version.minor}"
+    if Path(f"{stem}.zip").exists():
+        sys.exit(f"{stem}.zip already exists")
+    # Paddle 2.6 would store each op's traceback, with this machine's paths.
+    with tempfile.TemporaryDirectory() as temporary, mock.patch("traceback.extract_stack", list):
+        for case in CASES:
+            write_case(case, Path(temporary, case))
+        print(shutil.make_archive(str(stem), "zip", temporary))

@@ -1,0 +1,51 @@
+"""The perplexity example, on a tiny Granite."""
+
+import importlib
+
+import numpy as np
+import pytest
+from support import ROOT, normal
+from support.checkpoints import write_checkpoint
+
+CONFIG = {
+    "model_type": "granitemoe",
+    "num_hidden_layers": 1,
+    "hidden_size": 8,
+    "intermediate_size": 4,
+    "num_local_experts": 3,
+    "num_experts_per_tok": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 100,
+    "attention_multiplier": 0.5,
+    "embedding_multiplier": 1,
+    "residual_multiplier": 1,
+    "logits_scaling": 2,
+    "eos_token_id": -1,
+}
+BLOCK = {
+    "input_layernorm": (8,),
+    "post_attention_layernorm": (8,),
+    **{f"self_attn.{part}_proj": (8, 8) for part in "qkvo"},
+    "block_sparse_moe.router.layer": (3, 8),
+    "block_sparse_moe.input_linear": (3, 8, 8),
+    "block_sparse_moe.output_linear": (3, 8, 4),
+}
+SHAPES = {"embed_tokens": (11, 8), "norm": (8,)} | {f"layers.0.{n}": s for n, s in BLOCK.items()}
+
+
+def test_each_token_is_predicted_once_from_its_window(random, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    example = importlib.import_module("perplexity")
+    tensors = {f"model.{n}.weight": normal(random, "float32", *s) for n, s in SHAPES.items()}
+    model = example.Granite(write_checkpoint(tmp_path, CONFIG, tensors), "float32")
+    tokens = random.integers(0, 11, 11).tolist()
+    losses, guesses = example.predict(model, tokens, 4)
+    assert len(losses) == len(guesses) == 10
+    for place, (loss, guess) in enumerate(zip(losses, guesses, strict=True)):
+        context = tokens[place // 4 * 4 : place + 1]
+        logits = model.logits(model.states(context, 0, {})).numpy()[-1].astype(np.float64)
+        expected = np.logaddexp.reduce(logits) - logits[tokens[place + 1]]
+        assert loss == pytest.approx(expected, abs=1e-4)
+        assert [guess] == list(model.generate(context, 1))

@@ -1,0 +1,156 @@
+"""Quantised ops in static graphs and exported models, and their refusal of gradients."""
+
+import numpy as np
+import paddle
+import pytest
+from paddle.static import InputSpec
+from support import assert_same_bits, call, normal
+from support.backward import each_tracer
+from support.quantized import each_format
+
+from paddle_moe import ops
+from paddle_moe._dtypes import to_numpy, to_tensor
+from paddle_moe.ops import QuantizedWeight
+from paddle_moe.ops._inference import call_for_inference
+from paddle_moe.ops._options import activation_code
+from paddle_moe.ops._quantized_weight import size_options
+
+SHAPES = {"w_in": (3, 40, 48), "w_out": (3, 24, 40), "shared_in": (40, 32), "shared_out": (16, 40)}
+
+
+class Block(paddle.nn.Layer):
+    def __init__(self, random, format):
+        super().__init__()
+        self.format = format
+        for name, shape in SHAPES.items():
+            w = to_tensor(normal(random, "float32", *shape, scale=0.2))
+            weight = ops.quantize_weight(w, format, gated=name.endswith("in"))
+            self.register_buffer(f"{name}_values", weight.values)
+            self.register_buffer(f"{name}_scales", weight.scales)
+        self.register_buffer("router", to_tensor(normal(random, "float32", 3, 40)))
+
+    def weight(self, name):
+        values, scales = getattr(self, f"{name}_values"), getattr(self, f"{name}_scales")
+        return QuantizedWeight(values, scales, self.format, SHAPES[name], name.endswith("in"))
+
+    def forward(self, x):
+        weights, expert_ids = ops.route(ops.router_gemm(x, self.router), 2)
+        y = ops.fused_experts(x, expert_ids, weights, self.weight("w_in"), self.weight("w_out"))
+        return ops.shared_expert(x, self.weight("shared_in"), self.weight("shared_out"), add_to=y)
+
+
+@each_format
+@pytest.mark.parametrize("exported", [False, True])
+def test_to_static_and_export_with_any_number_of_tokens(random, tmp_path, format, exported):
+    block, spec = Block(random, format), [InputSpec([None, 40])]
+    block.eval()
+    batches = [normal(random, "float32", tokens, 40) for tokens in (1, 7)]
+    eager = [call(block, x) for x in batches]
+    if exported:
+        paddle.jit.save(block, str(tmp_path / "block"), input_spec=spec)
+        static = paddle.jit.load(str(tmp_path / "block"))
+    else:
+        static = paddle.jit.to_static(block, input_spec=spec, full_graph=True)
+    for x, expected in zip(batches, eager, strict=True):
+        assert_same_bits(call(static, x), expected)
+
+
+def described(*values):
+    return [(str(each.dtype).split(".")[-1].lower(), *each.shape) for each in values]
+
+
+@each_format
+def test_inferred_shapes_and_dtypes_of_weights(static_data, format):
+    shape = (3, 131, 150)
+    weight = ops.quantize_weight(static_data("float16", *shape), format, gated=True)
+    for tensors, shapes in [
+        ((weight.values, weight.scales), QuantizedWeight.kernel_shapes(format, shape, gated=True)),
+        (weight.stored(), QuantizedWeight.stored_shapes(format, shape, gated=True)),
+    ]:
+        assert described(*tensors) == [("uint8", *shapes.values), ("float32", *shapes.scales)]
+    assert described(weight.dequantize("float16")) == [("float16", *shape)]
+
+
+@pytest.mark.parametrize("capacity", [-1, 5])
+def test_inferred_shapes_and_dtypes_of_the_masked_gemm(static_data, capacity):
+    x = ops.quantize_rows(static_data("float32", 4, capacity, 130))
+    assert described(*x) == [("uint8", 4, capacity, 130), ("float32", 4, capacity, 2)]
+    w = static_data("uint8", 4, 24, 130), static_data("float32", 4, 1, 2)
+    y = ops.masked_grouped_gemm(
+        x, w, static_data("int32", 4), True, activation="swiglu", out_dtype="float16"
+    )
+    assert described(y) == [("float16", 4, capacity, 12)]
+
+
+class Calls(Block):
+    """Each op as a method of float tensors. The weights hold eager tensors, as a user's would."""
+
+    INPUTS = {
+        "experts": {"x": (5, 40), "weights": (5, 2), "b_out": (3, 40)},
+        "shared": {"x": (5, 40), "gate": (1, 40), "add_to": (5, 40)},
+        "masked": {"x": (3, 5, 24), "bias": (3, 40)},
+        "layer": {"x": (5, 40), "router": (3, 40), "bias": (3,)},
+        "logits": {"x": (5, 40), "router": (3, 40), "bias": (3,)},
+    }
+
+    def __init__(self, random):
+        super().__init__(random, "fp8")
+        self.w_in, self.w_out, self.shared_in, self.shared_out = map(self.weight, SHAPES)
+        self.expert_ids = to_tensor(random.integers(0, 3, (5, 2)))
+        self.counts = to_tensor(np.array([5, 5, 5]))
+        self.masked_w = self.w_out.stored()
+        self.options = [
+            *size_options((self.w_in, self.w_out, "swiglu")),
+            activation_code("swiglu"),
+        ]
+
+    def experts(self, x, weights, b_out):
+        return ops.fused_experts(x, self.expert_ids, weights, self.w_in, self.w_out, None, b_out)
+
+    def shared(self, x, gate, add_to):
+        return ops.shared_expert(x, self.shared_in, self.shared_out, gate=gate, add_to=add_to)
+
+    def masked(self, x, bias):
+        return ops.masked_grouped_gemm(
+            ops.quantize_rows(x), self.masked_w, self.counts, True, bias=bias, out_dtype="float32"
+        )
+
+    def whole(self, x, router, bias):
+        inputs = [x, router, self.w_in.values, self.w_out.values, bias, *[None] * 7]
+        inputs += [self.w_in.scales, self.w_out.scales, None, None]
+        return call_for_inference("quantized_layer", inputs, self.options)
+
+    def layer(self, x, router, bias):
+        return self.whole(x, router, bias)[0]
+
+    def logits(self, x, router, bias):
+        return self.whole(x, router, bias)[1]
+
+
+@each_tracer
+@pytest.mark.parametrize("op", ["forward", "experts", "shared", "masked"])
+def test_tracers_find_the_tensors_of_a_weight(random, to_static, op):
+    calls, shapes = Calls(random), Calls.INPUTS.get(op, {"x": (5, 40)})
+    arrays = [normal(random, "float32", *shape) for shape in shapes.values()]
+    expected = call(getattr(calls, op), *arrays)
+    assert_same_bits(call(to_static(getattr(calls, op)), *arrays), expected)
+
+
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize(
+    ("op", "wanted"), [(op, name) for op, inputs in Calls.INPUTS.items() for name in inputs]
+)
+def test_the_forward_works_and_the_backward_raises(random, op, wanted, static):
+    calls = Calls(random)  # to_static does not keep it alive
+    function = getattr(calls, op)
+    arrays = {name: normal(random, "float32", *shape) for name, shape in Calls.INPUTS[op].items()}
+    expected = call(function, **arrays)
+    tensors = {name: to_tensor(array) for name, array in arrays.items()}
+    tensors[wanted].stop_gradient = False
+    if static:
+        function = paddle.jit.to_static(function, full_graph=True)
+    y = function(*tensors.values())
+    assert_same_bits(to_numpy(y), expected)
+    # The type of the error is Paddle's choice.
+    with pytest.raises((ValueError, OSError), match="for inference and have no gradient"):
+        y.backward(to_tensor(expected))

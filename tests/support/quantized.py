@@ -1,0 +1,84 @@
+"""Quantised cases, and how close FP8 must come."""
+
+import numpy as np
+import pytest
+
+from paddle_moe import _reference_quantized as specification
+from paddle_moe import ops, reference
+from paddle_moe._dtypes import to_tensor
+from support import GATED, TOLERANCES, assert_rows_close, call
+
+FORMATS = ["fp8", "int8", "int4"]
+each_format = pytest.mark.parametrize("format", FORMATS)
+
+# Adjacent e4m3 numbers differ by 2⁻⁴ to 2⁻³ of their size.
+E4M3_STEP = 2**-3.5
+# The RMS relative error of one rounding to e4m3.
+E4M3_ERROR = E4M3_STEP / 12**0.5
+
+
+def round_trip(w, format, gated=False):
+    """In float64, the weight that the specification says a quantised w stands for."""
+    stored = specification.quantize_weight(w, format, gated=gated)
+    return specification.dequantize_weight(*stored, format, w.shape, gated=gated)
+
+
+def quantized_pair(w, format, gated=False):
+    """A QuantizedWeight, and the weight that it stands for."""
+    return ops.quantize_weight(to_tensor(w), format, gated=gated), round_trip(w, format, gated)
+
+
+def quantized_cases(case, format):
+    """The arguments of the op, and those of the reference."""
+    w_in = quantized_pair(case["w_in"], format, case["activation"] in GATED)
+    w_out = quantized_pair(case["w_out"], format)
+    return tuple({**case, "w_in": a, "w_out": b} for a, b in zip(w_in, w_out, strict=True))
+
+
+def row_errors(actual, expected):
+    """Relative to each row's size, or to the typical row's if that is greater."""
+    sizes = np.linalg.norm(expected, axis=-1)
+    sizes = np.maximum(sizes, max(np.sqrt(np.mean(sizes**2)), 1e-300))
+    return np.linalg.norm(actual.astype(np.float64) - expected, axis=-1) / sizes
+
+
+def assert_fp8_close(device, actual, rounded, unrounded):
+    """Compares with the references that do and do not round the activations to FP8.
+
+    An activation that is off by δ before its rounding lands on the next e4m3 number with chance
+    δ / step, and is then off by a step: an RMS error of √(δ · step). A block's greatest value is
+    off by δ too, and moves the rest through their scale, which doubles δ. Hopper's FP8 sums and
+    fast sigmoid make δ about 2⁻¹⁰; float32 arithmetic makes it about 2⁻²⁰. The median row is held
+    to that. One row may be unlucky in its few largest values, so each is held to a step.
+
+    The other reference lacks the roundings of the activation and of x. The latter passes through
+    up, and through the gate, whose slope about doubles its variance: four roundings' variance.
+    """
+    assert actual.shape == rounded.shape
+    if actual.size == 0:
+        return
+    usual = TOLERANCES[actual.dtype.name]
+    delta = 2**-10 if device == "gpu" else 2**-20
+    errors, coarse_errors = row_errors(actual, rounded), row_errors(actual, unrounded)
+    assert errors.max() <= E4M3_STEP
+    assert coarse_errors.max() <= 2 * E4M3_STEP
+    if errors.size >= 16:
+        assert np.median(errors) <= np.hypot(usual, np.sqrt(2 * delta * E4M3_STEP))
+        assert np.median(coarse_errors) <= np.hypot(usual, 2 * E4M3_ERROR)
+
+
+def assert_experts_close(device, format, actual, dequantized):
+    """Holds a result of `fused_experts` to the reference on `dequantized`, its arguments."""
+    expected = reference.fused_experts(**dequantized)
+    if format == "fp8":
+        assert_fp8_close(device, actual, specification.fp8_fused_experts(**dequantized), expected)
+    else:
+        assert_rows_close(actual, expected)
+
+
+def check_experts(device, format, case):
+    quantized, dequantized = quantized_cases(case, format)
+    actual = call(ops.fused_experts, **quantized)
+    assert actual.dtype == case["x"].dtype
+    assert_experts_close(device, format, actual, dequantized)
+    return actual
