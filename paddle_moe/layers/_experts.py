@@ -50,7 +50,7 @@ class _FeedForward(Quantizable):
         return new_matrix(self, shape, shape[-2])
 
     def quantize(self: _Self, format: str) -> _Self:
-        """A copy for inference, in "fp8", "int8" or "int4". See `MoELayer.quantize`."""
+        """A quantised copy for inference. See `MoELayer.quantize`."""
         return quantized_copy(self, format, {"": self})
 
     def _cast_matrices(self) -> list[Any]:

@@ -7,6 +7,8 @@ import paddle
 from paddle.nn import Layer
 
 from .._dtypes import FLOATS, to_tensor
+from .._formats import FORMATS
+from ..ops import QuantizedWeight
 from ._quantized import empty_weight, freeze
 from ._stored_form import load_weight
 
@@ -14,7 +16,7 @@ from ._stored_form import load_weight
 def fill_state(layer: Layer, arrays: dict[str, np.ndarray]) -> None:
     """Takes over `arrays`, which are contiguous and named as in the state dict, and empties it.
 
-    A matrix that comes as values and scales is in FP8, and makes this an inference layer.
+    A matrix that comes as values and scales is quantised, and makes this an inference layer.
     """
     quantized = [name.removesuffix(".values") for name in arrays if name.endswith(".values")]
     for name, tensor in layer.state_dict().items():
@@ -23,20 +25,31 @@ def fill_state(layer: Layer, arrays: dict[str, np.ndarray]) -> None:
         elif name not in quantized and getattr(tensor, "_init_func", None):  # a subclass's own
             tensor.initialize()
     for name in quantized:
-        _fill_fp8(layer, name, arrays)
+        _fill_quantized(layer, name, arrays)
     for parameter in layer.parameters():
         parameter._init_func = None  # or initialize() would overwrite the values
     if quantized:
         freeze(layer)
 
 
-def _fill_fp8(layer: Layer, name: str, arrays: dict[str, np.ndarray]) -> None:
+def _fill_quantized(layer: Layer, name: str, arrays: dict[str, np.ndarray]) -> None:
     sublayer, matrix = name.split(".")
     block = getattr(layer, sublayer)
-    weight = empty_weight("fp8", getattr(block, matrix).shape, block._is_gated(matrix))
-    stored = (_on_current_device(arrays.pop(f"{name}.{part}")) for part in ("values", "scales"))
-    load_weight(weight, *stored)
+    shape, gated = getattr(block, matrix).shape, block._is_gated(matrix)
+    stored = [arrays.pop(f"{name}.{part}") for part in ("values", "scales")]
+    weight = empty_weight(_format_of(name, stored, shape, gated), shape, gated)
+    load_weight(weight, *map(_on_current_device, stored))
     block._replace(matrix, weight)
+
+
+def _format_of(name: str, stored: list[np.ndarray], shape: list[int], gated: bool) -> str:
+    """The first format whose stored form has the dtypes and shapes of these values and scales."""
+    found = [(each.dtype.name, each.shape) for each in stored]
+    for format in FORMATS.values():
+        shapes = QuantizedWeight.stored_shapes(format.name, shape, gated=gated)
+        if found == [(format.values_dtype, shapes.values), (format.scales_dtype, shapes.scales)]:
+            return format.name
+    raise ValueError(f"{name} is in no known format: its values and scales are {found}")
 
 
 def _on_current_device(array: np.ndarray) -> paddle.Tensor:

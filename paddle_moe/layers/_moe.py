@@ -155,8 +155,8 @@ class MoELayer(WithDelegatedOptions):
         Args:
             folder_or_hub_name: of a Hub repository, only the shards with this block are downloaded.
             layer_index: counts from 0, dense layers included.
-            dtype: None keeps the stored one. A block-FP8 checkpoint gives a layer like
-                `quantize("fp8")`'s, whose activations have `dtype`.
+            dtype: None keeps the stored one. A quantised checkpoint gives a layer like the result
+                of `quantize`, whose activations have `dtype`.
             router_dtype: float32 or the layer's dtype. By default, a router that is stored in
                 float32 beside narrower experts stays in float32.
             revision: a branch, tag or commit of a Hub repository.
@@ -186,10 +186,11 @@ class MoELayer(WithDelegatedOptions):
         return layer
 
     def quantize(self, format: str) -> MoELayer:
-        """Returns an independent copy for inference, with its experts in "fp8", "int8" or "int4".
+        """Returns an independent copy for inference, with its experts in `format`.
 
-        The shared expert is quantised too. The router, biases and the shared gate are not, and nor
-        is a shared expert of a class of your own. The copy is frozen and in eval mode.
+        docs/quantization.md lists the formats. The shared expert is quantised too. The router,
+        biases and the shared gate are not, and nor is a shared expert of a class of your own. The
+        copy is frozen and in eval mode.
 
         A layer made under `paddle.LazyGuard` gives an empty copy, to load a state dict into.
         """

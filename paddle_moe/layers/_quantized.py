@@ -13,10 +13,11 @@ from paddle import Tensor
 from paddle.base.framework import EagerParamBase
 from paddle.nn import Layer
 
-from .._dtypes import to_tensor
+from .._dtypes import FLOATS, to_tensor
+from .._formats import format_named
 from ..ops import QuantizedWeight, quantize_weight
 from ..ops._call import check_tensor
-from ..ops._options import GATED_ACTIVATIONS, format_code
+from ..ops._options import GATED_ACTIVATIONS
 from ._attributes import WithOptions
 from ._stored_form import (
     loading_entries,
@@ -85,7 +86,7 @@ class Quantizable(WithOptions):
             destination.update(loading_entries(weights, state, prefix))
         else:
             if use_hook:
-                self._refuse_save_dtype()
+                self._refuse_save_dtype(format_named(weights["w_in"].format).scales_dtype)
             destination.update(saved_entries(weights, prefix))
         return super()._state_dict_impl(
             destination,
@@ -100,19 +101,19 @@ class Quantizable(WithOptions):
     def _state_being_loaded(self, prefix: str) -> tuple[Mapping[str, Any], bool] | None:
         return state_being_loaded()
 
-    def _refuse_save_dtype(self) -> None:
-        """`amp.decorate` gives every layer a hook, and a parent's would cast our scales too."""
-        for hook in self._state_dict_hooks.values():
-            if (dtype := getattr(hook, "_save_dtype", "float32")) != "float32":
+    def _refuse_save_dtype(self, scales_dtype: str) -> None:
+        """`amp.decorate` gives every layer a hook that casts all floats, our scales among them."""
+        for hook in self._state_dict_hooks.values() if scales_dtype in FLOATS else ():
+            if (dtype := getattr(hook, "_save_dtype", scales_dtype)) != scales_dtype:
                 raise ValueError(
                     f"amp.decorate's save_dtype={dtype} would cast a quantised layer's scales: "
-                    "pass None or float32"
+                    f"pass None or {scales_dtype}"
                 )
 
 
 def quantized_copy(layer: AnyLayer, format: str, blocks: dict[str, Quantizable]) -> AnyLayer:
     """A deep copy for inference in which `blocks`, given by their prefixes, are quantised."""
-    format_code(format)
+    format_named(format)
     for prefix, block in blocks.items():
         for name, weight in block._quantized_weights().items():
             raise ValueError(f"{prefix}{name} is already in {weight.format}")
@@ -141,7 +142,8 @@ def _quantized(name: str, w: Tensor, format: str, gated: bool) -> QuantizedWeigh
         weight = quantize_weight(w.detach(), format, gated=gated)
     except ValueError as error:
         raise ValueError(f"cannot quantise {name}: {error}") from None
-    if not np.isfinite(weight.scales.numpy()).all():  # the op does not wait for a GPU to tell
+    # On a GPU the op cannot raise, because it does not wait for its kernel.
+    if not format_named(format).is_finite(weight.scales.numpy()).all():
         raise ValueError(f"cannot quantise {name}: w must be finite, got NaN or infinity")
     weight.values, weight.scales = named(weight.values), named(weight.scales)
     return weight
@@ -149,9 +151,10 @@ def _quantized(name: str, w: Tensor, format: str, gated: bool) -> QuantizedWeigh
 
 def empty_weight(format: str, shape: list[int], gated: bool) -> QuantizedWeight:
     """Ops refuse its values, which hold no memory. Its scales mark the device to load onto."""
-    shapes = QuantizedWeight.kernel_shapes(format, shape, gated=gated)
-    values = EagerParamBase(shape=list(shapes.values), dtype=paddle.uint8, trainable=False)
-    scales = named(to_tensor(np.zeros(shapes.scales, np.float32)))
+    shapes, spec = QuantizedWeight.kernel_shapes(format, shape, gated=gated), format_named(format)
+    dtype = getattr(paddle, spec.values_dtype)
+    values = EagerParamBase(shape=list(shapes.values), dtype=dtype, trainable=False)
+    scales = named(to_tensor(np.zeros(shapes.scales, spec.scales_dtype)))
     return QuantizedWeight(values, scales, format, shape, gated)
 
 

@@ -13,8 +13,8 @@ from paddle import Tensor
 from paddle.nn import Layer
 
 from .._dtypes import to_tensor
+from .._formats import FORMATS
 from ..ops import QuantizedWeight
-from ..ops._options import FORMATS, format_code
 
 VERSION = 1
 _HEADER = ("quant_version", "quant_format")
@@ -33,7 +33,7 @@ class Slot(NamedTuple):
 
 def saved_entries(weights: Weights, prefix: str) -> dict[str, Tensor]:
     """Copies on the host, so that saving a model does not need its device memory twice."""
-    header = VERSION, format_code(weights["w_in"].format)
+    header = VERSION, FORMATS[weights["w_in"].format].code
     entries = {
         prefix + key: to_tensor(np.array([number], np.int32), paddle.CPUPlace())
         for key, number in zip(_HEADER, header, strict=True)
@@ -80,8 +80,8 @@ def loading_entries(weights: Weights, state: Mapping[str, Any], prefix: str) -> 
     expected = {prefix + key: ("int32", (1,)) for key in _HEADER}
     for name, weight in weights.items():
         shapes = QuantizedWeight.stored_shapes(weight.format, weight.shape, gated=weight.gated)
-        expected[f"{prefix}{name}.values"] = "uint8", shapes.values
-        expected[f"{prefix}{name}.scales"] = "float32", shapes.scales
+        expected[f"{prefix}{name}.values"] = FORMATS[weight.format].values_dtype, shapes.values
+        expected[f"{prefix}{name}.scales"] = FORMATS[weight.format].scales_dtype, shapes.scales
     slots = {key: Slot(shape) for key, (_, shape) in expected.items()}
     if not any(key in state for key in expected):
         return slots  # Paddle reports them as missing, as in any partial load.
@@ -112,8 +112,8 @@ def _check_header(key: str, entry: Any, format: str) -> None:
         raise ValueError(
             f"{key} is {entry.item()}, but this paddle_moe reads only version {VERSION}: upgrade it"
         )
-    if key.endswith("quant_format") and entry.item() != format_code(format):
-        names = {format_code(name): name for name in FORMATS}
+    if key.endswith("quant_format") and entry.item() != FORMATS[format].code:
+        names = {each.code: each.name for each in FORMATS.values()}
         found = names.get(entry.item(), f"the unknown format {entry.item()}")
         raise ValueError(f"{key} says {found}, but the layer is in {format}")
 

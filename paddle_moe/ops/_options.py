@@ -21,8 +21,6 @@ _NUMPY = (np.generic, np.ndarray)
 # In the order of Activation in kernels/common/activation.h.
 _ACTIVATIONS = (None, "swiglu", "geglu", "clamped_swiglu", "gelu", "gelu_tanh", "relu", "silu")
 GATED_ACTIVATIONS = _ACTIVATIONS[1:4]
-# In the order of Format in kernels/quant/format.h, after the unquantised.
-FORMATS = ("fp8", "int8", "int4")
 
 
 def _code(argument: str, value: Any, choices: Sequence[str | None]) -> int:
@@ -50,10 +48,6 @@ def check_act_type(act_type: str) -> str:
 
 def fp8_format_code(fp8_format: str | None) -> int:
     return _code("fp8_format", fp8_format, (None, "e4m3", "e5m2"))
-
-
-def format_code(format: str) -> int:
-    return 1 + _code("format", format, FORMATS)
 
 
 def dtype_code(argument: str, dtype: DTypeLike) -> int:

@@ -1,42 +1,33 @@
-"""Weights in FP8, int8 and int4."""
+"""Quantised weights. What depends on the format is in `_formats`."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from paddle import Tensor
 
 from .._dtypes import DTypeLike
+from .._formats import Shapes, Sizes, format_named
 from ._call import call_op, check_tensors, untraced
 from ._options import (
     GATED_ACTIVATIONS,
     MAX_EXPERTS,
     dtype_code,
     flag,
-    format_code,
     positive_int,
 )
 
-# As in kernels/quant/format.h.
-_SCALE_BLOCK = 128
-_TILE_COLUMNS = 256
-_FP8_ALIGNMENT = 16
 _MAX_WIDTH = 2**28
 
 
-class Shapes(NamedTuple):
-    values: tuple[int, ...]
-    scales: tuple[int, ...]
-
-
 class QuantizedWeight:
-    """An experts' matrix [E, in, out], or a shared expert's [in, out], in "fp8", "int8" or "int4".
+    """An experts' matrix [E, in, out], or a shared expert's [in, out], in a quantised format.
 
     Make one with `quantize_weight` or `from_stored`. The constructor only wraps its arguments.
 
     Attributes:
-        values, scales: uint8 and float32, in the order that the kernels read. Save `stored()`.
+        values, scales: in the order that the kernels read. Save `stored()`, not these.
         shape: that of the unquantised weight.
         gated: whether `out` is a gate half and an up half, which share no scale.
     """
@@ -59,21 +50,14 @@ class QuantizedWeight:
     def from_stored(
         values: Tensor, scales: Tensor, format: str, shape: Sequence[int], *, gated: bool = False
     ) -> QuantizedWeight:
-        """The inverse of `stored`. FP8 values may also be float8_e4m3fn, and the others int8."""
+        """The inverse of `stored`. The values may also have their own dtype, such as int8."""
         ordered = _convert("order_weight", [values, scales], format, shape, gated)
         return QuantizedWeight(ordered[0], ordered[1], format, shape, gated)
 
     def stored(self) -> tuple[Tensor, Tensor]:
-        """Values (uint8) and scales (float32) in the form that every release reads on every card.
+        """Values and scales in the form that every release reads on every card.
 
-        A weight is its value times its scale. For a gated weight, F = out / 2; otherwise F = out.
-
-        | Format | Values                          | Scales                              |
-        | fp8    | e4m3 [E, out, in]               | [E, out / F · ⌈F/128⌉, ⌈in/128⌉]    |
-        | int8   | two's complement [E, out, in]   | [E, out, 1]                         |
-        | int4   | the same, [E, out, ⌈in/2⌉]      | [E, out, ⌈in/128⌉]                  |
-
-        In int4, the even input is in a byte's low four bits. A shared expert has no axis E.
+        docs/quantization.md gives each format's shapes, and so does `stored_shapes`.
         """
         values, scales = self._converted("store_weight")
         return values, scales
@@ -88,37 +72,21 @@ class QuantizedWeight:
     @staticmethod
     def stored_shapes(format: str, shape: Sequence[int], *, gated: bool = False) -> Shapes:
         """The shapes of what `stored` returns."""
-        stack, depth, outputs, halves = _checked_sizes(format, shape, gated)
-        blocks = _ceil_div(depth, _SCALE_BLOCK)
-        rows = halves * _ceil_div(outputs // halves, _SCALE_BLOCK) if format == "fp8" else outputs
-        return Shapes(
-            (*stack, outputs, _ceil_div(depth, 2) if format == "int4" else depth),
-            (*stack, rows, 1 if format == "int8" else blocks),
-        )
+        stack, sizes = _checked_sizes(format, shape, gated)
+        return Shapes(*(stack + each for each in format_named(format).stored_shapes(sizes)))
 
     @staticmethod
     def kernel_shapes(format: str, shape: Sequence[int], *, gated: bool = False) -> Shapes:
         """The shapes of `values` and `scales`."""
-        stack, depth, outputs, halves = _checked_sizes(format, shape, gated)
-        blocks, features = _ceil_div(depth, _SCALE_BLOCK), outputs // halves
-        if format == "fp8":
-            return Shapes(
-                (*stack, halves, features, _ceil_div(depth, _FP8_ALIGNMENT) * _FP8_ALIGNMENT),
-                (*stack, halves, _ceil_div(features, _SCALE_BLOCK), blocks),
-            )
-        tiles, codes = _ceil_div(outputs, _TILE_COLUMNS), _TILE_COLUMNS * _SCALE_BLOCK
-        if format == "int8":
-            return Shapes((*stack, tiles, blocks, codes), (*stack, tiles, 1, _TILE_COLUMNS))
-        return Shapes((*stack, tiles, blocks, codes // 2), (*stack, tiles, blocks, _TILE_COLUMNS))
+        stack, sizes = _checked_sizes(format, shape, gated)
+        return Shapes(*(stack + each for each in format_named(format).kernel_shapes(sizes)))
 
 
 def quantize_weight(w: Tensor, format: str, *, gated: bool = False) -> QuantizedWeight:
     """Quantises w [E, in, out] or [in, out], symmetrically, rounding to nearest even.
 
     Args:
-        format: "fp8" is e4m3 with a scale for each 128 × 128 block. "int8" is ±127 with a scale for
-            each output. "int4" is −8 to 7 with a scale for each output and 128 inputs; the weight
-            furthest from zero becomes −8, so a scale may be negative.
+        format: the name of one of the formats in docs/quantization.md.
         gated: true for the w_in of a gated activation.
 
     NaN or infinity in w raises ValueError, except on the GPU: there it makes its scale NaN.
@@ -176,7 +144,7 @@ def matrix_options(
             f"{owner}w_in must have shape {list(expected)} to match w_out {list(w_out.shape)}, "
             f"got {list(w_in.shape)}"
         )
-    return [format_code(w_in.format), hidden, inner]
+    return [format_named(w_in.format).code, hidden, inner]
 
 
 def size_options(
@@ -194,7 +162,7 @@ def size_options(
 
 def _checked_options(format: str, shape: Sequence[int], gated: bool) -> list[int]:
     """The int options of custom_ops/ops/quantized_weight.cc."""
-    code = format_code(format)
+    code = format_named(format).code
     if len(shape) not in (2, 3):
         raise ValueError(f"a weight must have shape [E, in, out] or [in, out], got {list(shape)}")
     experts = positive_int("the number of experts", shape[0], MAX_EXPERTS) if len(shape) == 3 else 0
@@ -205,12 +173,10 @@ def _checked_options(format: str, shape: Sequence[int], gated: bool) -> list[int
     return [code, experts, depth, outputs, int(gated)]
 
 
-def _checked_sizes(
-    format: str, shape: Sequence[int], gated: bool
-) -> tuple[list[int], int, int, int]:
-    """The axis E if there is one, the inputs, the outputs, and how many halves those have."""
-    _, experts, depth, outputs, is_gated = _checked_options(format, shape, gated)
-    return [experts] if experts else [], depth, outputs, 1 + is_gated
+def _checked_sizes(format: str, shape: Sequence[int], gated: bool) -> tuple[tuple[int, ...], Sizes]:
+    """The axis E if there is one, and the sizes of one expert's matrix."""
+    _, experts, inputs, outputs, is_gated = _checked_options(format, shape, gated)
+    return (experts,) if experts else (), Sizes(inputs, outputs, 1 + is_gated)
 
 
 @untraced
@@ -229,7 +195,3 @@ def _convert(
     for output in outputs:
         output.stop_gradient = True
     return outputs
-
-
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)

@@ -1,0 +1,53 @@
+"""What the rest of the package needs to know about a format."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+# In kernel order, a tiled format keeps the codes of this many outputs and inputs together.
+TILE_OUTPUTS, TILE_INPUTS = 256, 128
+
+
+class Sizes(NamedTuple):
+    """Of one expert's matrix. A gated one has two halves of outputs, and any other has one."""
+
+    inputs: int
+    outputs: int
+    halves: int
+
+
+class Shapes(NamedTuple):
+    values: tuple[int, ...]
+    scales: tuple[int, ...]
+
+
+class Format(NamedTuple):
+    """Its shapes are those of one expert: a stack of experts has a first axis E as well.
+
+    Attributes:
+        code: the number that ops and state dicts hold. It never changes.
+        stored_shapes: of the stored form, which state dicts hold.
+        kernel_shapes: of the order in which kernels read the weight, which exported models hold.
+        scales_dtype, values_dtype: the same in both forms.
+        is_finite: marks the scales that are numbers. A GPU reports a NaN weight in its scale.
+    """
+
+    name: str
+    code: int
+    stored_shapes: Callable[[Sizes], Shapes]
+    kernel_shapes: Callable[[Sizes], Shapes]
+    scales_dtype: str
+    values_dtype: str = "uint8"
+    is_finite: Callable[[np.ndarray], np.ndarray] = np.isfinite
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def tile_grid(sizes: Sizes) -> tuple[int, int]:
+    """The number of tiles along the outputs, and along the inputs."""
+    return ceil_div(sizes.outputs, TILE_OUTPUTS), ceil_div(sizes.inputs, TILE_INPUTS)
