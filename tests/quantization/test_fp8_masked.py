@@ -6,7 +6,6 @@ import paddle
 import pytest
 from support import ACTIVATIONS, Graph, assert_rows_close, assert_same_bits, each_dtype, normal
 
-from paddle_moe import _reference_quantized as specification
 from paddle_moe import ops, reference
 from paddle_moe._dtypes import to_numpy, to_tensor
 
@@ -19,10 +18,10 @@ def operands(random, counts, capacity, depth, columns):
     def uneven(*shape):
         return normal(random, "float32", *shape, scale=np.exp(random.uniform(-1, 1, shape[-1])))
 
-    x, x_scales = specification.quantize_rows(uneven(len(counts), capacity, depth))
+    x, x_scales = reference.quantize_rows(uneven(len(counts), capacity, depth))
     spare = np.arange(capacity) >= np.array(counts)[:, None]
     x[spare], x_scales[spare] = E4M3_NAN, np.nan
-    w, w_scales = specification.quantize_weight(uneven(len(counts), depth, columns), "fp8")
+    w, w_scales = reference.quantize_weight(uneven(len(counts), depth, columns), "fp8")
     w_scales *= random.uniform(0.3, 1, w_scales.shape) * depth**-0.5
     return [x, x_scales, w, w_scales]
 
@@ -42,8 +41,8 @@ def check(random, counts, capacity, depth, columns, dtype=None, activation=None,
         out_dtype=dtype,
     )
     expected = reference.masked_grouped_gemm(
-        specification.dequantize_rows(x, x_scales),
-        specification.dequantize_weight(w, w_scales, "fp8", (len(counts), depth, columns)),
+        reference.dequantize_rows(x, x_scales),
+        reference.dequantize_weight(w, w_scales, "fp8", (len(counts), depth, columns)),
         counts,
         bias=bias,
         activation=activation,

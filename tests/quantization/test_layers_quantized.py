@@ -30,8 +30,7 @@ from support.layers import (
 )
 from support.quantized import each_format
 
-from paddle_moe import ExpertChoiceLayer, Experts, MoELayer, SharedExpert, ops
-from paddle_moe import _reference_quantized as specification
+from paddle_moe import ExpertChoiceLayer, Experts, MoELayer, SharedExpert, ops, reference
 from paddle_moe._dtypes import to_numpy, to_tensor
 from paddle_moe.layers import _moe
 
@@ -41,8 +40,8 @@ each_route = pytest.mark.parametrize("composed", [False, True], ids=["one_op", "
 def dequantized(state, format, options):
     def round_trip(name, w):
         gated = name.endswith("w_in") and options.get("activation", "swiglu") in GATED
-        stored = specification.quantize_weight(w, format, gated=gated)
-        return specification.dequantize_weight(*stored, format, w.shape, gated=gated)
+        stored = reference.quantize_weight(w, format, gated=gated)
+        return reference.dequantize_weight(*stored, format, w.shape, gated=gated)
 
     return {n: round_trip(n, a) if n.endswith(("w_in", "w_out")) else a for n, a in state.items()}
 

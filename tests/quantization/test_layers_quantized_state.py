@@ -16,8 +16,7 @@ from support import (
 from support.layers import EVERYTHING, HIDDEN, new_layer
 from support.quantized import each_format
 
-from paddle_moe import Experts, MoELayer
-from paddle_moe import _reference_quantized as specification
+from paddle_moe import Experts, MoELayer, reference
 from paddle_moe._dtypes import to_numpy
 
 
@@ -38,7 +37,7 @@ def test_the_state_dict_holds_the_stored_form(device, random, format):
         expected[f"{block}.quant_version"] = np.int32([1])
         expected[f"{block}.quant_format"] = np.int32([{"fp8": 1, "int8": 2, "int4": 3}[format]])
         for name in (f"{block}.w_in", f"{block}.w_out"):
-            stored = specification.quantize_weight(state[name], format, gated=name.endswith("w_in"))
+            stored = reference.quantize_weight(state[name], format, gated=name.endswith("w_in"))
             expected[f"{name}.values"], expected[f"{name}.scales"] = stored
     assert_same_state(state_of(layer.quantize(format)), expected)
 

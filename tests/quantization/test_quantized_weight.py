@@ -7,8 +7,7 @@ import pytest
 from support import assert_same_bits, call, each_dtype, normal
 from support.quantized import each_format
 
-from paddle_moe import _reference_quantized as specification
-from paddle_moe import ops
+from paddle_moe import ops, reference
 from paddle_moe._dtypes import FLOATS, to_numpy, to_tensor
 from paddle_moe.ops import QuantizedWeight
 
@@ -41,10 +40,10 @@ def assert_same_arrays(actual, expected):
 def test_weights_have_the_bits_of_the_specification(device, random, format, dtype, shape, gated):
     w = normal(random, dtype, *shape, scale=np.exp(random.standard_normal(shape[-1])))
     weight = quantize(w, format, gated)
-    expected = specification.quantize_weight(w, format, gated=gated)
+    expected = reference.quantize_weight(w, format, gated=gated)
     assert (weight.format, weight.shape, weight.gated) == (format, shape, gated)
     assert_same_arrays(stored(weight), expected)
-    wide = specification.dequantize_weight(*expected, format, shape, gated=gated)
+    wide = reference.dequantize_weight(*expected, format, shape, gated=gated)
     assert_same_bits(call(weight.dequantize, dtype), wide.astype(np.float32).astype(FLOATS[dtype]))
 
 
@@ -101,10 +100,10 @@ def test_gate_and_up_share_no_scale(device, random, format):
 def test_fault_zero_tiny_and_huge_blocks_stay_finite(device, format, value):
     w = np.full((128, 3), value, np.float32)
     weight = quantize(w, format)
-    assert_same_arrays(stored(weight), specification.quantize_weight(w, format))
+    assert_same_arrays(stored(weight), reference.quantize_weight(w, format))
     least = np.finfo(np.float32).tiny
     np.testing.assert_allclose(call(weight.dequantize), w, rtol=1e-6, atol=least if value else 0)
-    rows = specification.dequantize_rows(*call(ops.quantize_rows, w.T))
+    rows = reference.dequantize_rows(*call(ops.quantize_rows, w.T))
     np.testing.assert_allclose(rows, w.T, rtol=1e-6, atol=least if value else 0)
 
 
@@ -122,7 +121,7 @@ def test_a_weight_that_is_not_finite_is_reported(device, random, monkeypatch, fo
 
 
 def test_stored_values_may_be_int8(device, random):
-    values, scales = specification.quantize_weight(normal(random, "float32", 9, 5), "int8")
+    values, scales = reference.quantize_weight(normal(random, "float32", 9, 5), "int8")
     weight = QuantizedWeight.from_stored(
         to_tensor(values.view(np.int8)), to_tensor(scales), "int8", (9, 5)
     )
@@ -131,7 +130,7 @@ def test_stored_values_may_be_int8(device, random):
 
 @pytest.mark.skipif(not hasattr(paddle, "float8_e4m3fn"), reason="Paddle 2.6 has no FP8 dtype")
 def test_stored_values_may_be_float8(random):
-    values, scales = specification.quantize_weight(normal(random, "float32", 9, 5), "fp8")
+    values, scales = reference.quantize_weight(normal(random, "float32", 9, 5), "fp8")
     numbers = values.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
     weight = QuantizedWeight.from_stored(
         to_tensor(numbers).astype("float8_e4m3fn"), to_tensor(scales), "fp8", (9, 5)
@@ -143,7 +142,7 @@ def test_stored_values_may_be_float8(random):
 @pytest.mark.parametrize("shape", [(0, 64), (1, 1), (5, 131), (19, 200), (3, 7, 256), (111, 400)])
 def test_rows_have_the_bits_of_the_specification(device, random, dtype, shape):
     x = normal(random, dtype, *shape, scale=np.exp(2 * random.standard_normal(shape[-1])))
-    assert_same_arrays(call(ops.quantize_rows, x), specification.quantize_rows(x))
+    assert_same_arrays(call(ops.quantize_rows, x), reference.quantize_rows(x))
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
@@ -151,7 +150,7 @@ def test_a_row_that_is_not_finite_stays_so(device, value):
     x = np.ones((2, 200), np.float32)
     x[1, 130] = value
     with np.errstate(invalid="ignore"):
-        rows = specification.dequantize_rows(*call(ops.quantize_rows, x))
+        rows = reference.dequantize_rows(*call(ops.quantize_rows, x))
     assert np.isnan(rows[1, 130]) and np.isfinite(rows[0]).all()
 
 

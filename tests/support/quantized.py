@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from paddle_moe import _reference_quantized as specification
 from paddle_moe import ops, reference
 from paddle_moe._dtypes import to_tensor
 from support import GATED, TOLERANCES, assert_rows_close, call
@@ -19,8 +18,8 @@ E4M3_ERROR = E4M3_STEP / 12**0.5
 
 def round_trip(w, format, gated=False):
     """In float64, the weight that the specification says a quantised w stands for."""
-    stored = specification.quantize_weight(w, format, gated=gated)
-    return specification.dequantize_weight(*stored, format, w.shape, gated=gated)
+    stored = reference.quantize_weight(w, format, gated=gated)
+    return reference.dequantize_weight(*stored, format, w.shape, gated=gated)
 
 
 def quantized_pair(w, format, gated=False):
@@ -71,7 +70,7 @@ def assert_experts_close(device, format, actual, dequantized):
     """Holds a result of `fused_experts` to the reference on `dequantized`, its arguments."""
     expected = reference.fused_experts(**dequantized)
     if format == "fp8":
-        assert_fp8_close(device, actual, specification.fp8_fused_experts(**dequantized), expected)
+        assert_fp8_close(device, actual, reference.fp8_fused_experts(**dequantized), expected)
     else:
         assert_rows_close(actual, expected)
 

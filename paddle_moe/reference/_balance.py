@@ -1,18 +1,9 @@
-"""The part of `paddle_moe.reference` that concerns balancing: the losses, the load and the bias."""
+"""Balancing: the experts' load, the selection bias and the router's losses."""
 
 from __future__ import annotations
 
 import numpy as np
 from numpy import ndarray
-
-__all__ = [
-    "balance_bias",
-    "count_load",
-    "load_balance_loss",
-    "router_loss",
-    "sequence_loss",
-    "z_loss",
-]
 
 
 def count_load(expert_ids: ndarray, num_experts: int) -> ndarray:

@@ -1,0 +1,225 @@
+"""The grouped GEMMs, and the experts that are made of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy import ndarray
+
+from ._activations import ActivationLike, activate, activate_grad
+from ._formats.fp8 import dequantize_rows, quantize_rows
+from ._math import (
+    Gradients,
+    linear,
+    sigmoid,
+    wide,
+    zeros_like,
+)
+from ._routing import router_gemm_grad
+from ._rows import within_capacity
+
+
+def grouped_gemm(
+    x: ndarray,
+    w: ndarray,
+    counts: ndarray,
+    trans_b: bool = False,
+    bias: ndarray | None = None,
+    activation: ActivationLike = None,
+) -> ndarray:
+    w = w.transpose(0, 2, 1) if trans_b else w
+    segments = [
+        linear(x[end - count : end], w[e], None if bias is None else bias[e])
+        for e, (count, end) in enumerate(zip(counts, np.cumsum(counts), strict=True))
+    ]
+    y = activate(np.concatenate(segments), activation)
+    return np.pad(y, [(0, len(x) - len(y)), (0, 0)])
+
+
+def grouped_gemm_grad(
+    dy: ndarray,
+    x: ndarray,
+    w: ndarray,
+    counts: ndarray,
+    trans_b: bool = False,
+    bias: ndarray | None = None,
+    activation: ActivationLike = None,
+) -> Gradients:
+    gradients = zeros_like(x=x, w=w, bias=bias)
+    for e, end in enumerate(np.cumsum(counts)):
+        rows, matrix = slice(end - counts[e], end), w[e].T if trans_b else w[e]
+        dz = wide(dy[rows])
+        if activation is not None:
+            z = linear(x[rows], matrix, None if bias is None else bias[e])
+            dz = activate_grad(dz, z, activation)
+        gradients["x"][rows] = linear(dz, matrix.T)
+        gradients["w"][e] = linear(dz.T, x[rows]) if trans_b else linear(x[rows].T, dz)
+        if bias is not None:
+            gradients["bias"][e] = dz.sum(axis=0)
+    return gradients
+
+
+def masked_grouped_gemm(
+    x: ndarray,
+    w: ndarray,
+    counts: ndarray,
+    trans_b: bool = False,
+    *,
+    bias: ndarray | None = None,
+    activation: ActivationLike = None,
+) -> ndarray:
+    used = np.arange(x.shape[1]) < np.asarray(counts)[:, None]
+    rows = grouped_gemm(x[used], w, counts, trans_b, bias, activation)
+    y = np.zeros((*used.shape, rows.shape[1]))
+    y[used] = rows
+    return y
+
+
+def masked_grouped_gemm_grad(
+    dy: ndarray,
+    x: ndarray,
+    w: ndarray,
+    counts: ndarray,
+    trans_b: bool = False,
+    *,
+    bias: ndarray | None = None,
+    activation: ActivationLike = None,
+) -> Gradients:
+    used, dx = np.arange(x.shape[1]) < np.asarray(counts)[:, None], np.zeros(x.shape)
+    gradients = grouped_gemm_grad(dy[used], x[used], w, counts, trans_b, bias, activation)
+    dx[used] = gradients["x"]
+    return {**gradients, "x": dx}
+
+
+def _experts(
+    x: ndarray,
+    expert_ids: ndarray,
+    weights: ndarray,
+    matrices: tuple[ndarray, ndarray],
+    biases: tuple[ndarray | None, ndarray | None],
+    activation: ActivationLike,
+    rounded: Callable[[ndarray], ndarray] = np.asarray,
+) -> ndarray:
+    """Each GEMM's input passes through `rounded`."""
+    y = np.zeros(x.shape)
+    for e in np.intersect1d(expert_ids, np.arange(len(matrices[0]))):
+        tokens, choices = np.nonzero(expert_ids == e)
+        b_in, b_out = (None if bias is None else bias[e] for bias in biases)
+        intermediate = activate(linear(rounded(x[tokens]), matrices[0][e], b_in), activation)
+        rows = linear(rounded(intermediate), matrices[1][e], b_out)
+        np.add.at(y, tokens, wide(weights[tokens, choices, None]) * rows)
+    return y
+
+
+def fused_experts(
+    x: ndarray,
+    expert_ids: ndarray,
+    weights: ndarray,
+    w_in: ndarray,
+    w_out: ndarray,
+    b_in: ndarray | None = None,
+    b_out: ndarray | None = None,
+    activation: ActivationLike = "swiglu",
+    *,
+    capacity_factor: float | None = None,
+) -> ndarray:
+    expert_ids = within_capacity(expert_ids, len(w_in), capacity_factor)
+    return _experts(x, expert_ids, weights, (w_in, w_out), (b_in, b_out), activation)
+
+
+def fp8_fused_experts(
+    x: ndarray,
+    expert_ids: ndarray,
+    weights: ndarray,
+    w_in: ndarray,
+    w_out: ndarray,
+    b_in: ndarray | None = None,
+    b_out: ndarray | None = None,
+    activation: ActivationLike = "swiglu",
+) -> ndarray:
+    """`fused_experts` on dequantised FP8 weights: each GEMM's input is rounded to x's dtype,
+    and then quantised by rows."""
+
+    def rounded(rows: ndarray) -> ndarray:
+        return dequantize_rows(*quantize_rows(rows.astype(x.dtype)))
+
+    return _experts(x, expert_ids, weights, (w_in, w_out), (b_in, b_out), activation, rounded)
+
+
+def fused_experts_grad(
+    dy: ndarray,
+    x: ndarray,
+    expert_ids: ndarray,
+    weights: ndarray,
+    w_in: ndarray,
+    w_out: ndarray,
+    b_in: ndarray | None = None,
+    b_out: ndarray | None = None,
+    activation: ActivationLike = "swiglu",
+    *,
+    capacity_factor: float | None = None,
+    frozen_matrices: bool = False,
+) -> Gradients:
+    """`frozen_matrices` leaves out w_in and w_out, whose gradients fill gigabytes in a model."""
+    expert_ids = within_capacity(expert_ids, len(w_in), capacity_factor)
+    gradients = zeros_like(x=x, weights=weights, b_in=b_in, b_out=b_out)
+    if not frozen_matrices:
+        gradients |= zeros_like(w_in=w_in, w_out=w_out)
+    for e in np.intersect1d(expert_ids, np.arange(len(w_in))):
+        pairs = tokens, _ = np.nonzero(expert_ids == e)
+        z = linear(x[tokens], w_in[e], None if b_in is None else b_in[e])
+        intermediate = activate(z, activation)
+        rows = linear(intermediate, w_out[e], None if b_out is None else b_out[e])
+        gradients["weights"][pairs] = (wide(dy[tokens]) * rows).sum(axis=1)
+        d_rows = wide(weights[pairs])[:, None] * wide(dy[tokens])
+        dz = activate_grad(linear(d_rows, w_out[e].T), z, activation)
+        np.add.at(gradients["x"], tokens, linear(dz, w_in[e].T))
+        if not frozen_matrices:
+            gradients["w_in"][e], gradients["w_out"][e] = (
+                linear(x[tokens].T, dz),
+                intermediate.T @ d_rows,
+            )
+        if b_in is not None:
+            gradients["b_in"][e] = dz.sum(axis=0)
+        if b_out is not None:
+            gradients["b_out"][e] = d_rows.sum(axis=0)
+    return gradients
+
+
+def shared_expert(
+    x: ndarray,
+    w_in: ndarray,
+    w_out: ndarray,
+    *,
+    gate: ndarray | None = None,
+    add_to: ndarray | None = None,
+    activation: ActivationLike = "swiglu",
+) -> ndarray:
+    y = linear(activate(linear(x, w_in), activation), w_out)
+    if gate is not None:
+        y *= sigmoid(linear(x, gate.T))
+    return y if add_to is None else y + wide(add_to)
+
+
+def shared_expert_grad(
+    dy: ndarray,
+    x: ndarray,
+    w_in: ndarray,
+    w_out: ndarray,
+    *,
+    gate: ndarray | None = None,
+    add_to: ndarray | None = None,
+    activation: ActivationLike = "swiglu",
+) -> Gradients:
+    weights = np.ones((len(x), 1)) if gate is None else sigmoid(linear(x, gate.T))
+    only_expert = np.zeros(weights.shape, int)
+    routed = fused_experts_grad(
+        dy, x, only_expert, weights, w_in[None], w_out[None], activation=activation
+    )
+    gradients = {"x": routed["x"], "w_in": routed["w_in"][0], "w_out": routed["w_out"][0]}
+    if gate is not None:
+        scored = router_gemm_grad(routed["weights"] * weights * (1 - weights), x, gate)
+        gradients["x"] += scored["hidden_states"]
+        gradients["gate"] = scored["router_weights"]
+    return gradients if add_to is None else {**gradients, "add_to": wide(dy)}
