@@ -9,16 +9,17 @@ An installed paddle_moe has the same command, as `paddle-moe build`.
 import argparse
 import sys
 
-from paddle_moe import BuildError, _build_command
+from paddle_moe import BuildError
+from paddle_moe.build import _command
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    _build_command.add_arguments(parser)
+    _command.add_arguments(parser)
     try:
-        _build_command.run(parser.parse_args())
+        _command.run(parser.parse_args())
     except (BuildError, OSError) as error:
         sys.exit(f"setup_ops.py: {error}")
 

@@ -14,8 +14,8 @@ except ModuleNotFoundError as error:
     ) from None
 
 from . import distributed, integrations, ops
-from ._library import load_ops
 from .build import BuildError
+from .build._library import load_ops
 from .layers import (
     ExpertChoiceLayer,
     Experts,

@@ -12,7 +12,7 @@ from paddle.base.dygraph.base import _convert_into_variable
 from paddle.base.layer_helper import LayerHelper
 from paddle.utils.cpp_extension.extension_utils import parse_op_info
 
-from .._library import load_ops
+from ..build._library import load_ops
 from ._direct import DirectCall, bind
 from ._dispatch import dispatch
 

@@ -10,7 +10,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from .._library import load_ops
+from ..build._library import load_ops
 
 DirectCall = Callable[[Sequence[Any], Sequence[int], Sequence[float]], list[Tensor] | None]
 

@@ -14,9 +14,10 @@ from support import ROOT, run_python
 from support.libraries import TINY_BUILD, stand_in
 
 import paddle_moe
-from paddle_moe import BuildError, _architectures, _cache, _gpu, _library, _toolchain
-from paddle_moe._stamp import check_library, digest, paddle_build, read_sources
-from paddle_moe.build import _find_or_plan, build_library
+from paddle_moe import BuildError, _gpu
+from paddle_moe.build import _architectures, _cache, _library, _toolchain, build_library
+from paddle_moe.build._builder import find_or_plan
+from paddle_moe.build._stamp import check_library, digest, paddle_build, read_sources
 
 ROUTE = """
 import paddle_moe, paddle
@@ -119,7 +120,7 @@ def no_home(tmp_path, monkeypatch):
 
 
 def test_without_a_home_the_cache_is_temporary_and_private(no_home):
-    workspace = _find_or_plan("cpu").workspace
+    workspace = find_or_plan("cpu").workspace
     assert workspace.parent == no_home and not no_home.exists()
     with _cache.locked(workspace, on_wait=pytest.fail):
         assert no_home.stat().st_mode & 0o777 == 0o700
@@ -211,7 +212,7 @@ def test_cache_that_cannot_be_written(empty_cache):
 
 def test_compiler_error_is_shown(empty_cache, monkeypatch):
     broken = {"kernels/cpu/broken.cc": b"#error the planted fault\n"}
-    monkeypatch.setattr(paddle_moe.build, "read_sources", lambda: broken)
+    monkeypatch.setattr(paddle_moe.build._builder, "read_sources", lambda: broken)
     with pytest.raises(BuildError, match="(?s)kernels failed.*the planted fault.*failure.log"):
         build_library(archs="cpu")
 

@@ -12,7 +12,8 @@ from support import run_python
 from support.libraries import TINY_BUILD, stand_in
 
 from paddle_moe import BuildError
-from paddle_moe.build import _find_or_plan, build_library
+from paddle_moe.build import build_library
+from paddle_moe.build._builder import find_or_plan
 
 PARTS = pytest.mark.parametrize("depth", [2, 1, 0], ids=["cache", "workspace", "library"])
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
@@ -22,7 +23,7 @@ needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a 
 def cached(tmp_path, monkeypatch):
     """A library in its proper place in a cache of ours, followed by its parent folders."""
     monkeypatch.setenv("PADDLE_MOE_CACHE", str(tmp_path / "cache"))
-    library = _find_or_plan("cpu").library
+    library = find_or_plan("cpu").library
     stand_in(tmp_path / "cache", []).parent.rename(library.parent)
     assert build_library(archs="cpu") == library
     return [library, *library.parents]
@@ -93,7 +94,7 @@ def test_objects_that_another_user_can_write_are_not_linked(cached):
     (cached[1] / "objects").mkdir()
     (cached[1] / "objects").chmod(0o777)
     with pytest.raises(BuildError, match="another user can write to .*/objects .*chmod -R go-w"):
-        _find_or_plan("cpu")
+        find_or_plan("cpu")
 
 
 def test_whatever_the_umask_only_the_owner_can_write_what_is_built(tmp_path):

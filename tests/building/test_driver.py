@@ -7,8 +7,8 @@ import pytest
 from support import compiled
 
 from paddle_moe import BuildError
-from paddle_moe._stamp import SOURCES
-from paddle_moe._toolchain import find_cuda
+from paddle_moe.build._stamp import SOURCES
+from paddle_moe.build._toolchain import find_cuda
 
 OVERLAP = """
 #include "kernels/common/target.h"

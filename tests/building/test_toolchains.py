@@ -12,8 +12,9 @@ from support import run_python
 from support.libraries import TINY_BUILD, stand_in
 
 import paddle_moe
-from paddle_moe import BuildError, _gpu, _library, build, cli
-from paddle_moe._compile import Compilation
+from paddle_moe import BuildError, _gpu, build, cli
+from paddle_moe.build import _library
+from paddle_moe.build._compile import Compilation
 
 NVCC = """#!/bin/sh
 case "$*" in
@@ -64,7 +65,7 @@ def machine(tmp_path, monkeypatch):
 def tiny_sources(monkeypatch):
     """Makes a build take a moment: two empty sources, and bindings that are only the stamp."""
     sources = {HOPPER_SOURCE: b"", "kernels/rows/tiny.cu": b""}
-    for module in (build, paddle_moe._stamp):
+    for module in (build._builder, build._stamp):
         monkeypatch.setattr(module, "read_sources", lambda: sources)
 
     def run(self, command, step, run=Compilation._run):

@@ -3,7 +3,8 @@
 import pytest
 from support import STORED, interface
 
-from paddle_moe import _build_command, ops
+from paddle_moe import ops
+from paddle_moe.build import _command
 
 RECORDS = sorted(STORED.glob("*-interface.txt"))
 
@@ -56,7 +57,7 @@ def test_changed_flags_are_noticed(monkeypatch):
         parser.add_argument("--archs", default="90")
         parser.add_argument("--out", required=True)
 
-    monkeypatch.setattr(_build_command, "add_arguments", add_arguments)
+    monkeypatch.setattr(_command, "add_arguments", add_arguments)
     assert [each.partition(": ")[2] for each in breaks()] == [
         "--out is required",
         "--archs is now {'action': 'Store', 'default': '90'}",

@@ -29,7 +29,7 @@ def output_of(script, **environment):
 
 
 FORK = """
-with paddle_moe._library._lock:  # as when another thread is building the library
+with paddle_moe.build._library._lock:  # as when another thread is building the library
     if os.fork() == 0:
         signal.alarm(60)
         os._exit(not paddle_moe.load_ops())

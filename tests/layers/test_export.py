@@ -16,9 +16,9 @@ from support.export import export, predict, predicted
 from paddle_moe import ExpertChoiceLayer, Experts, FusedEcMoe, MoELayer, Router, SharedExpert
 from paddle_moe._dtypes import FLOATS
 from paddle_moe._formats import FORMATS
-from paddle_moe._stamp import SOURCES
-from paddle_moe._toolchain import find_cxx
 from paddle_moe.build import build_library
+from paddle_moe.build._stamp import SOURCES
+from paddle_moe.build._toolchain import find_cxx
 
 H, I, E, K = 40, 24, 8, 2  # noqa: E741
 TOKENS = (1, 7)

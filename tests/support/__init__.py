@@ -14,8 +14,8 @@ import pytest
 
 from paddle_moe import MoELayer, _gpu, ops, reference
 from paddle_moe._dtypes import FLOATS, to_numpy, to_tensor
-from paddle_moe._stamp import SOURCES
-from paddle_moe._toolchain import find_cxx
+from paddle_moe.build._stamp import SOURCES
+from paddle_moe.build._toolchain import find_cxx
 
 ROOT = Path(__file__).parents[2]
 STORED = ROOT / "tests" / "stored"

@@ -2,15 +2,15 @@
 
 import subprocess
 
-from paddle_moe._stamp import Stamp, digest, read_sources
-from paddle_moe._toolchain import find_cxx
+from paddle_moe.build._stamp import Stamp, digest, read_sources
+from paddle_moe.build._toolchain import find_cxx
 
 TINY_BUILD = """
 import os
 import paddle_moe.build as build
 os.environ["BUILDER"] = str(os.getpid())
 source = b'extern "C" [[gnu::visibility("default")]] int answer() { return 42; }'
-build.read_sources = lambda: {"kernels/cpu/answer.cc": source}
+build._builder.read_sources = lambda: {"kernels/cpu/answer.cc": source}
 print(build.build_library(archs="cpu"))
 """
 

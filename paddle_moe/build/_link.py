@@ -15,7 +15,7 @@ import json
 import os
 import signal
 import threading
-import zlib  # noqa: F401  See __init__.py.
+import zlib  # noqa: F401  See paddle_moe/__init__.py.
 
 
 def _stop_when_the_caller_dies() -> None:

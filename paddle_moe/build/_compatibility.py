@@ -5,7 +5,7 @@ Each function returns the problem with its remedy, or None.
 
 from __future__ import annotations
 
-from . import _gpu
+from .. import _gpu
 from ._architectures import HOPPER, Coverage, coverage, visible_architectures
 from ._stamp import Stamp
 from ._toolchain import dotted, release_of

@@ -9,10 +9,11 @@ from pathlib import Path
 
 import paddle
 
-from . import _gpu
+from .. import _gpu
+from ._builder import build_library
 from ._compatibility import hopper_problem
+from ._errors import BuildError
 from ._stamp import check_library
-from .build import BuildError, build_library
 
 _lock = threading.Lock()
 _loaded: str | None = None

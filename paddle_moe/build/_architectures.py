@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import paddle
 
-from . import _gpu
+from .. import _gpu
 from ._errors import BuildError
 
 # Hopper's own instructions need the suffix, and code built with it runs on no other card.

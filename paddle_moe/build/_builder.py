@@ -17,8 +17,6 @@ from ._stamp import Stamp, digest, read_sources
 from ._steps import say
 from ._toolchain import Toolchain, nvcc_flags
 
-__all__ = ["BuildError", "build_library"]
-
 
 def build_library(*, archs: str | None = None) -> Path:
     """Returns the cached library for this Paddle, and builds it first if need be.
@@ -26,11 +24,11 @@ def build_library(*, archs: str | None = None) -> Path:
     `archs` is "cpu" or a list such as "80,90". The default is PADDLE_MOE_ARCHS, or else the GPUs
     that are visible.
     """
-    found = _find_or_plan(archs)
+    found = find_or_plan(archs)
     return found if isinstance(found, Path) else found.run()
 
 
-def _find_or_plan(archs: str | None = None) -> Path | _Build:
+def find_or_plan(archs: str | None = None) -> Path | _Build:
     """The library if the cache has it, or else the build that would make it. Writes nothing."""
     sources, wanted = read_sources(), architectures(archs)
     stamp = Stamp.of(sources, wanted, nvcc_flags())

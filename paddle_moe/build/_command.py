@@ -8,8 +8,9 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from ._builder import build_library
+from ._errors import BuildError
 from ._stamp import is_op_library
-from .build import BuildError, build_library
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

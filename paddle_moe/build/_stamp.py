@@ -17,7 +17,7 @@ from ._architectures import Coverage, coverage
 from ._errors import BuildError
 from ._integrity import ELF_MAGIC, is_whole
 
-_PACKAGE = Path(__file__).parent
+_PACKAGE = Path(__file__).parents[1]
 # A wheel holds the sources inside the package; a checkout, beside it.
 SOURCES = _PACKAGE / "_csrc" if (_PACKAGE / "_csrc").is_dir() else _PACKAGE.parent / "custom_ops"
 _MARKER = "paddle_moe stamp: "

@@ -10,13 +10,14 @@ from pathlib import Path
 
 import paddle
 
-from . import __version__, _compatibility, _gpu
+from .. import __version__, _gpu
+from . import _compatibility
 from ._architectures import HOPPER, architectures
+from ._builder import find_or_plan
 from ._errors import BuildError
 from ._library import prebuilt_library
 from ._stamp import Stamp, check_library, paddle_build
 from ._toolchain import dotted, find_cuda, find_cutlass, find_cxx, find_ninja, release_of
-from .build import _find_or_plan
 
 _FIRST_TO_OVERLAP = (12, 3)  # the first CUDA whose graphs can capture a dependent launch
 
@@ -70,7 +71,7 @@ def _back_end() -> str:
 
 def _stamp() -> Stamp:
     """Of the library that would be loaded, whether or not it is built yet."""
-    found = prebuilt_library() or _find_or_plan()
+    found = prebuilt_library() or find_or_plan()
     return check_library(found) if isinstance(found, Path) else found.stamp
 
 
@@ -78,7 +79,7 @@ def _library() -> str:
     if library := prebuilt_library():
         check_library(library)
         return f"{library} (PADDLE_MOE_LIBRARY)"
-    found = _find_or_plan()
+    found = find_or_plan()
     if isinstance(found, Path):
         return str(found)
     return "; ".join([f"will build in {found.workspace}", *found.passed_over])
@@ -116,7 +117,7 @@ def _tool(find: Callable[[], object]) -> object:
         return find()
     except BuildError:
         # Without a compiler this raises the same problem, and adds what the cache holds.
-        if isinstance(_find_or_plan(), Path):
+        if isinstance(find_or_plan(), Path):
             return "none that fits; not needed, since the library is built"
         raise
 
