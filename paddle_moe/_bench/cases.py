@@ -59,7 +59,7 @@ class Trial:
     flops: float  # of one call
     bytes: float  # that one call must move
     copies: bool = False  # whether those bytes are written as well as read
-    peers: dict[str, Callable[[], Calls]] = field(default_factory=dict)  # made only when timed
-    # These may give several ways to make the calls, of which the fastest counts.
+    operands: dict[str, Any] = field(default_factory=dict)  # for the adapters of built-in peers
+    # Each peer that the user names may give several ways to make the calls. The fastest counts.
     outside_peers: dict[str, Callable[[], Iterable[Calls]]] = field(default_factory=dict)
     memory: Memory | None = None  # of a training step

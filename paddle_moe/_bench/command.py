@@ -23,7 +23,7 @@ from ..ops._options import positive_int
 from . import peers, row_ops, timing
 from .cases import MODELS, Trial, parse_shape
 from .data import Source
-from .formats import FORMATS, relative_product_rate
+from .formats import FLAGS, relative_gemm_rate, row_rounding
 from .products import ExpertChoiceWorkload, MaskedGemmWorkload, RouterWorkload
 from .report import CEILINGS, Ceilings, Result, line, table
 from .token_choice import ExpertsWorkload, LayerWorkload, RouteExpertsWorkload
@@ -50,9 +50,9 @@ _WITH_LAYER = ("layer", "train")
 _WITH_ROUTER = (*_WITH_LAYER, "router")
 _TOLERANCES = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2}
 _GRADIENT_TOLERANCES = {"float32": 1e-4, "float16": 3e-3, "bfloat16": 1.5e-2}
-# The reference rounds activations to e4m3 as the op does, but a few land on the next number, which
-# is up to an eighth away.
-_FP8_TOLERANCE = 4e-2
+# The reference rounds rows to 8 bits as the op does, but a few elements land on the next number,
+# which is up to an eighth away.
+_QUANTIZED_ROWS_TOLERANCE = 4e-2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -80,7 +80,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--format",
         nargs="+",
-        choices=FORMATS,
+        choices=FLAGS,
         default=["none"],
         help="how the weights of experts and layer are quantised (default: none)",
     )
@@ -88,6 +88,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--skew", type=float, default=0.0, help="0.4 loads experts as unevenly as a trained router")
     add("--device", choices=["cpu", "gpu"], help="default: Paddle's")
     add("--no-peers", action="store_true", help="leave out the built-in peers")
+    add(
+        "--adapters",
+        type=Path,
+        metavar="FILE",
+        help="the built-in peers, which a wheel lacks (default: a checkout's benchmarks/peers.py)",
+    )
     add(
         "--peer",
         action="append",
@@ -108,7 +114,7 @@ def run(arguments: argparse.Namespace) -> None:
     results: list[Result] = []
     try:
         load_ops()
-        for result in bench.results():  # What was measured outlives even a crash.
+        for result in bench.results():  # Each is written at once, in case of a crash.
             results.append(result)
             _say(line(result))
             if arguments.json:
@@ -144,6 +150,8 @@ def _check_options(arguments: argparse.Namespace) -> None:
         raise ValueError("--recompute changes only a training step: add --op train")
     if arguments.host_time and "layer" not in arguments.op:
         raise ValueError("--host-time measures only a layer: add --op layer")
+    if arguments.adapters and arguments.no_peers:
+        raise ValueError("--no-peers leaves out the peers of --adapters: give only one of them")
     if arguments.peer and not set(_WITH_OUTSIDE_PEERS) & set(arguments.op):
         raise ValueError("--peer is timed only beside the experts: add --op experts")
     if set(arguments.format) != {"none"}:
@@ -161,6 +169,15 @@ def _check_ops(arguments: argparse.Namespace, allowed: tuple[str, ...], rule: st
     for op in arguments.op:
         if op not in allowed:
             raise ValueError(f"{rule}, not to {op}")
+
+
+def _built_in_peers(arguments: argparse.Namespace) -> peers.FindPeers | None:
+    if arguments.no_peers:
+        return None
+    if file := arguments.adapters or peers.adapters_in_checkout():
+        return peers.import_adapters(file)
+    _say(peers.NOT_INSTALLED)
+    return None
 
 
 class _Bench:
@@ -184,8 +201,9 @@ class _Bench:
         known = None if self.dtype == "float32" else CEILINGS.get(self.device)
         given = arguments.ceilings
         self.ceilings = Ceilings(given[0], given[1], given[1]) if given else known
-        self.formats = [FORMATS[name] for name in arguments.format]
+        self.formats = [FLAGS[name] for name in arguments.format]
         self.outside = [peers.import_outside(text) for text in arguments.peer]
+        self.find_peers = _built_in_peers(arguments)
         self.failures: list[str] = []
 
     def title(self) -> str:
@@ -265,27 +283,28 @@ class _Bench:
     ) -> Result:
         dtype = self.router_dtype if op == "router" else self.dtype
         tolerance = (_GRADIENT_TOLERANCES if op == "train" else _TOLERANCES)[dtype]
-        if not trial.error <= (_FP8_TOLERANCE if format == "fp8" else tolerance):
+        if not trial.error <= (_QUANTIZED_ROWS_TOLERANCE if row_rounding(format) else tolerance):
             raise RuntimeError(f"the result is off the reference by {trial.error:.1e}")
         elapsed = (timing.time_paddle_gpu if self.on_gpu else timing.time_cpu)(trial.calls)
         tflops, tb_per_s = trial.flops / elapsed / 1e6, trial.bytes / elapsed / 1e6
         share = None
         if most := self.ceilings:
             bandwidth = most.copy_tb_per_s if trial.copies else most.tb_per_s
-            share = max(tflops / most.tflops / relative_product_rate(format), tb_per_s / bandwidth)
+            share = max(tflops / most.tflops / relative_gemm_rate(format), tb_per_s / bandwidth)
         shape, rates = self.shapes[model]._asdict(), (tflops, tb_per_s, share)
         result = Result(op, model, shape, tokens, elapsed, *rates, trial.error, {}, format=format)
         if trial.memory:
             result.kept_bytes, result.peak_bytes = trial.memory
         if op == "layer" and self.arguments.host_time:
             result.host_microseconds = timing.time_host(trial.calls)
-        result.peer_microseconds = self._time_peers(trial)
+        result.peer_microseconds = self._time_peers(op, format, trial)
         return result
 
-    def _time_peers(self, trial: Trial) -> dict[str, float]:
+    def _time_peers(self, op: str, format: str | None, trial: Trial) -> dict[str, float]:
         time_calls = timing.time_torch_gpu if self.on_gpu else timing.time_cpu
         times: dict[str, float] = {}
-        for name, prepare in ({} if self.arguments.no_peers else trial.peers).items():
+        built_in = self.find_peers(op, **trial.operands) if self.find_peers and not format else {}
+        for name, prepare in built_in.items():
             with _excusing(name):
                 times[name] = time_calls(prepare())
         for name, configurations in trial.outside_peers.items():

@@ -1,27 +1,38 @@
-"""What a format of the weights changes in the limit of a case. None is unquantised."""
+"""What the weights' format changes in a case's limit and its check. None is unquantised."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
-FORMATS = {"none": None, "fp8": "fp8", "int8": "int8", "int4": "int4"}  # by their flag
-_BLOCK = 128
-_SCALE_BYTES = 4
+import numpy as np
+
+from .._formats import FORMATS, Sizes
+from ..reference import _formats as specification
+
+FLAGS = {"none": None, **{name: name for name in FORMATS}}
 
 
-def matrix_bytes(format: str | None, itemsize: int, inputs: int, outputs: int) -> float:
+def matrix_bytes(format: str | None, itemsize: int, inputs: int, outputs: int) -> int:
     """Values and scales, without the padding that a kernel may add."""
     if format is None:
         return inputs * outputs * itemsize
-    blocks = math.ceil(inputs / _BLOCK)
-    value_bytes, scales = {
-        "fp8": (1, blocks * math.ceil(outputs / _BLOCK)),
-        "int8": (1, outputs),
-        "int4": (0.5, blocks * outputs),
-    }[format]
-    return inputs * outputs * value_bytes + scales * _SCALE_BYTES
+    found = FORMATS[format]
+    values, scales = map(math.prod, found.stored_shapes(Sizes(inputs, outputs, halves=1)))
+    return (
+        values * np.dtype(found.values_dtype).itemsize
+        + scales * np.dtype(found.scales_dtype).itemsize
+    )
 
 
-def relative_product_rate(format: str | None) -> int:
-    """Tensor cores multiply FP8 twice as fast as half precision, to which integers are widened."""
-    return 2 if format == "fp8" else 1
+def row_rounding(format: str | None) -> Callable[[np.ndarray], np.ndarray] | None:
+    """How the format quantises a GEMM's input rows, or None if it quantises only the weights."""
+    return getattr(specification.FORMATS[format], "round_rows", None) if format else None
+
+
+def relative_gemm_rate(format: str | None) -> int:
+    """Tensor cores are twice as fast when both operands have 8 bits.
+
+    A format that leaves the rows in half precision dequantises its weights to match them.
+    """
+    return 2 if row_rounding(format) else 1

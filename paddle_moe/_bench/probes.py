@@ -13,6 +13,7 @@ from .. import ops, reference
 from .._dtypes import to_numpy
 from .cases import Shape
 from .data import Matrices, Values, checked_rows, read_rows, relative_error, sliced
+from .formats import row_rounding
 
 _MANY_WEIGHTS = 10**8  # in the experts of one token
 
@@ -50,16 +51,15 @@ class ProbeReference:
         return self._outputs[expert]
 
     def _feed_forward(self, matrices: Matrices, expert: int) -> np.ndarray:
-        z = self._product(self._probes, matrices.w_in, expert, gated=True)
-        return self._product(reference.activate(z, "swiglu"), matrices.w_out, expert, gated=False)
+        z = self._gemm(self._probes, matrices.w_in, expert, gated=True)
+        return self._gemm(reference.activate(z, "swiglu"), matrices.w_out, expert, gated=False)
 
-    def _product(self, rows: np.ndarray, stack: Values, expert: int, *, gated: bool) -> np.ndarray:
+    def _gemm(self, rows: np.ndarray, stack: Values, expert: int, *, gated: bool) -> np.ndarray:
         if self._format is None:
             return rows.astype(np.float64) @ stack.exact[expert]
-        if self._format == "fp8":
-            rounded = reference.quantize_rows(rows.astype(self._probes.dtype))
-            rows = reference.dequantize_rows(*rounded)
-        # An expert is quantised alike when alone, and the whole stack may not fit in float32.
+        if round_rows := row_rounding(self._format):
+            rows = round_rows(rows.astype(self._probes.dtype))
+        # The whole stack may not fit in float32, and one expert alone gets the same codes.
         alone = ops.quantize_weight(sliced(stack.tensor, expert), self._format, gated=gated)
-        # In float32, because widening the weights would take longer than all the rest.
+        # In float32, because converting the weights to float64 would take longer than all the rest.
         return rows.astype(np.float32) @ to_numpy(alone.dequantize())[0]

@@ -8,7 +8,6 @@ import numpy as np
 
 from .. import _gpu, ops, reference
 from .._dtypes import to_numpy, to_tensor
-from . import peers
 from .cases import Shape, Trial
 from .data import Source, checked_rows, expert_bias, variants, worst_error
 
@@ -44,13 +43,12 @@ class RouterWorkload:
         rows = checked_rows(tokens)
         error = worst_error(calls[0](), rows, reference.router_gemm(exact_x[rows], self.exact))
         trial = Trial(calls, error, 2.0 * tokens * hidden * experts, x_bytes + self.weight_bytes)
-        if peers.installed("torch"):
-            trial.peers["cublas"] = partial(peers.linear, operands)
+        trial.operands = dict(pairs=operands)
         return trial
 
 
 class MaskedGemmWorkload:
-    """The first expert product, [H] to [2I], with DeepGEMM's weight layout."""
+    """The first expert GEMM, [H] to [2I], with DeepGEMM's weight layout."""
 
     def __init__(self, shape: Shape, source: Source, skew: float) -> None:
         self.shape, self.source, self.bias = shape, source, expert_bias(shape.experts, skew)
@@ -134,9 +132,6 @@ class ExpertChoiceWorkload:
         trial = Trial(
             calls, error, 2.0 * sequences * capacity * weights, weights * self.source.itemsize
         )
-        if peers.installed("torch"):
-            gate_tensors = [gate.tensor for gate in gates]
-            trial.peers["torch"] = partial(
-                peers.expert_choice_pipeline, x.tensor, gate_tensors, tensors, capacity
-            )
+        gate_tensors = [gate.tensor for gate in gates]
+        trial.operands = dict(x=x.tensor, gates=gate_tensors, parameters=tensors, capacity=capacity)
         return trial

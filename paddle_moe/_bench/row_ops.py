@@ -10,7 +10,6 @@ import paddle
 
 from .. import ops
 from .._dtypes import to_numpy, to_tensor
-from . import peers
 from .cases import Shape, Trial
 from .data import Source, checked_rows, expert_bias, worst_error
 
@@ -99,6 +98,5 @@ class RowWorkload:
         moved = (1 + passes * top_k) * tokens * hidden * self.source.itemsize
         error = worst_error(call(), rows, expected)
         trial = Trial([each[0] for each in prepared], error, 0, moved, copies=True)
-        if peers.installed("torch"):
-            trial.peers["copy"] = partial(peers.plain_copy, moved // 2, _BATCHES)
+        trial.operands = dict(size=moved // 2, count=_BATCHES)
         return trial

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 
-from .. import _gpu, ops
+from .. import ops
 from .._dtypes import to_numpy, to_tensor
 from ..layers import MoELayer
 from . import peers
@@ -74,7 +74,7 @@ class ExpertsWorkload(TokenChoiceWorkload):
 
     def use_format(self, format: str | None) -> None:
         super().use_format(format)
-        w_in, w_out = self.matrices = self._weights()  # which frees the format before
+        w_in, w_out = self.matrices = self._weights()  # This frees the previous format's weights.
         if format:
             first = ops.quantize_weight(w_in, format, gated=True)
             self.matrices = first, ops.quantize_weight(w_out, format)
@@ -83,15 +83,10 @@ class ExpertsWorkload(TokenChoiceWorkload):
         x, _, routings = self._inputs(tokens)
         calls = [partial(ops.fused_experts, x, ids, w, *self.matrices) for w, ids in routings]
         trial = Trial(calls, self.reference.error(calls[0](), *routings[0]), *self._work(routings))
-        given = x, routings, *self._weights()
+        w_in, w_out = self._weights()
         for name, function in self.outside:
-            trial.outside_peers[name] = partial(function, *given, self.format)
-        if self.format:
-            return trial
-        if self.source.dtype == "bfloat16" and peers.installed("torch"):
-            trial.peers["torch"] = partial(peers.grouped_mm_pipeline, *given)
-        if self.source.dtype == "float32" and not _gpu.is_default_device():
-            trial.peers["loop"] = partial(peers.paddle_loop, *given)
+            trial.outside_peers[name] = partial(function, x, routings, w_in, w_out, self.format)
+        trial.operands = dict(x=x, routings=routings, w_in=w_in, w_out=w_out)
         return trial
 
     def _inputs(self, tokens: int) -> Inputs:
@@ -153,15 +148,13 @@ class LayerWorkload(TokenChoiceWorkload):
             apart = Source(source.dtype, np.random.default_rng(1))
             self.shared = apart.matrices(1, shape.hidden, shared_width)
             _lend(self.shared, self.layer.shared_expert)
-        # SonicMoE has neither a float32 router nor a shared expert.
-        self.suits_sonic = source.dtype == for_router.dtype == "bfloat16" and not shared_width
         for parameter in self.layer.parameters():
             parameter.stop_gradient = True  # or the forward pass would prepare for a backward one
         self.batches: dict[int, list[paddle.Tensor]] = {}
 
     def use_format(self, format: str | None) -> None:
         super().use_format(format)
-        self.served: Any = self.layer  # which frees the format before
+        self.served: Any = self.layer  # This frees the previous format's weights.
         if format:
             self.served = self.layer.quantize(format)
 
@@ -175,7 +168,16 @@ class LayerWorkload(TokenChoiceWorkload):
         routings = [self.layer.router(x) for x in batches]
         calls = [partial(self.served, x) for x in batches]
         trial = Trial(calls, self.reference.error(calls[0](), *routings[0]), *self._work(routings))
-        if not self.format and self.suits_sonic and peers.installed("sonicmoe"):
-            arguments = batches, self.router, *self._weights(), self.shape.top_k
-            trial.peers["sonicmoe"] = partial(peers.sonic_layer, *arguments)
+        trial.operands = self._operands(batches)
         return trial
+
+    def _operands(self, batches: list[paddle.Tensor]) -> dict[str, Any]:
+        w_in, w_out = self._weights()
+        return dict(
+            batches=batches,
+            router=self.router,
+            w_in=w_in,
+            w_out=w_out,
+            top_k=self.shape.top_k,
+            has_shared_expert=self.shared is not None,
+        )

@@ -11,7 +11,7 @@ from paddle.autograd import PyLayer
 
 from .. import reference_gradients
 from .._dtypes import to_numpy, to_tensor
-from . import memory, peers
+from . import memory
 from .cases import Memory, Shape, Trial
 from .data import Matrices, Source, Values, checked_rows, read_rows, relative_error, variants
 from .token_choice import LayerWorkload, Routing
@@ -100,9 +100,7 @@ class TrainWorkload(LayerWorkload):
         trial = Trial(calls, error, 3 * flops, moved)
         kept = arrays[0].nbytes + self._bytes_kept_beside_x(batches[0], dy)
         trial.memory = Memory(kept, memory.peak_bytes(calls[0]))
-        if self.suits_sonic and peers.installed("sonicmoe"):
-            arguments = batches, dy.tensor, self.router, *self._weights(), self.shape.top_k
-            trial.peers["sonicmoe"] = partial(peers.sonic_step, *arguments)
+        trial.operands = dict(self._operands(batches), dy=dy.tensor)
         return trial
 
     def _loss(self, x: paddle.Tensor, dy: Values) -> paddle.Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy import ndarray
 
 from ._activations import ActivationLike, activate, activate_grad
-from ._formats.fp8 import dequantize_rows, quantize_rows
+from ._formats.fp8 import round_rows
 from ._math import (
     Gradients,
     linear,
@@ -142,7 +142,7 @@ def fp8_fused_experts(
     and then quantised by rows."""
 
     def rounded(rows: ndarray) -> ndarray:
-        return dequantize_rows(*quantize_rows(rows.astype(x.dtype)))
+        return round_rows(rows.astype(x.dtype))
 
     return _experts(x, expert_ids, weights, (w_in, w_out), (b_in, b_out), activation, rounded)
 

@@ -1,4 +1,6 @@
+import inspect
 import json
+import shlex
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -8,15 +10,15 @@ import paddle
 import pytest
 
 from paddle_moe import cli, ops
-from paddle_moe._bench import timing
+from paddle_moe._bench import peers, timing
 from paddle_moe._bench.cases import parse_shape
 from paddle_moe._bench.command import _WORKLOADS
 from paddle_moe._bench.data import Source
 from paddle_moe._dtypes import FLOATS, to_numpy, to_tensor
+from paddle_moe._formats import FORMATS
 from paddle_moe.build import build_library
 
 SMALL = "64,32,8,2"
-FORMATS = ["fp8", "int8", "int4"]
 
 
 def test_bench_prints_a_table_and_writes_json(device, tmp_path, capsys):
@@ -45,8 +47,37 @@ def test_bench_times_a_paddle_loop_that_gives_our_result(capsys):
     workload = _WORKLOADS["experts"](parse_shape(SMALL), Source("float32"), 0.4)
     workload.use_format(None)
     trial = workload.trial(19)
-    ours, theirs = trial.calls[0](), trial.peers["loop"]()[0]()
+    found = peers.import_adapters(peers.adapters_in_checkout())("experts", **trial.operands)
+    ours, theirs = trial.calls[0](), found["loop"]()[0]()
     np.testing.assert_allclose(theirs.numpy(), ours.numpy(), atol=1e-5)
+
+
+def test_bench_outside_a_checkout_says_where_the_peers_are(monkeypatch, tmp_path, capsys):
+    arguments, file = ["bench", SMALL, "--device", "cpu"], peers.adapters_in_checkout()
+    monkeypatch.setattr(peers, "SOURCES", tmp_path / "_csrc")
+    for options, has_note, has_peer in [
+        ([], True, False),
+        (["--no-peers"], False, False),
+        (["--adapters", str(file)], False, True),
+    ]:
+        assert cli.main([*arguments, "--tokens", "3", *options]) == 0
+        printed = capsys.readouterr()
+        assert ("benchmarks/peers.py" in printed.err) == has_note
+        assert ("loop µs" in printed.out) == has_peer
+
+
+@pytest.mark.parametrize("op", _WORKLOADS)
+def test_each_adapter_takes_its_workloads_operands(monkeypatch, op):
+    """The adapters need torch and a GPU to run, so only their arguments are checked."""
+    find_peers = peers.import_adapters(peers.adapters_in_checkout())
+    monkeypatch.setitem(find_peers.__globals__, "installed", lambda package: True)
+    workload = _WORKLOADS[op](parse_shape(SMALL), Source("bfloat16"), 0)
+    if hasattr(workload, "use_format"):
+        workload.use_format(None)
+    found = find_peers(op, **workload.trial(19).operands)
+    assert len(found) == (op not in ("route-experts", "masked-gemm"))
+    for prepare in found.values():
+        inspect.signature(prepare.func).bind(**prepare.keywords)
 
 
 def test_bench_does_not_time_a_wrong_result(monkeypatch, capsys, tmp_path):
@@ -65,7 +96,7 @@ def bench(tmp_path, *arguments, status=0):
 @pytest.mark.parametrize("op", ["experts", "layer"])
 def test_bench_counts_each_formats_bytes_and_limit(device, tmp_path, capsys, op):
     options = ["--op", op, "--tokens", "1", "19", "--dtype", "bfloat16", "--ceilings", "1", "99"]
-    results = bench(tmp_path, "256,128,8,2", *options, "--format", "none", *FORMATS)
+    results = bench(tmp_path, "256,128,8,2", *options, "--format", "none", "fp8", "int8", "int4")
     values = 3 * 256 * 128
     expert_bytes = {
         None: 2 * values,
@@ -254,6 +285,9 @@ def test_bench_keeps_earlier_results(tmp_path, capsys):
         ([SMALL, "--peer", "absent_module:peer"], "No module named 'absent_module'"),
         ([SMALL, "--peer", "json:absent"], "has no attribute 'absent'"),
         ([SMALL, "--peer", "math:pi"], "must be a function, got float"),
+        ([SMALL, "--adapters", "absent.py"], "--adapters must be a Python file"),
+        ([SMALL, "--adapters", shlex.__file__], "cannot use the adapters"),
+        ([SMALL, "--adapters", "peers.py", "--no-peers"], "give only one of them"),
         ([SMALL, "--tokens", "0"], "--tokens must be from 1"),
     ],
 )

@@ -3,6 +3,8 @@
 A format is a module with two functions, whose weights are laid out as [..., out, in]:
 - `quantize(w, gated)` gives the values and the scales.
 - `dequantize(values, scales, inputs, gated)` gives the float64 weight that they stand for.
+
+A format that also quantises the input of each GEMM has `round_rows(x)`, which gives that input.
 """
 
 from __future__ import annotations

@@ -31,6 +31,10 @@ def dequantize_rows(values: ndarray, scales: ndarray) -> ndarray:
     return numbers * repeat_scales(scales, BLOCK, values.shape[-1])
 
 
+def round_rows(x: ndarray) -> ndarray:
+    return dequantize_rows(*quantize_rows(x))
+
+
 def _row_scales(scales: ndarray, outputs: int, gated: bool) -> ndarray:
     halves = np.split(scales, 1 + gated, -2)
     return np.concatenate([repeat_scales(h, BLOCK, outputs // len(halves), -2) for h in halves], -2)
