@@ -52,10 +52,10 @@ class Memory(NamedTuple):
 
 @dataclass
 class Trial:
-    """One configuration, ready to time. Its calls differ in their data, so that caches go cold."""
+    """One configuration, ready to time. Each call has other data, so caches do not help it."""
 
     calls: Calls
-    error: float  # of the first call: the worst checked row's, relative to the reference
+    error: float  # The relative error of the worst checked row in the first call.
     flops: float  # of one call
     bytes: float  # that one call must move
     copies: bool = False  # whether those bytes are written as well as read

@@ -24,7 +24,7 @@ from . import peers, row_ops, timing
 from .cases import MODELS, Trial, parse_shape
 from .data import Source
 from .formats import FLAGS, relative_gemm_rate, row_rounding
-from .products import ExpertChoiceWorkload, MaskedGemmWorkload, RouterWorkload
+from .gemms import ExpertChoiceWorkload, MaskedGemmWorkload, RouterWorkload
 from .report import CEILINGS, Ceilings, Result, line, table
 from .token_choice import ExpertsWorkload, LayerWorkload, RouteExpertsWorkload
 from .training import TrainWorkload
@@ -317,7 +317,7 @@ class _Bench:
 
 @contextlib.contextmanager
 def _excusing(peer: str) -> Iterator[None]:
-    """A peer's limits are no reason to lose our figures."""
+    """A peer that fails is reported, and our own figures are kept."""
     try:
         yield
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Random inputs of any size, made without Paddle's own kernels, with their float64 twins."""
+"""Random inputs of any size, made without Paddle's own kernels, and their values in NumPy."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Source:
         self.random = random or np.random.default_rng(0)
 
     def in_dtype(self, dtype: str | None) -> Source:
-        """Continues this source's random numbers, so that a dtype changes only their rounding."""
+        """Shares this source's random generator, so that the dtype changes only the rounding."""
         return Source(dtype or self.dtype, self.random)
 
     def draw(self, *shape: int, scale: float = 1.0) -> np.ndarray:
@@ -100,7 +100,7 @@ def expert_bias(experts: int, skew: float) -> np.ndarray:
 
 
 def variants(tokens: int) -> int:
-    """Routings to time in turn: few tokens touch few experts, whose weights would stay cached."""
+    """How many routings to time in turn. With one, the few experts in use would stay cached."""
     if _gpu.is_default_device():
         return 8 if tokens <= 1024 else 2
     return 8 if tokens <= 16 else 1
@@ -134,7 +134,7 @@ def worst_error(result: paddle.Tensor, rows: np.ndarray, expected: np.ndarray) -
 
 
 def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
-    """That of the worst row."""
+    """The relative error of the worst row."""
     actual = actual.astype(np.float64)
     sizes = np.maximum(np.linalg.norm(expected, axis=1), np.finfo(np.float32).tiny)
     return float(np.max(np.linalg.norm(actual - expected, axis=1) / sizes))

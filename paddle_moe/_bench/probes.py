@@ -1,7 +1,7 @@
 """The tokens whose results are checked, and what the experts should make of them.
 
-Every batch holds the same few. A large model's reference then reads each expert's weights once,
-where new tokens would have it read gigabytes for every case.
+Every batch holds the same few of these probes, so the reference reads each expert's weights only
+once. With new tokens it would read gigabytes for every case of a large model.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ class ProbeReference:
         self._shared_output = self._feed_forward(shared, 0) if shared else np.zeros(probes.shape)
 
     def error(self, y: paddle.Tensor, weights: paddle.Tensor, expert_ids: paddle.Tensor) -> float:
-        """Of the result for a batch in which the probes were planted."""
+        """The error of the result for a batch in which the probes were planted."""
         rows = checked_rows(y.shape[0], len(self._probes))
         choices = zip(to_numpy(weights)[rows], to_numpy(expert_ids)[rows], strict=True)
         expected = [

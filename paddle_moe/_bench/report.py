@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 class Ceilings(NamedTuple):
-    tflops: float  # of a large half-precision product, in a burst
+    tflops: float  # of a large half-precision GEMM, in a burst
     tb_per_s: float  # streaming weights
     copy_tb_per_s: float  # bytes read plus bytes written
 
@@ -50,7 +50,7 @@ def _beside(ours: Result, theirs: float | None) -> str:
 
 
 def _columns(results: list[Result]) -> dict[str, list[str]]:
-    """Those that say nothing about any of these results are left out."""
+    """A column that is empty for every result is left out."""
     columns = {
         "op": [r.op for r in results],
         "model": [r.model for r in results],

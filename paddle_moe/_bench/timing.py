@@ -47,7 +47,7 @@ def time_paddle_gpu(calls: Calls) -> float:
     try:
         try:
             _call_all(calls)
-        finally:  # or no later case could run
+        finally:  # An unfinished capture would make every later case fail.
             graph.capture_end()
         return _replay_time(graph.replay, driver.paddle_stream()) / len(calls)
     finally:
@@ -70,7 +70,7 @@ def time_torch_gpu(calls: Calls) -> float:
 
 @paddle.no_grad()
 def time_host(calls: Calls) -> float:
-    """By the clock, of eager calls that do not wait for the GPU."""
+    """The wall-clock time of an eager call that does not wait for the GPU."""
     batch = [calls[i % len(calls)] for i in range(_QUEUED_CALLS)]
     times: list[float] = []
     deadline = time.perf_counter() + _CPU_SECONDS

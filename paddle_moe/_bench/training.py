@@ -20,7 +20,7 @@ _CHECKED = 16  # tokens, and features of an expert
 
 
 class _RestOfModel(PyLayer):
-    """Hands the layer its dy as a model would. Paddle copies the gradient that it starts from."""
+    """Gives the layer its dy as a model would. Given directly, dy would be copied by Paddle."""
 
     @staticmethod
     def forward(context: Any, y: paddle.Tensor, dy: Values) -> paddle.Tensor:
@@ -44,7 +44,7 @@ def _expert_errors(
     x: np.ndarray,
     weights: np.ndarray,
 ) -> list[float]:
-    """A feature's weight gradients depend on no other feature: check a narrow expert's."""
+    """Checks a few intermediate features, whose weight gradients do not depend on the others."""
     dw_in, dw_out = gradients
     _, inner, hidden = matrices.w_out.exact.shape
     inputs, features = checked_rows(hidden, _CHECKED), checked_rows(inner, _CHECKED)
@@ -77,7 +77,7 @@ class TrainWorkload(LayerWorkload):
         self.last_features = slice(max(shape.hidden - _CHECKED, shape.hidden // 2), None)
 
     def trial(self, tokens: int) -> Trial:
-        if tokens < _CHECKED:  # the terms of so few tokens may cancel, and leave only rounding
+        if tokens < _CHECKED:  # With so few tokens, terms may cancel and leave only rounding.
             raise ValueError(
                 f"--op train needs {_CHECKED} tokens to check its result, got {tokens}"
             )
@@ -113,7 +113,7 @@ class TrainWorkload(LayerWorkload):
         before = memory.allocated_bytes()
         loss = self._loss(x, dy)
         kept = memory.allocated_bytes() - before
-        del loss  # which held the graph until now
+        del loss  # It kept the graph alive for the measurement.
         return kept
 
     def _gradient_error(

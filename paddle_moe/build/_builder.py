@@ -42,7 +42,7 @@ def find_or_plan(archs: str | None = None) -> Path | _Build:
                 return library
         folder, passed_over = _cache.writable_workspace(workspace)
     except BuildError as obstacle:
-        # PTX is a last resort for running here, and no answer to a request for certain cards.
+        # A library with only PTX for a card can run here, but not when `archs` asks for that card.
         if substitute := _substitute(stamp) or (not archs and _substitute(stamp, Coverage.PTX)):
             return substitute
         reasons = dict.fromkeys(_objection(stamp, each) for each in _cache.libraries()[:3])
@@ -56,7 +56,7 @@ def find_or_plan(archs: str | None = None) -> Path | _Build:
 
 
 def _substitute(stamp: Stamp, least: Coverage = Coverage.NATIVE) -> Path | None:
-    """A library that will do although it is from another compiler, or for other GPUs."""
+    """A cached library that can serve, although it is from another compiler or for other GPUs."""
     return next((each for each in _cache.libraries() if not _objection(stamp, each, least)), None)
 
 

@@ -18,21 +18,21 @@ def _folders() -> list[Path]:
     if setting := os.environ.get("PADDLE_MOE_CACHE"):
         return [Path(os.path.expanduser(setting)).absolute()]
     base = os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    # "~" stays for a user with no home, as in a container started with a bare user id.
+    # "~" is not expanded for a user with no home, as in a container given only a user id.
     usual = [] if base.startswith("~") else [Path(base, "paddle_moe").absolute()]
     spare = _spare_folder()
     return usual + ([spare] if spare else [])
 
 
 def is_spare(folder: Path) -> bool:
-    """Whether this is the temporary folder that stands in for a home that cannot be written."""
+    """Whether this is the temporary folder that is used when the home is not writable."""
     return folder == _spare_folder()
 
 
 def _spare_folder() -> Path | None:
     try:
         return Path(tempfile.gettempdir(), f"paddle_moe-{os.getuid()}")
-    except FileNotFoundError:  # nowhere is writable
+    except FileNotFoundError:  # No temporary folder is writable.
         return None
 
 
@@ -81,7 +81,7 @@ def locked(workspace: Path, *, on_wait: Callable[[], None]) -> Iterator[int]:
     """Creates and locks the workspace, and yields the lock's file descriptor.
 
     The system drops the lock when its last holder dies, so it is never stale. Compilers that
-    inherit the descriptor and outlive a killed build keep the next one out until they are done.
+    inherit the descriptor hold the lock too, so the next build waits even if this one is killed.
     """
     make_folder(workspace.parent, 0o700 if is_spare(workspace.parent) else FOLDER_MODE)
     make_folder(workspace)

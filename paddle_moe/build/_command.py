@@ -44,7 +44,7 @@ def _output_file(setting: str) -> Path:
 def _copy(library: Path, output: Path) -> None:
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
-        # Renamed into place, since writing over a loaded library crashes its users.
+        # The copy is renamed into place, since writing over a loaded library crashes its users.
         with tempfile.TemporaryDirectory(dir=output.parent) as folder:
             Path(shutil.copy(library, folder)).replace(output)
     except OSError as error:

@@ -70,7 +70,7 @@ def _back_end() -> str:
 
 
 def _stamp() -> Stamp:
-    """Of the library that would be loaded, whether or not it is built yet."""
+    """The stamp of the library that would be loaded, whether or not it is built yet."""
     found = prebuilt_library() or find_or_plan()
     return check_library(found) if isinstance(found, Path) else found.stamp
 

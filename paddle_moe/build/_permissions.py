@@ -16,7 +16,7 @@ FOLDER_MODE, FILE_MODE, UMASK = 0o755, 0o644, 0o022
 def exposure(*paths: Path) -> str | None:
     """Names the first of the paths that a user other than this one and root can change."""
     for path in paths:
-        with contextlib.suppress(OSError):  # What cannot be reached cannot be loaded either.
+        with contextlib.suppress(OSError):  # A path that we cannot read cannot be loaded either.
             for status in (path.lstat(), path.stat()):
                 if status.st_uid not in (0, os.geteuid()):
                     return f"another user (uid {status.st_uid}) owns {path}"

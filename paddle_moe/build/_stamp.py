@@ -1,5 +1,8 @@
-"""What an op library was built from. It is stored in the library, and read before loading it,
-because a mismatched library fails on a mangled symbol or aborts the process."""
+"""The stamp, which records inside a library what it was built from.
+
+It is read before the library is loaded, because a library that does not match would abort the
+process or fail with an unreadable error.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ from ._errors import BuildError
 from ._integrity import ELF_MAGIC, is_whole
 
 _PACKAGE = Path(__file__).parents[1]
-# A wheel holds the sources inside the package; a checkout, beside it.
+# The sources are inside the package in a wheel, and beside it in a checkout.
 SOURCES = _PACKAGE / "_csrc" if (_PACKAGE / "_csrc").is_dir() else _PACKAGE.parent / "custom_ops"
 _MARKER = "paddle_moe stamp: "
 _REBUILD = "Rebuild it with `paddle-moe build --output FILE`, or unset PADDLE_MOE_LIBRARY."
@@ -88,7 +91,7 @@ def check_library(library: Path) -> Stamp:
 
 
 def is_op_library(file: Path) -> bool:
-    """Whether it is one of any version, or what is left of one."""
+    """Whether the file is an op library of any version, even a truncated one."""
     contents = file.read_bytes()
     return _is_remnant(contents) or (
         contents.startswith(ELF_MAGIC) and _MARKER.encode() in contents

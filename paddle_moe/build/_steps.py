@@ -26,14 +26,14 @@ def run_step(
         command,
         cwd=workspace,
         env={**os.environ, "NINJA_STATUS": "[%f/%t] ", **variables},
-        stdin=subprocess.PIPE,  # never written: its end tells _link.py that we have died
+        stdin=subprocess.PIPE,  # When this pipe closes, _link.py knows that we have died.
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
         errors="replace",
         pass_fds=[lock],
         umask=UMASK,
-        start_new_session=True,  # so that one signal reaches its compilers too
+        start_new_session=True,  # One signal then reaches its compilers too.
     ) as process:
         try:
             for line in process.stdout or ():
