@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 import paddle
 
+from ._paddle.device import eager_mode, is_capturing
+
 
 def count() -> int:
     return paddle.device.cuda.device_count() if paddle.is_compiled_with_cuda() else 0
@@ -44,10 +46,10 @@ def driver_release() -> tuple[int, int] | None:
 
 def missing_kernels_problem() -> str | None:
     """Says so if Paddle's own ops do nothing on the current GPU. Only running one can tell."""
-    if not is_default_device() or paddle.base.core.is_cuda_graph_capturing():
+    if not is_default_device() or is_capturing():
         return None
     values = np.array([1.25, -3.5, 77.0], np.float32)
-    with paddle.base.dygraph.guard():
+    with eager_mode():
         try:
             tensor = paddle.to_tensor(values)
             if np.array_equal((tensor + tensor).numpy(), 2 * values):

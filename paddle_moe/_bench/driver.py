@@ -9,6 +9,8 @@ from typing import Any
 
 import paddle
 
+from .._paddle.device import paddle_stream
+
 
 @functools.cache
 def _library() -> ctypes.CDLL:
@@ -18,10 +20,6 @@ def _library() -> ctypes.CDLL:
 def _call(function: str, *arguments: Any) -> None:
     if code := getattr(_library(), function)(*arguments):
         raise RuntimeError(f"{function} failed with CUDA error {code}")
-
-
-def paddle_stream() -> int:
-    return int(paddle.device.current_stream().stream_base.cuda_stream)
 
 
 def copy(target: int, source: int, size: int) -> None:

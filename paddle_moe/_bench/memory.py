@@ -8,26 +8,23 @@ from typing import Any
 import paddle
 
 from .. import _gpu
+from .._paddle import device
 
 
-def _statistic(action: str) -> Any:
-    on_gpu = _gpu.is_default_device()
-    name = f"{'device' if on_gpu else 'host'}_memory_stat_{action}_value"
-    index = int(paddle.get_device().partition(":")[2]) if on_gpu else 0
-    return getattr(paddle.base.core, name)("Allocated", index)
+def _current_gpu() -> int | None:
+    return int(paddle.get_device().partition(":")[2]) if _gpu.is_default_device() else None
 
 
-def allocated_bytes() -> int:
-    return int(_statistic("current"))
+def allocated_bytes(statistic: str = "current") -> int:
+    return device.allocated_bytes(_current_gpu(), statistic)
 
 
 def peak_bytes(call: Callable[[], Any]) -> int | None:
     """The most that `call` adds to what is allocated, or None if there is no room to find out."""
-    if hasattr(paddle.base.core, "device_memory_stat_reset_peak_value"):
-        _statistic("reset_peak")
+    device.reset_peak(_current_gpu())
     try:
         # Paddle 2.6 cannot reset its high-water mark, so fill up to the mark.
-        ballast = paddle.empty([max(1, _statistic("peak") - allocated_bytes())], "uint8")
+        ballast = paddle.empty([max(1, allocated_bytes("peak") - allocated_bytes())], "uint8")
         before = allocated_bytes()
         call()
         del ballast
@@ -35,4 +32,4 @@ def peak_bytes(call: Callable[[], Any]) -> int | None:
         return None
     if _gpu.is_default_device():
         paddle.device.cuda.empty_cache()
-    return int(_statistic("peak")) - before
+    return allocated_bytes("peak") - before

@@ -11,6 +11,7 @@ import paddle
 
 from .. import ops
 from .._dtypes import to_numpy, to_tensor
+from .._paddle.tensors import share_memory
 from ..layers import MoELayer
 from . import peers
 from .cases import Shape, Trial
@@ -118,8 +119,8 @@ class RouteExpertsWorkload(ExpertsWorkload):
 
 def _lend(matrices: Matrices, block: Any) -> None:
     """The block's parameters keep their shapes, and use this memory."""
-    matrices.w_in.tensor._share_buffer_to(block.w_in)
-    matrices.w_out.tensor._share_buffer_to(block.w_out)
+    share_memory(matrices.w_in.tensor, block.w_in)
+    share_memory(matrices.w_out.tensor, block.w_out)
 
 
 class LayerWorkload(TokenChoiceWorkload):
@@ -141,7 +142,7 @@ class LayerWorkload(TokenChoiceWorkload):
         router = for_router.draw(shape.experts, shape.hidden, scale=shape.hidden**-0.5)
         router[:, 0], self.probes[:, 0] = self.bias, 1
         self.router = to_tensor(router)
-        self.router._share_buffer_to(self.layer.router.weight)
+        share_memory(self.router, self.layer.router.weight)
         _lend(self.routed, self.layer.experts)
         if shared_width:
             # From a source of its own, so that the tokens are those of a layer without it.

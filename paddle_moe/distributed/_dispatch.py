@@ -12,9 +12,12 @@ from paddle import Tensor
 
 from .. import ops
 from .._dtypes import FLOATS, to_tensor
-from ..ops._call import always_eager
+from .._paddle.tracing import always_eager
+from .._paddle.training import (
+    without_amp,
+)
 from ..ops._options import dtype_code
-from ._exchange import exchanged, reshaped, without_amp
+from ._exchange import exchanged, reshaped
 from ._partition import Partition
 from ._transport import all_gather
 

@@ -6,7 +6,6 @@ empty tensors here and there, so between these steps a blank row stands in for n
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -15,12 +14,10 @@ from paddle import Tensor
 from paddle.autograd import PyLayer
 from paddle.distributed.communication.group import Group
 
+from .._paddle.training import (
+    without_amp,
+)
 from ._transport import all_to_all
-
-
-def without_amp() -> AbstractContextManager[None]:
-    """At O2, even a reshape or a concat would round ids and routing weights to half precision."""
-    return paddle.amp.auto_cast(False)
 
 
 def reshaped(tensor: Tensor, shape: list[int]) -> Tensor:

@@ -6,10 +6,12 @@ from typing import Any
 
 import paddle
 from paddle import Tensor, distributed
-from paddle.distributed import fleet
 from paddle.nn import Layer
-from paddle.nn.clip import ClipGradBase
 
+from .._paddle.training import (
+    GradientClip,
+    hybrid_groups,
+)
 from ..ops._options import positive_float
 from ._partition import check_group
 
@@ -24,7 +26,7 @@ def mark_as_expert(parameter: Tensor) -> None:
     """By these, Paddle's wrappers and PaddleFormers' trainer know not to average it over ranks."""
     parameter.no_sync = parameter.expert = parameter.is_distributed = parameter.is_moe_param = True
     parameter.color = _Color(color="moe_expert")
-    hybrid: Any = getattr(fleet.fleet, "_hcg", None)
+    hybrid = hybrid_groups()
     if hasattr(hybrid, "get_moe_sharding_parallel_group"):
         parameter.color["group"] = hybrid.get_moe_sharding_parallel_group()
 
@@ -66,7 +68,7 @@ def average_expert_gradients(model: Layer, expert_group: Any, replica_group: Any
         gradient.copy_(mean.astype(gradient.dtype), False)
 
 
-class ClipGradByGlobalNorm(ClipGradBase):
+class ClipGradByGlobalNorm(GradientClip):
     """`paddle.nn.ClipGradByGlobalNorm` with every rank's experts in the norm.
 
     Paddle's own would see only this rank's, and so scale the shared parameters' gradients
@@ -81,8 +83,7 @@ class ClipGradByGlobalNorm(ClipGradBase):
     def __str__(self) -> str:
         return f"Gradient Clip By GlobalNorm over all experts, global_norm={self.clip_norm:f}"
 
-    @paddle.no_grad()
-    def _dygraph_clip(self, pairs: list[tuple[Tensor, Any]]) -> list[tuple[Tensor, Tensor]]:
+    def _clipped(self, pairs: list[tuple[Tensor, Any]]) -> list[tuple[Tensor, Tensor]]:
         pairs = [(parameter, gradient) for parameter, gradient in pairs if gradient is not None]
         clipped = [pair for pair in pairs if getattr(pair[0], "need_clip", True)]
         of_experts = _sum_of_squares([g for parameter, g in clipped if _is_expert(parameter)])

@@ -2,38 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
-import paddle
+from paddle import Tensor
 from paddle.nn import Layer
 
 from .._dtypes import float_name
-from ..ops._call import untraced
-
-_core: Any = paddle.base.core
-_IS_PADDLE_2 = not hasattr(_core, "_get_amp_attrs")
-# Paddle's flag for a layer that `paddle.amp.decorate` may cast. Paddle 2.6 misspells it.
-_MAY_CAST = "_cast_to_low_precison" if _IS_PADDLE_2 else "_cast_to_low_precision"
-_amp_state = paddle.base.framework._dygraph_tracer if _IS_PADDLE_2 else _core._get_amp_attrs
-_CASTING_LEVELS = (_core.AmpLevel.O1, _core.AmpLevel.O2)
-
-
-def keep_float32(layer: Layer) -> None:
-    setattr(layer, _MAY_CAST, False)
-
-
-def keeps_float32(layer: Layer) -> bool:
-    return not getattr(layer, _MAY_CAST)
-
-
-@untraced
-def amp_dtype() -> str | None:
-    """The dtype of the enclosing `paddle.amp.auto_cast`, if there is one."""
-    state = _amp_state()
-    # Outside it the dtype is float32, which is much quicker to ask for than the level.
-    if state is None or state._amp_dtype == "float32" or state._amp_level not in _CASTING_LEVELS:
-        return None
-    return state._amp_dtype
+from .._paddle.layer import (
+    is_unmodified,
+)
+from .._paddle.tracing import untraced
+from .._paddle.training import amp_dtype
 
 
 @untraced
@@ -50,3 +30,12 @@ def _cast(tensor: Any, dtype: str) -> Any:
     except (AttributeError, ValueError):
         return tensor
     return tensor if present == dtype else tensor.astype(dtype)
+
+
+def cast_once(x: Tensor, sublayers: Sequence[Any], kinds: Sequence[type[Layer]]) -> list[Tensor]:
+    """x for each sublayer. The unmodified ones share one cast, and the user's code gets x as is."""
+    if amp_dtype() is None:
+        return [x] * len(sublayers)
+    unmodified = [is_unmodified(sublayers[place], kind) for place, kind in enumerate(kinds)]
+    cast = auto_cast(x)[0] if any(unmodified) else x
+    return [cast if each else x for each in unmodified]

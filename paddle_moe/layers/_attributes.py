@@ -9,8 +9,12 @@ from typing import Any
 from paddle import Tensor
 from paddle.nn import Layer
 
+from .._paddle.layer import (
+    ExtensibleLayer,
+    is_constructed,
+)
+from .._paddle.tracing import always_eager
 from ..ops import _options
-from ..ops._call import always_eager
 
 
 def _if_valid(code: Callable[[Any], object]) -> Callable[[Any], Any]:
@@ -38,7 +42,7 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-class WithOptions(Layer):
+class WithOptions(ExtensibleLayer):
     """Reading an option costs nothing extra: it is a plain attribute of the layer that uses it."""
 
     _OPTIONS: tuple[str, ...] = ()  # those that each call reads
@@ -50,7 +54,7 @@ class WithOptions(Layer):
 
     @always_eager  # Paddle assigns to a hooked layer during a traced call
     def __setattr__(self, name: str, value: Any) -> None:
-        if "_sub_layers" not in self.__dict__ or self._belongs_to_subclass(name, value):
+        if not is_constructed(self) or self._belongs_to_subclass(name, value):
             super().__setattr__(name, value)
         elif name in self._OPTIONS:
             self._set_option(name, _CHECKS[name](value))
@@ -105,5 +109,5 @@ class WithDelegatedOptions(WithOptions):
         self.__dict__.pop(name, None)  # a subclass may have set it before it was a Layer
 
     def _sizes(self) -> dict[str, int]:
-        experts = self._sub_layers.get("experts")
+        experts = getattr(self, "experts", None)
         return experts._sizes() if isinstance(experts, WithOptions) else {}

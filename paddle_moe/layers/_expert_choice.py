@@ -10,14 +10,21 @@ from paddle.nn import Layer
 
 from .. import ops
 from .._dtypes import DTypeLike, float_name
-from ..distributed._exchange import without_amp
-from ..ops._call import check_tensor
+from .._paddle.layer import (
+    is_unmodified,
+    skippable,
+)
+from .._paddle.tensors import (
+    check_tensor,
+)
+from .._paddle.training import (
+    without_amp,
+)
 from ..ops._options import MAX_EXPERTS, capacity_of, positive_float, positive_int
 from ._amp import auto_cast
 from ._attributes import WithDelegatedOptions, WithOptions
 from ._experts import Experts
 from ._parameters import new_bias, new_matrix
-from ._stock import is_stock, skippable
 
 
 @skippable()
@@ -68,7 +75,7 @@ class ExpertChoiceLayer(WithDelegatedOptions):
             bias=bias,
             recompute=recompute,
         )
-        self.router = _Scorer(experts.hidden_size, experts.num_experts, self._dtype)
+        self.router = _Scorer(experts.hidden_size, experts.num_experts, float_name(dtype))
         self.experts = experts
 
     def quantize(self, format: str) -> NoReturn:
@@ -85,10 +92,10 @@ class ExpertChoiceLayer(WithDelegatedOptions):
                 "experts.capacity_factor is for token choice: set the layer's capacity_factor"
             )
         # A subclass that keeps our `forward` loses nothing in the fused op.
-        if not (isinstance(experts, Experts) and is_stock(experts, type(experts))):
+        if not (isinstance(experts, Experts) and is_unmodified(experts, type(experts))):
             return self._forward_through_experts(x, router(x), mask)
         cast, w_in, w_out, b_in, b_out = auto_cast(x, *experts._weights())
-        logits = router(cast if is_stock(router, _Scorer) else x)
+        logits = router(cast if is_unmodified(router, _Scorer) else x)
         return ops.expert_choice(
             cast,
             logits,

@@ -8,11 +8,13 @@ from paddle import Tensor
 
 from .. import ops
 from .._dtypes import DTypeLike, float_name
+from .._paddle.layer import (
+    skippable,
+)
 from ..ops._options import GATED_ACTIVATIONS, MAX_EXPERTS, flag, positive_int
 from ._amp import auto_cast
 from ._parameters import new_bias, new_matrix
 from ._quantized import Quantizable, quantized_copy
-from ._stock import skippable
 
 _Self = TypeVar("_Self", bound="_FeedForward")
 

@@ -8,6 +8,11 @@ from paddle.nn import Layer
 
 from .._dtypes import FLOATS, to_tensor
 from .._formats import FORMATS
+from .._paddle.tensors import (
+    awaits_initializer,
+    drop_initializer,
+    share_memory,
+)
 from ..ops import QuantizedWeight
 from ._quantized import empty_weight, freeze
 from ._stored_form import load_weight
@@ -21,13 +26,13 @@ def fill_state(layer: Layer, arrays: dict[str, np.ndarray]) -> None:
     quantized = [name.removesuffix(".values") for name in arrays if name.endswith(".values")]
     for name, tensor in layer.state_dict().items():
         if name in arrays:
-            _on_current_device(arrays.pop(name))._share_buffer_to(tensor)
-        elif name not in quantized and getattr(tensor, "_init_func", None):  # a subclass's own
+            share_memory(_on_current_device(arrays.pop(name)), tensor)
+        elif name not in quantized and awaits_initializer(tensor):  # a subclass's own
             tensor.initialize()
     for name in quantized:
         _fill_quantized(layer, name, arrays)
     for parameter in layer.parameters():
-        parameter._init_func = None  # or initialize() would overwrite the values
+        drop_initializer(parameter)
     if quantized:
         freeze(layer)
 

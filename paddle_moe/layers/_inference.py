@@ -14,16 +14,20 @@ import weakref
 from typing import Any
 
 from paddle import Tensor
-from paddle.jit.sot.psdb import in_sot
 from paddle.nn import Layer
 
+from .._paddle.layer import (
+    is_unmodified,
+)
+from .._paddle.tracing import in_sot
+from .._paddle.training import (
+    amp_dtype,
+)
 from ..ops import QuantizedWeight
 from ..ops._call import direct_op
 from ..ops._layer import format_options, layer_options, quantized_matrices, unpack_quantized
-from ._amp import amp_dtype
 from ._experts import Experts, SharedExpert
 from ._router import Router
-from ._stock import is_stock
 
 _options = functools.lru_cache(typed=True)(layer_options)
 
@@ -42,7 +46,7 @@ def infer(layer: Layer, x: Tensor, mask: Tensor | None, with_routing: bool) -> l
         sublayers = layer._sub_layers
         router, experts = sublayers["router"], sublayers["experts"]
         shared = sublayers["shared_expert"] if "shared_expert" in sublayers else layer.shared_expert
-        if not (is_stock(router, Router) and is_stock(experts, Experts)):
+        if not (is_unmodified(router, Router) and is_unmodified(experts, Experts)):
             return None
         routing, weights = router._parameters, experts._parameters
         inputs = [
@@ -59,7 +63,7 @@ def infer(layer: Layer, x: Tensor, mask: Tensor | None, with_routing: bool) -> l
         if shared is None:
             inputs += None, None, None
             shared_activation = None
-        elif is_stock(shared, SharedExpert):
+        elif is_unmodified(shared, SharedExpert):
             weights = shared._parameters
             inputs += (
                 weights["w_in"] if "w_in" in weights else shared.w_in,

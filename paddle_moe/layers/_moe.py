@@ -9,12 +9,18 @@ from typing import Any
 from paddle import LazyGuard, Tensor, in_dynamic_mode
 
 from .._dtypes import DTypeLike, float_name
+from .._paddle.layer import (
+    is_unmodified,
+)
+from .._paddle.training import (
+    keep_float32,
+)
 from ..checkpoints import read_layer
 from ..distributed._partition import Partition
 from ..ops import QuantizedWeight
 from ..ops._layer import format_options, quantized_matrices, unpack_quantized, whole_layer
 from ..ops._options import flag, positive_int
-from ._amp import auto_cast, keep_float32
+from ._amp import auto_cast, cast_once
 from ._attributes import WithDelegatedOptions
 from ._experts import Experts, SharedExpert
 from ._fill import fill_state
@@ -22,7 +28,6 @@ from ._inference import infer
 from ._quantized import Quantizable, quantized_copy
 from ._router import Router
 from ._sharded import ShardedExperts
-from ._stock import cast_once, is_stock
 
 
 class MoELayer(WithDelegatedOptions):
@@ -219,10 +224,12 @@ class MoELayer(WithDelegatedOptions):
 
     def _forward_in_general(self, x: Tensor, mask: Tensor | None, with_logits: bool) -> list[Any]:
         router, experts, shared = sublayers = self.router, self.experts, self.shared_expert
-        stock_shared = shared is None or is_stock(shared, SharedExpert)
-        stock = is_stock(router, Router) and is_stock(experts, Experts) and stock_shared
+        unmodified_shared = shared is None or is_unmodified(shared, SharedExpert)
+        unmodified = (
+            is_unmodified(router, Router) and is_unmodified(experts, Experts) and unmodified_shared
+        )
         # No op takes a quantised shared expert beside unquantised routed ones.
-        if stock and (_is_quantized(experts) or not _is_quantized(shared)):
+        if unmodified and (_is_quantized(experts) or not _is_quantized(shared)):
             return self._forward_as_one_op(x, mask, with_logits)
 
         kinds = Router, Experts, SharedExpert
@@ -236,7 +243,7 @@ class MoELayer(WithDelegatedOptions):
             weights, expert_ids = router(for_router, **options)
         y = experts(for_experts, expert_ids, weights)
         if shared is not None:
-            y = shared(for_shared, add_to=y) if stock_shared else y + shared(for_shared)
+            y = shared(for_shared, add_to=y) if unmodified_shared else y + shared(for_shared)
         return [y, logits, weights, expert_ids]
 
     def _forward_as_one_op(self, x: Tensor, mask: Tensor | None, with_logits: bool) -> list[Any]:

@@ -7,6 +7,10 @@ from typing import Any
 import paddle
 from paddle.nn import Layer, initializer
 
+from .._paddle.layer import (
+    default_dtype,
+)
+
 
 def new_matrix(
     layer: Layer, shape: list[int], fan_in: int, attr: Any = None, *, seed: int = 0
@@ -17,10 +21,16 @@ def new_matrix(
     """
     bound = fan_in**-0.5
     uniform = initializer.UniformInitializer(-bound, bound, seed)
-    return layer.create_parameter(shape, attr, dtype=layer._dtype, default_initializer=uniform)
+    return layer.create_parameter(
+        shape, attr, dtype=default_dtype(layer), default_initializer=uniform
+    )
 
 
 def new_bias(layer: Layer, shape: list[int], attr: Any = None) -> paddle.Tensor:
     return layer.create_parameter(
-        shape, attr, dtype=layer._dtype, default_initializer=initializer.Constant(0.0), is_bias=True
+        shape,
+        attr,
+        dtype=default_dtype(layer),
+        default_initializer=initializer.Constant(0.0),
+        is_bias=True,
     )

@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import copy
-from collections import OrderedDict
-from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
-import paddle
 from paddle import Tensor
-from paddle.base.framework import EagerParamBase
 from paddle.nn import Layer
 
 from .._dtypes import FLOATS, to_tensor
 from .._formats import format_named
+from .._paddle.layer import (
+    StateDict,
+    StateRequest,
+)
+from .._paddle.tensors import (
+    check_tensor,
+    is_filled,
+    unfilled_parameter,
+)
+from .._paddle.training import (
+    save_dtypes,
+)
 from ..ops import QuantizedWeight, quantize_weight
-from ..ops._call import check_tensor
 from ..ops._options import GATED_ACTIVATIONS
 from ._attributes import WithOptions
 from ._stored_form import (
@@ -24,7 +31,6 @@ from ._stored_form import (
     named,
     refuse_quantized_state,
     saved_entries,
-    state_being_loaded,
 )
 
 _MATRICES = ("w_in", "w_out")
@@ -46,65 +52,33 @@ class Quantizable(WithOptions):
         delattr(self, matrix)
         setattr(self, matrix, weight)
 
-    def _apply(
-        self, func: Callable[..., Tensor], device: Any, dtype: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        """Paddle's `to` and `amp.decorate` end here. Values and scales move, but stay exact."""
-        super()._apply(func, device, dtype, *args, **kwargs)
-        if device is None:
-            return
-        for weight in self._quantized_weights().values():
-            for tensor in (weight.values, weight.scales):
-                if tensor._is_initialized():
-                    func(tensor, device, None, True)
+    def _exact_tensors(self) -> list[Tensor]:
+        weights = self._quantized_weights().values()
+        return [tensor for weight in weights for tensor in (weight.values, weight.scales)]
 
-    def _state_dict_impl(
-        self,
-        destination: Any = None,
-        include_sublayers: bool = True,
-        structured_name_prefix: str = "",
-        include_non_persistable_buffer: bool = False,
-        use_hook: bool = True,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        """A parent's `state_dict`, `set_state_dict` and export all call this, and nothing else."""
-        destination = OrderedDict() if destination is None else destination
-        prefix, weights = structured_name_prefix, self._quantized_weights()
-        loading = None if use_hook else self._state_being_loaded(prefix)
+    def _state_entries(self, entries: StateDict, request: StateRequest) -> StateDict:
+        prefix, loading, weights = request.prefix, request.loading, self._quantized_weights()
         if not weights:
             if loading:
-                refuse_quantized_state(loading[0], prefix)
-        elif include_non_persistable_buffer:  # for `jit.save`, whose program reads kernel order
+                refuse_quantized_state(loading.state, prefix)
+        elif request.for_export:  # The program reads kernel order.
             for name, weight in weights.items():
-                destination[f"{prefix}{name}.ordered_values"] = weight.values
-                destination[f"{prefix}{name}.ordered_scales"] = weight.scales
+                entries[f"{prefix}{name}.ordered_values"] = weight.values
+                entries[f"{prefix}{name}.ordered_scales"] = weight.scales
         elif loading:
-            state, use_structured_name = loading
-            if not use_structured_name:
+            if not loading.use_structured_name:
                 raise ValueError("a quantised layer loads only with use_structured_name=True")
-            destination.update(loading_entries(weights, state, prefix))
+            entries.update(loading_entries(weights, loading.state, prefix))
         else:
-            if use_hook:
+            if request.for_saving:
                 self._refuse_save_dtype(format_named(weights["w_in"].format).scales_dtype)
-            destination.update(saved_entries(weights, prefix))
-        return super()._state_dict_impl(
-            destination,
-            include_sublayers,
-            prefix,
-            include_non_persistable_buffer,
-            use_hook,
-            *args,
-            **kwargs,
-        )
-
-    def _state_being_loaded(self, prefix: str) -> tuple[Mapping[str, Any], bool] | None:
-        return state_being_loaded()
+            entries.update(saved_entries(weights, prefix))
+        return super()._state_entries(entries, request)
 
     def _refuse_save_dtype(self, scales_dtype: str) -> None:
         """`amp.decorate` gives every layer a hook that casts all floats, our scales among them."""
-        for hook in self._state_dict_hooks.values() if scales_dtype in FLOATS else ():
-            if (dtype := getattr(hook, "_save_dtype", scales_dtype)) != scales_dtype:
+        for dtype in save_dtypes(self):
+            if scales_dtype in FLOATS and dtype != scales_dtype:
                 raise ValueError(
                     f"amp.decorate's save_dtype={dtype} would cast a quantised layer's scales: "
                     f"pass None or {scales_dtype}"
@@ -128,7 +102,7 @@ def quantized_copy(layer: AnyLayer, format: str, blocks: dict[str, Quantizable])
         for name in _MATRICES:
             memo[id(block)]._replace(name, memo[id(getattr(block, name))])
     for parameter in result.parameters():
-        if not parameter._is_initialized():  # Paddle 2.6 would silently load nothing into it
+        if not is_filled(parameter):  # Paddle 2.6 would silently load nothing into it
             parameter.initialize()
     freeze(result)
     return result
@@ -136,7 +110,7 @@ def quantized_copy(layer: AnyLayer, format: str, blocks: dict[str, Quantizable])
 
 def _quantized(name: str, w: Tensor, format: str, gated: bool) -> QuantizedWeight:
     check_tensor(name, w)
-    if not w._is_initialized():
+    if not is_filled(w):
         return empty_weight(format, w.shape, gated)
     try:
         weight = quantize_weight(w.detach(), format, gated=gated)
@@ -152,8 +126,7 @@ def _quantized(name: str, w: Tensor, format: str, gated: bool) -> QuantizedWeigh
 def empty_weight(format: str, shape: list[int], gated: bool) -> QuantizedWeight:
     """Ops refuse its values, which hold no memory. Its scales mark the device to load onto."""
     shapes, spec = QuantizedWeight.kernel_shapes(format, shape, gated=gated), format_named(format)
-    dtype = getattr(paddle, spec.values_dtype)
-    values = EagerParamBase(shape=list(shapes.values), dtype=dtype, trainable=False)
+    values = unfilled_parameter(shapes.values, spec.values_dtype)
     scales = named(to_tensor(np.zeros(shapes.scales, spec.scales_dtype)))
     return QuantizedWeight(values, scales, format, shape, gated)
 

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from paddle import Tensor
+from paddle import Tensor, in_dynamic_mode
 
 from .. import ops
 from .._dtypes import DTypeLike, float_name, to_tensor
-from ..ops._call import always_eager
+from .._paddle.layer import (
+    StateDict,
+    StateRequest,
+    skippable,
+)
+from .._paddle.stack import inside_backward
+from .._paddle.tracing import always_eager, untraced
+from .._paddle.training import (
+    keeps_float32,
+)
 from ..ops._options import MAX_EXPERTS, flag, positive_int, route_options
-from ._amp import auto_cast, keeps_float32
+from ._amp import auto_cast
 from ._attributes import WithOptions
-from ._load import count_once
 from ._parameters import new_bias, new_matrix
 from ._router_state import accept_other_forms
-from ._stock import skippable
-from ._stored_form import state_being_loaded
 
 
 @skippable("logits")
@@ -130,7 +135,7 @@ class Router(WithOptions):
 
     def _count(self, expert_ids: Tensor) -> None:
         if self._is_counting():
-            count_once(self.expert_load, expert_ids)
+            _count_once(self.expert_load, expert_ids)
 
     def reset_load(self) -> None:
         """Zeroes `expert_load`. A router that did not count its load starts to."""
@@ -140,46 +145,16 @@ class Router(WithOptions):
             zeros = to_tensor(np.zeros(self.num_experts, np.int64), self.expert_load.place)
             self.expert_load.copy_(zeros, True)
 
-    def _apply(
-        self, func: Callable[..., Tensor], device: Any, dtype: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        """Paddle's `to` and `amp.decorate` end here. The bias and the load move, but stay exact."""
+    def _exact_tensors(self) -> list[Tensor]:
+        return [each for each in (self.selection_bias, self.expert_load) if each is not None]
 
-        def transform(tensor: Tensor, device: Any, dtype: Any, blocking: Any) -> Tensor:
-            return func(tensor, device, None if tensor is self.selection_bias else dtype, blocking)
-
-        super()._apply(transform, device, dtype, *args, **kwargs)
-        if self.expert_load is not None:
-            func(self.expert_load, device, None, True)
-
-    def _state_dict_impl(
-        self,
-        destination: Any = None,
-        include_sublayers: bool = True,
-        structured_name_prefix: str = "",
-        include_non_persistable_buffer: bool = False,
-        use_hook: bool = True,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        """A parent's `state_dict`, `set_state_dict` and export all come here.
-
-        The load is listed as a non-persistable buffer: `jit.save` needs it in training mode.
-        """
-        state = super()._state_dict_impl(
-            destination,
-            include_sublayers,
-            structured_name_prefix,
-            include_non_persistable_buffer,
-            use_hook,
-            *args,
-            **kwargs,
-        )
-        if not use_hook and (loading := state_being_loaded()):
-            accept_other_forms(state, structured_name_prefix, *loading)
-        if include_non_persistable_buffer and self.expert_load is not None:
-            state[f"{structured_name_prefix}expert_load"] = self.expert_load
-        return state
+    def _state_entries(self, entries: StateDict, request: StateRequest) -> StateDict:
+        entries = super()._state_entries(entries, request)
+        if request.loading:
+            accept_other_forms(entries, request.prefix, *request.loading)
+        if request.for_export and self.expert_load is not None:  # A program in training counts.
+            entries[f"{request.prefix}expert_load"] = self.expert_load
+        return entries
 
     def _cast_parameters(self) -> list[Any]:
         if keeps_float32(self):
@@ -235,3 +210,11 @@ class Router(WithOptions):
             f"hidden_size={self.hidden_size}, num_experts={self.num_experts}, "
             f"top_k={self.top_k}, scoring={self.scoring}, renormalize={self.renormalize}"
         )
+
+
+@untraced
+def _count_once(load: Tensor, expert_ids: Tensor) -> Tensor:
+    """`recompute` runs a forward pass twice, but its load must count only once."""
+    if in_dynamic_mode() and inside_backward():
+        return load
+    return ops.count_load_(load, expert_ids)

@@ -11,7 +11,12 @@ import paddle
 from paddle import Tensor
 
 from .._dtypes import FLOATS, to_numpy, to_tensor
-from ._stored_form import Slot
+from .._paddle.layer import (
+    Slot,
+)
+from .._paddle.tensors import (
+    is_filled,
+)
 
 # To NumPy, Paddle passes bfloat16 as uint16.
 _HALVES = (np.float16, FLOATS["bfloat16"], np.uint16)
@@ -28,7 +33,7 @@ def accept_other_forms(
         if (target := entries.get(prefix + name)) is None:
             continue
         entry = state.get(prefix + name if by_key else target.name)
-        if not isinstance(entry, (Tensor, np.ndarray)) or not target._is_initialized():
+        if not isinstance(entry, (Tensor, np.ndarray)) or not is_filled(target):
             continue
         shape, size = tuple(entry.shape), target.shape[-1]
         reshapes = name == "selection_bias" and {shape, tuple(target.shape)} == {(size,), (1, size)}

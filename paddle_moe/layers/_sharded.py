@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,15 +12,22 @@ import paddle
 from paddle import Tensor
 
 from .._dtypes import DTypeLike, float_name, to_tensor
+from .._paddle.layer import (
+    Slot,
+    StateDict,
+    StateRequest,
+)
+from .._paddle.stack import Loading
+from .._paddle.tensors import (
+    check_tensor,
+)
 from ..distributed._dispatch import run_across_ranks
 from ..distributed._gradients import mark_as_expert
 from ..distributed._partition import Partition
-from ..ops._call import check_tensor
 from ..ops._options import MAX_CHOICES, MAX_EXPERTS, capacity_of, int_in_range, positive_int
 from ._amp import auto_cast
 from ._experts import Experts
 from ._parameters import new_matrix
-from ._stored_form import Slot, state_being_loaded
 
 # The entries of a state dict whose first axis counts experts.
 _STACKS = (
@@ -84,9 +90,8 @@ class ShardedExperts(Experts):
         return new_matrix(self, shape, shape[-2], seed=seed)
 
     def _mark_parameters(self) -> None:
-        for parameter in self._parameters.values():
-            if isinstance(parameter, Tensor):
-                mark_as_expert(parameter)
+        for parameter in self.parameters(include_sublayers=False):
+            mark_as_expert(parameter)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A parameter's deep copy loses its marks."""
@@ -156,43 +161,30 @@ class ShardedExperts(Experts):
             if isinstance(entry, (Tensor, np.ndarray)) and [*entry.shape][:1] == [self.num_experts]
         }
 
-    def _state_being_loaded(self, prefix: str) -> tuple[Mapping[str, Any], bool] | None:
-        """As if it held only this rank's experts."""
-        if (loading := state_being_loaded()) is None:
-            return None
-        whole = self._whole_stacks(loading[0], prefix)
-        return {**loading[0], **{key: self._ours(each) for key, each in whole.items()}}, loading[1]
-
     def _ours(self, stack: Any) -> Any:
         return stack[self.local_experts.start : self.local_experts.stop]
 
-    def _state_dict_impl(
-        self,
-        destination: Any = None,
-        include_sublayers: bool = True,
-        structured_name_prefix: str = "",
-        include_non_persistable_buffer: bool = False,
-        use_hook: bool = True,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
+    def _state_entries(self, entries: StateDict, request: StateRequest) -> StateDict:
         """Lets `set_state_dict` take an unsharded layer's entries, but not another rank's."""
-        prefix, extra = structured_name_prefix, include_non_persistable_buffer
-        destination = OrderedDict() if destination is None else destination
-        loading = None if use_hook else state_being_loaded()
-        if loading and prefix + _HELD in loading[0]:
-            self._check_held(loading[0], prefix)
-            destination[prefix + _HELD] = Slot(tuple(loading[0][prefix + _HELD].shape))
-        elif use_hook and not extra and len(self.local_experts) < self.num_experts:
-            held = np.array(self.local_experts, np.int32)
-            destination[prefix + _HELD] = to_tensor(held, paddle.CPUPlace())
-        entries = super()._state_dict_impl(
-            destination, include_sublayers, prefix, extra, use_hook, *args, **kwargs
-        )
-        if loading and loading[1]:
-            for key in entries.keys() & self._whole_stacks(loading[0], prefix):
-                shape = self.num_experts, *entries[key].shape[1:]
-                entries[key] = Slot(shape, functools.partial(self._set_ours, entries[key]))
+        prefix, loading = request.prefix, request.loading
+        if not loading:
+            is_partial = len(self.local_experts) < self.num_experts
+            if request.for_saving and not request.for_export and is_partial:
+                held = np.array(self.local_experts, np.int32)
+                entries[prefix + _HELD] = to_tensor(held, paddle.CPUPlace())
+            return super()._state_entries(entries, request)
+
+        if prefix + _HELD in loading.state:
+            self._check_held(loading.state, prefix)
+            entries[prefix + _HELD] = Slot(tuple(loading.state[prefix + _HELD].shape))
+        whole = self._whole_stacks(loading.state, prefix)
+        # The base class checks and loads quantised weights as if the state held only our experts.
+        ours = {**loading.state, **{key: self._ours(each) for key, each in whole.items()}}
+        request = request._replace(loading=Loading(ours, loading.use_structured_name))
+        entries = super()._state_entries(entries, request)
+        for key in entries.keys() & whole if loading.use_structured_name else ():
+            shape = self.num_experts, *entries[key].shape[1:]
+            entries[key] = Slot(shape, functools.partial(self._set_ours, entries[key]))
         return entries
 
     def _check_held(self, state: Mapping[str, Any], prefix: str) -> None:

@@ -3,32 +3,28 @@
 from __future__ import annotations
 
 import functools
-import inspect
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor
-from paddle.nn import Layer
 
 from .._dtypes import to_tensor
 from .._formats import FORMATS
+from .._paddle.layer import (
+    Slot,
+)
+from .._paddle.tensors import (
+    is_filled,
+    moved,
+)
 from ..ops import QuantizedWeight
 
 VERSION = 1
 _HEADER = ("quant_version", "quant_format")
-_SET_STATE_DICT = inspect.unwrap(Layer.set_state_dict).__code__
 
 Weights = Mapping[str, QuantizedWeight]
-
-
-class Slot(NamedTuple):
-    """What `set_state_dict` needs of a tensor that it loads into."""
-
-    shape: tuple[int, ...]
-    set_value: Callable[[Any], None] = lambda value: None
-    name: str = ""
 
 
 def saved_entries(weights: Weights, prefix: str) -> dict[str, Tensor]:
@@ -39,26 +35,12 @@ def saved_entries(weights: Weights, prefix: str) -> dict[str, Tensor]:
         for key, number in zip(_HEADER, header, strict=True)
     }
     for name, weight in weights.items():
-        if not weight.values._is_initialized():
+        if not is_filled(weight.values):
             raise ValueError(f"{prefix}{name} holds no data: load a state dict into it first")
         values, scales = weight.stored()
         entries[f"{prefix}{name}.values"] = values.cpu()
         entries[f"{prefix}{name}.scales"] = scales.cpu()
     return entries
-
-
-def state_being_loaded() -> tuple[Mapping[str, Any], bool] | None:
-    """The arguments of the `set_state_dict` that is running, if one is.
-
-    Paddle shows them to no sublayer, and only warns of a wrong shape. But it asks every sublayer
-    for its entries before it writes any, so one that looks up the stack can refuse in time.
-    """
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code is not _SET_STATE_DICT:
-        frame = frame.f_back
-    if frame is None:
-        return None
-    return frame.f_locals["state_dict"], frame.f_locals["use_structured_name"]
 
 
 def refuse_quantized_state(state: Mapping[str, Any], prefix: str) -> None:
@@ -131,16 +113,14 @@ def load_weight(weight: QuantizedWeight, values: Any, scales: Any) -> None:
         values, scales, weight.format, weight.shape, gated=weight.gated
     )
     weight.scales.copy_(new.scales, True)
-    if weight.values._is_initialized():
+    if is_filled(weight.values):
         weight.values.copy_(new.values, True)
     else:
         weight.values = named(new.values)
 
 
 def _on(place: Any, entry: Tensor | np.ndarray) -> Tensor:
-    if isinstance(entry, np.ndarray):
-        return to_tensor(entry, place)
-    return entry if entry.place._equals(place) else entry._copy_to(place, True)
+    return to_tensor(entry, place) if isinstance(entry, np.ndarray) else moved(entry, place)
 
 
 def named(tensor: Tensor) -> Tensor:

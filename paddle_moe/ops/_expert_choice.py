@@ -6,7 +6,7 @@ import re
 
 from paddle import Tensor
 
-from ._call import untraced
+from .._paddle.tracing import untraced
 from ._options import activation_code, capacity_option, check_act_type, flag, int_in_range
 from ._trainable import call_differentiable
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from paddle import Tensor
 
-from ._call import untraced
+from .._paddle.tracing import untraced
 from ._counts import Counts, counts_tensor
 from ._inference import call_for_inference
 from ._options import activation_code, capacity_option, flag

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import paddle
 from paddle import Tensor
 
-from ._call import call_op, check_tensors, declared_inputs, untraced
+from .._paddle.tracing import untraced
+from ._call import call_op, check_tensors, declared_inputs
 
 # The inputs that those gradient ops name. In eager mode, any input reaches them.
 _GUARDED = ("x", "weights", "router_weight", "x_scales", "w_scales")

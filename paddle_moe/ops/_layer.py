@@ -7,7 +7,7 @@ from typing import Any
 
 from paddle import Tensor
 
-from ._call import untraced
+from .._paddle.tracing import untraced
 from ._inference import call_for_inference
 from ._options import activation_code, capacity_option, route_options
 from ._quantized_weight import QuantizedWeight, size_options

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from paddle import Tensor
 
-from ._call import call_op, untraced
+from .._paddle.tracing import untraced
+from ._call import call_op
 from ._options import _finite_float, scoring_code
 
 

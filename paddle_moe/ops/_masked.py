@@ -5,7 +5,8 @@ from __future__ import annotations
 from paddle import Tensor
 
 from .._dtypes import DTypeLike
-from ._call import call_op, untraced
+from .._paddle.tracing import untraced
+from ._call import call_op
 from ._counts import Counts, counts_tensor
 from ._inference import call_for_inference
 from ._options import MAX_EXPERTS, activation_code, dtype_code, flag, int_in_range, positive_int

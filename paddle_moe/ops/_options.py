@@ -10,7 +10,7 @@ from typing import Any, cast
 import numpy as np
 
 from .._dtypes import DTypeLike, float_name
-from ._call import untraced
+from .._paddle.tracing import untraced
 
 MAX_EXPERTS = 4096
 MAX_CHOICES = 128

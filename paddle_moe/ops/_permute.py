@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from paddle import Tensor
 
-from ._call import call_op, untraced
+from .._paddle.tracing import untraced
+from ._call import call_op
 from ._options import MAX_CHOICES, fp8_format_code, int_in_range, positive_int
 
 

@@ -9,7 +9,8 @@ from paddle import Tensor
 
 from .._dtypes import DTypeLike
 from .._formats import Shapes, Sizes, format_named
-from ._call import call_op, check_tensors, untraced
+from .._paddle.tracing import untraced
+from ._call import call_op, check_tensors
 from ._options import (
     GATED_ACTIVATIONS,
     MAX_EXPERTS,

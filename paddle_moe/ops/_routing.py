@@ -5,7 +5,8 @@ from __future__ import annotations
 from paddle import Tensor
 
 from .._dtypes import DTypeLike, float_name
-from ._call import call_op, untraced
+from .._paddle.tracing import untraced
+from ._call import call_op
 from ._options import route_options
 from ._trainable import call_differentiable
 

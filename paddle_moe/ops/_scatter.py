@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from paddle import Tensor
 
-from ._call import call_op, untraced
+from .._paddle.tracing import untraced
+from ._call import call_op
 from ._counts import Counts, counts_tensor
 from ._options import MAX_CHOICES, flag, positive_int
 

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import paddle
 from paddle import Tensor
 
-from ._call import call_op, check_tensors, declared_inputs, detached, untraced
-from ._dispatch import dispatch
+from .._paddle.custom_op import before_exit
+from .._paddle.tracing import detached, in_pir_mode, untraced
+from ._call import call_op, check_tensors, declared_inputs
 from ._options import flag
 
 
@@ -36,12 +37,12 @@ def call_differentiable(
         for given, (_, optional) in zip(inputs, declared_inputs(trainable), strict=True)
     ]
     check_tensors(name, inputs)  # by the plain op's rules: its namesake lets fewer be None
-    is_pir = not eager and paddle.framework.in_pir_mode()
+    is_pir = not eager and in_pir_mode()
     if is_pir:  # or a weight that is unfrozen after tracing would get the one-element gradient
         inputs = [detached(x) if x is not None and x.stop_gradient else x for x in inputs]
     if any(absent):
         # A daemon thread inside one of Paddle's own ops would also abort the program's exit.
-        stand_in = dispatch(paddle.empty, [1], "float32")
+        stand_in = before_exit(paddle.empty, [1], "float32")
         inputs = [stand_in if gone else each for gone, each in zip(absent, inputs, strict=True)]
     # Paddle 2.6's static graphs give every input's gradient its full shape.
     skips_frozen = eager or is_pir

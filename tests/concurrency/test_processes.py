@@ -10,7 +10,7 @@ from support import run_python
 
 from paddle_moe import MoELayer, ops
 from paddle_moe._dtypes import to_tensor
-from paddle_moe.ops import _dispatch
+from paddle_moe._paddle import custom_op
 
 LAYER = """
 import os, signal, sys, threading
@@ -86,7 +86,7 @@ def test_the_program_ends_cleanly_while_daemon_threads_are_inside_ops(function):
 def test_a_late_thread_ends_before_any_of_paddles_own_ops(monkeypatch):
     """The test above meets so short an op only now and then."""
     layer, x = MoELayer(8, 8, 4, 2), to_tensor(np.ones((3, 8), np.float32))
-    monkeypatch.setattr(_dispatch, "_exiting_thread", -1)
+    monkeypatch.setattr(custom_op, "_exiting_thread", -1)
     monkeypatch.setattr(paddle, "empty", lambda *_: pytest.fail("called during the exit"))
     with pytest.raises(SystemExit):
         layer(x)

@@ -12,7 +12,7 @@ from support import assert_same_bits, normal
 
 from paddle_moe import MoELayer, ops
 from paddle_moe._dtypes import to_tensor
-from paddle_moe.ops import _direct
+from paddle_moe._paddle import custom_op
 from paddle_moe.ops._call import direct_op
 from paddle_moe.ops._options import route_options
 
@@ -130,6 +130,6 @@ def test_a_library_without_it_still_serves(monkeypatch):
         direct_op.cache_clear()
         try:
             assert_same_bits(layer(x).numpy(), expected)
-            assert direct_op("layer") is _direct._decline
+            assert direct_op("layer") is custom_op.decline
         finally:
             direct_op.cache_clear()

@@ -6,12 +6,12 @@ freezes a model through the state dict. Neither tells a layer why it asks, so we
 
 from __future__ import annotations
 
-import inspect
 from pathlib import Path
 from types import FrameType
 
 from paddle.nn import Layer
 
+from ..._paddle.stack import callers
 from ._classes import is_within
 
 _FLEX_LOAD = "_load_flex_checkpoint"
@@ -42,14 +42,12 @@ def asking_lora_model() -> Layer | None:
 
 
 def _asking_frame() -> FrameType | None:
-    frame = inspect.currentframe()
-    while frame is not None:
+    for frame in callers():
         module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
         if is_within(module, "paddleformers") and function in _ASKERS:
             return frame
         if is_within(module, "paddleformers.trainer") and "optimizer" in function:
             return frame
-        frame = frame.f_back
     return None
 
 

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import functools
-import sys
 import weakref
 from typing import Any
 
 import paddle
 from paddle import Tensor
 
+from ..._paddle.stack import callers
+from ..._paddle.tensors import (
+    over_storage,
+    shares_memory,
+)
 from ._layout import Piece
 
 
@@ -31,7 +35,7 @@ class Entries:
             return stack
         entry = piece.region(stack) if only_to_load else piece.read(stack)
         twin = entry.detach()  # the same memory; holding `entry` would keep it alive
-        if not only_to_load and not (entry.is_contiguous() and entry._is_shared_buffer_with(stack)):
+        if not only_to_load and not (entry.is_contiguous() and shares_memory(entry, stack)):
             entry = _on_host(entry)
             twin = entry.detach()
             self._watch(entry, _Copy(piece, stack, twin))
@@ -84,7 +88,7 @@ class _Writer:
                 f"{list(self._twin.shape)}, got {value.dtype} of shape {list(value.shape)}"
             )
         self._piece.write(self._stack, value)
-        if not self._twin._is_shared_buffer_with(self._stack):
+        if not shares_memory(self._twin, self._stack):
             self._twin.copy_(value.detach(), True)
 
     def copy_(self, value: Tensor, *_args: Any, **_kwargs: Any) -> Tensor:
@@ -93,7 +97,7 @@ class _Writer:
 
     def value(self) -> Any:
         """PaddleFormers loads large models by swapping the memory under each entry."""
-        swaps = sys._getframe(1).f_code.co_name == "faster_set_state_dict"
+        swaps = next(callers()).f_code.co_name == "faster_set_state_dict"
         return _Storage(self) if swaps else self._twin
 
 
@@ -110,9 +114,7 @@ class _Storage:
         """The stack keeps its memory, to be written next."""
 
     def _share_data_with(self, storage: Any) -> None:
-        value = Tensor()
-        value.get_tensor()._share_data_with(storage)
-        self._writer.set_value(value)
+        self._writer.set_value(over_storage(storage))
 
 
 def _on_host(tensor: Tensor) -> Tensor:

@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from typing import Any
 
 import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
+from ..._paddle.layer import (
+    StateDict,
+    StateRequest,
+    run_state_hooks,
+)
+from ..._paddle.tensors import (
+    drop_initializer,
+    is_filled,
+    share_memory,
+)
 from ...layers import Experts
 from ...layers._parameters import new_bias
-from ...layers._stored_form import state_being_loaded
 from ._callers import caller_wants_parameters
 from ._entries import Entries
 from ._layout import Piece
@@ -51,9 +59,9 @@ class PatchedExperts(Experts):
             setattr(self, piece.parameter, tensor)
             return
         stack = getattr(self, piece.parameter)
-        if not stack._is_initialized():
-            paddle.empty(stack.shape, stack.dtype, device=tensor.place)._share_buffer_to(stack)
-            stack._init_func = None  # or initialize() would overwrite the values
+        if not is_filled(stack):
+            share_memory(paddle.empty(stack.shape, stack.dtype, device=tensor.place), stack)
+            drop_initializer(stack)
             for attribute in TRAINING_ATTRIBUTES:
                 setattr(stack, attribute, getattr(tensor, attribute))
         piece.write(stack, tensor)
@@ -67,41 +75,27 @@ class PatchedExperts(Experts):
         self._entries.settle()
         return super().__getstate__()
 
-    def _apply(self, *args: Any, **kwargs: Any) -> None:
+    def _before_conversion(self) -> None:
         self._entries.settle()
-        super()._apply(*args, **kwargs)
 
-    def _state_dict_impl(
-        self,
-        destination: Any = None,
-        include_sublayers: bool = True,
-        structured_name_prefix: str = "",
-        include_non_persistable_buffer: bool = False,
-        use_hook: bool = True,
-        keep_vars: bool = True,
-    ) -> Any:
+    def _state_entries(self, entries: StateDict, request: StateRequest) -> StateDict:
         self._entries.settle()
-        prefix = structured_name_prefix
+        prefix = request.prefix
         if not prefix:  # LoRA asks each layer by itself, and again through each of its parents
             warn_of_missed_lora_targets(self, self._pieces)
         # `jit.save` needs what its program reads, and quantised weights have no stock form.
-        if include_non_persistable_buffer or self._quantized_weights():
-            arguments = include_sublayers, prefix, include_non_persistable_buffer, use_hook
-            return super()._state_dict_impl(destination, *arguments, keep_vars)
+        if request.for_export or self._quantized_weights():
+            return super()._state_entries(entries, request)
 
-        destination = OrderedDict() if destination is None else destination
-        only_to_load = not use_hook and state_being_loaded() is not None
+        only_to_load = request.loading is not None
         for piece in self._pieces:
             stack = getattr(self, piece.parameter)
-            entry = self._entries.new(piece, stack if keep_vars else stack.detach(), only_to_load)
-            destination[prefix + piece.key] = entry
+            stack = stack if request.keep_vars else stack.detach()
+            entries[prefix + piece.key] = self._entries.new(piece, stack, only_to_load)
         new_names = [each.parameter for each in self._pieces if not each.is_whole_parameter]
         if new_names and not only_to_load and caller_wants_parameters():
-            destination.update((prefix + name, getattr(self, name)) for name in new_names)
-        for hook in self._state_dict_hooks.values() if use_hook else ():
-            result = hook(destination)
-            destination = destination if result is None else result
-        return destination
+            entries.update((prefix + name, getattr(self, name)) for name in new_names)
+        return run_state_hooks(self, entries) if request.for_saving else entries
 
 
 class PatchedStackedExperts(PatchedExperts):

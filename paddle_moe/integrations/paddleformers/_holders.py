@@ -8,6 +8,10 @@ from collections import Counter
 import paddle
 from paddle.nn import Layer
 
+from ..._paddle.training import (
+    optimized_parameters,
+)
+
 _WRAPPERS = ("DataParallel", "MetaParallelBase", "GroupShardedStage2", "GroupShardedStage3")
 
 
@@ -50,8 +54,7 @@ def _check_not_tied(model: Layer, blocks: dict[str, Layer], experts: dict[int, s
 def _optimized(experts: dict[int, str]) -> str | None:
     for each in gc.get_objects():
         if issubclass(type(each), paddle.optimizer.Optimizer):
-            for group in getattr(each, "_parameter_list", None) or ():
-                for parameter in group["params"] if isinstance(group, dict) else [group]:
-                    if id(parameter) in experts:
-                        return experts[id(parameter)]
+            for parameter in optimized_parameters(each):
+                if id(parameter) in experts:
+                    return experts[id(parameter)]
     return None

@@ -7,6 +7,13 @@ from typing import Literal, NamedTuple
 import paddle
 from paddle import Tensor
 
+from ..._paddle.tensors import (
+    moved,
+)
+from ..._paddle.training import (
+    without_amp,
+)
+
 # "interleaved" is gpt-oss's order, in which gate and up columns alternate.
 Columns = Literal["all", "gate", "up", "interleaved"]
 
@@ -31,15 +38,13 @@ class Piece(NamedTuple):
         return view[..., half:] if self.columns == "up" else view
 
     def read(self, stack: Tensor) -> Tensor:
-        with paddle.amp.auto_cast(False):  # O2 casts the input of any op, even a reshape
+        with without_amp():
             view = self.region(stack)
             return _regrouped(view, [2, -1]) if self.columns == "interleaved" else view
 
     def write(self, stack: Tensor, value: Tensor) -> None:
-        value = value.detach()
-        if not value.place._equals(stack.place):
-            value = value._copy_to(stack.place, True)
-        with paddle.no_grad(), paddle.amp.auto_cast(False):
+        value = moved(value.detach(), stack.place)
+        with paddle.no_grad(), without_amp():
             if self.columns == "interleaved":
                 value = _regrouped(value, [-1, 2])
             paddle.assign(value, self.region(stack))

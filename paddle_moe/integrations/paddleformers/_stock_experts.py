@@ -8,6 +8,13 @@ from typing import Any, NamedTuple
 from paddle import Tensor, nn
 
 from ..._dtypes import float_name
+from ..._paddle.layer import (
+    has_forward_hooks,
+    is_exact_gelu,
+)
+from ..._paddle.tensors import (
+    is_filled,
+)
 from ._classes import has_stock_forward, is_a
 from ._layout import Columns, Piece
 
@@ -113,7 +120,7 @@ def _check_mlp(name: str, expert: nn.Layer | None) -> None:
 def _activation(layer: nn.Layer) -> str:
     if type(layer) is nn.Silu:
         return "swiglu"
-    if type(layer) is nn.GELU and layer._approximate in (False, "none"):
+    if is_exact_gelu(layer):
         return "geglu"
     raise UnsupportedError(f"its activation must be silu or gelu (erf), got {layer!r}")
 
@@ -133,7 +140,7 @@ def _pieces(
 
 def _check_no_hooks(experts: nn.Layer) -> None:
     for name, layer in experts.named_sublayers("experts", include_self=True):
-        if layer._forward_pre_hooks or layer._forward_post_hooks:
+        if has_forward_hooks(layer):
             raise UnsupportedError(f"{name} has a forward hook, which would be lost")
 
 
@@ -141,7 +148,7 @@ def _check_tensors(pieces: list[Piece], tensors: dict[str, Tensor]) -> None:
     stacks: dict[str, list[Tensor]] = {}
     for piece in pieces:
         tensor = tensors[piece.key]
-        if not tensor._is_initialized():
+        if not is_filled(tensor):
             raise UnsupportedError(f"experts.{piece.key} holds no data. Load the weights first")
         if tensor.is_dist() or any(getattr(tensor, mark, False) for mark in _PARALLEL_MARKS):
             raise UnsupportedError(f"it is expert or tensor parallel: see experts.{piece.key}")

@@ -1,0 +1,52 @@
+"""Facts that Paddle and PaddleFormers tell no layer, and that only the call stack shows."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Iterator, Mapping
+from types import FrameType
+from typing import Any, NamedTuple
+
+import paddle
+
+_SET_STATE_DICT = inspect.unwrap(paddle.nn.Layer.set_state_dict).__code__
+_BACKWARD_ENTRIES = frozenset(
+    id(inspect.unwrap(function).__code__)
+    for function in (paddle.Tensor.backward, paddle.autograd.backward, paddle.grad)
+)
+
+
+class Loading(NamedTuple):
+    """The arguments of a running `set_state_dict`."""
+
+    state: Mapping[str, Any]
+    use_structured_name: bool
+
+
+def callers() -> Iterator[FrameType]:
+    """The frames above the function that iterates over this, from its own caller outwards."""
+    frame = sys._getframe(1).f_back
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def state_being_loaded() -> Loading | None:
+    """Paddle shows the state dict to no sublayer, and only warns of a wrong shape.
+
+    But it asks every sublayer for its entries before it writes any, so a sublayer that finds the
+    state dict here can refuse it in time.
+    """
+    for frame in callers():
+        if frame.f_code is _SET_STATE_DICT:
+            return Loading(frame.f_locals["state_dict"], frame.f_locals["use_structured_name"])
+    return None
+
+
+def inside_backward() -> bool:
+    """True while a forward pass is recomputed, because Paddle does that on the caller's thread.
+
+    Gradient mode cannot tell: it is on in both passes of a recomputation that is not reentrant.
+    """
+    return not _BACKWARD_ENTRIES.isdisjoint([id(frame.f_code) for frame in callers()])

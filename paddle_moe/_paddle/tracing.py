@@ -1,0 +1,45 @@
+"""Static graphs, and the two tracers of `to_static`: AST, and SOT, which may break its graph."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import paddle
+from paddle.base.dygraph.base import _convert_into_variable
+from paddle.jit.sot.psdb import in_sot
+from paddle.jit.sot.utils import no_eval_frame
+
+__all__ = ["always_eager", "detached", "in_pir_mode", "in_sot", "untraced"]
+
+# Paddle 3's graphs are PIR. Those of Paddle 2.6 are programs of `Variable`s.
+in_pir_mode = paddle.framework.in_pir_mode
+_marker: Any = getattr(paddle.jit, "marker", None)
+
+
+def _hidden_from_sot(function: Any) -> Any:
+    return functools.wraps(function)(no_eval_frame(function))
+
+
+def untraced(function: Any) -> Any:
+    """Marks a function that `to_static` must run as it is. A bare op call breaks an SOT graph.
+
+    SOT finds the tensors among its arguments in lists, tuples and dicts, but not in other objects.
+    """
+    if _marker:
+        return _marker.unified(function)
+    # Paddle 2.6's SOT ignores `not_to_static`, and miscompiles starred and keyword-only arguments.
+    return paddle.jit.not_to_static(_hidden_from_sot(function))
+
+
+def always_eager(function: Any) -> Any:
+    """Marks a function at which SOT must break its graph."""
+    function = _hidden_from_sot(function)
+    return _marker.force_dynamic(function) if hasattr(_marker, "force_dynamic") else function
+
+
+def detached(value: Any) -> Any:
+    """For a static graph, where `detach` has no bfloat16 kernel and crashes on a parameter."""
+    view = paddle.reshape(_convert_into_variable(value), [0] * len(value.shape))
+    view.stop_gradient = True
+    return view
