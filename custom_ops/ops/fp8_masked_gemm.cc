@@ -13,13 +13,14 @@ Shape out_shape(const Shape& x, const Shape& w, const IntOptions& ints) {
 void check_operands(const Device& device, const Tensor& x, const Tensor& x_scales, const Tensor& w,
                     const Tensor& w_scales, Activation activation) {
   check_e4m3("x's values", x);
-  const int depth = check_rank("x's values", x, 3, "[E, M, P]").width;
+  const int shape_k = check_rank("x's values", x, 3, "[E, M, P]").width;
   device.check_here("w's values", w);
   check_e4m3("w's values", w);
   check_weight_rank("w's values", w, 3, "[E, N, P]");
-  const int64_t experts = x.dims()[0], columns = w.dims()[1], blocks = ceil_div(depth, kScaleBlock);
+  const int64_t experts = x.dims()[0], columns = w.dims()[1],
+                blocks = ceil_div(shape_k, kScaleBlock);
   check_range("the number of experts", experts, 1, kMaxExperts);
-  check_shape("w's values", w, {experts, columns, depth}, "[E, N, P]");
+  check_shape("w's values", w, {experts, columns, shape_k}, "[E, N, P]");
   check_halves(columns, activation);
   check_scales(device, "x's scales", x_scales, {experts, x.dims()[1], blocks}, "[E, M, ⌈P/128⌉]");
   check_scales(device, "w's scales", w_scales, {experts, ceil_div(columns, kScaleBlock), blocks},
@@ -45,8 +46,8 @@ std::vector<Tensor> forward(const Tensor& x, const Tensor& x_scales, const Tenso
   if (x.numel() == 0) return {y};
 
   // The kernels scale gate and up apart. Where a block of w holds both, they only multiply.
-  const int features = last_size(y);
-  const bool fuses = !is_gated(activation) || features % kScaleBlock == 0;
+  const int shape_n = last_size(y);
+  const bool fuses = !is_gated(activation) || shape_n % kScaleBlock == 0;
   Tensor z = fuses ? y : device.empty(with_last(x.shape(), columns), dtype);
   const Rows rows = plan.run(device, z);
   GemmParams gemm{{address(x), DType::kFloat8E4m3}, nullptr, {address(w)}, true, floats(bias)};
@@ -54,14 +55,14 @@ std::vector<Tensor> forward(const Tensor& x, const Tensor& x_scales, const Tenso
   gemm.out = writable(z);
   gemm.segments = rows.segments;
   gemm.tile_counter = rows.tile_counters;
-  gemm.depth = last_size(x), gemm.features = last_size(z);
+  gemm.shape_k = last_size(x), gemm.shape_n = last_size(z);
   gemm.format = Format::kFp8;
   gemm.w_scales = float32s(w_scales), gemm.x_scales = float32s(x_scales);
   device.launch(gemm);
   // The activation's gradient kernel also gives its value. The gradient lands in z, unused.
   if (!fuses) {
     device.launch(ActivationGradParams{floats(z), address(y), nullptr, activation, address(z),
-                                       address(y), nullptr, rows.segments.rows, features});
+                                       address(y), nullptr, rows.segments.rows, shape_n});
   }
   return {y};
 }

@@ -61,10 +61,10 @@ std::vector<Tensor> backward(const Tensor& x, const Tensor& w, const Tensor& cou
   if (activation != Activation::kNone) {
     dz = device.empty(with_last(x.shape(), w.shape()[trans_b ? 1 : 2]), x.dtype());
     multiply_rows(device, plan, x, w, trans_b, training.given(kBias, bias), Activation::kNone, dz);
-    const auto [rows, features] = check_matrix("y", dy);
+    const auto [rows, shape_n] = check_matrix("y", dy);
     if (rows > 0)
       device.launch(ActivationGradParams{floats(dz), address(dy), nullptr, activation, address(dz),
-                                         nullptr, nullptr, rows, features});
+                                         nullptr, nullptr, rows, shape_n});
   }
   if (training.wants(kX)) dx = device.empty_like(x);
   const Rows rows = plan.run(device, dx, true);

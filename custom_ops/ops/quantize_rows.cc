@@ -1,5 +1,5 @@
 // x [..., P] → values, e4m3 as uint8 [..., P], and scales float32 [..., ⌈P/128⌉].
-#include "kernels/quant/conversions.h"
+#include "kernels/formats/conversions.h"
 #include "ops/support/quantized.h"
 
 namespace paddle_moe::quantize_rows {

@@ -1,6 +1,6 @@
 // Conversions of a weight [E,in,out] or [in,out], between floats, the stored form and kernel order.
 // int options: format, E (0: not stacked), in, out, gated; for dequantize_weight, then the dtype
-#include "kernels/quant/conversions.h"
+#include "kernels/formats/conversions.h"
 #include "ops/support/quantized.h"
 
 namespace paddle_moe {
@@ -45,7 +45,7 @@ std::vector<Tensor> forward(const Tensor& w, const IntOptions& ints, const Float
   check_floats("w", w);
   check_shape("w", w, shapes.unquantized(), "[E, in, out] or [in, out]");
   const auto stored = values_and_scales(device, shapes.stored_values(), shapes.stored_scales());
-  const Tensor extremes = device.empty({form.strands(form.features)}, DataType::FLOAT32);
+  const Tensor extremes = device.empty({form.block_count(form.shape_n)}, DataType::FLOAT32);
   const auto [values, scales] = arrays(stored[0], stored[1]);
   device.launch(Conversion{FindExtremes{form, floats(w), float32s(extremes)}});
   device.launch(Conversion{FindScales{form, float32s(extremes), scales}});

@@ -10,7 +10,7 @@ from support import compiled
 SHIM = """
 #include "kernels/decode/queue.h"
 using namespace paddle_moe;
-extern "C" int list_tasks(const Cut* cuts, const Batch* batches, int count, int tokens,
+extern "C" int list_tasks(const Partition* cuts, const Batch* batches, int count, int tokens,
                           int batch_rows, Task* out) {
   const Queue queue{cuts, batches, count, tokens, batch_rows};
   int number = 0;

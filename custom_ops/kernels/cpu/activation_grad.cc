@@ -1,4 +1,4 @@
-#include "kernels/gradients/activation_grad.h"
+#include "kernels/gemm/activation_grad.h"
 
 #include <vector>
 
@@ -9,16 +9,16 @@ namespace paddle_moe {
 
 Status run(const ActivationGradParams& p, const Cpu&) {
   return cpu::parallel_for(p.rows, 32, [&](int64_t begin, int64_t end) {
-    std::vector<float> z(p.columns()), g(p.features);
-    const int64_t up = p.columns() - p.features;
+    std::vector<float> z(p.columns()), g(p.shape_n);
+    const int64_t up = p.columns() - p.shape_n;
     for (int64_t row = begin; row < end; ++row) {
       cpu::read(p.z, row * p.columns(), p.columns(), z.data());
-      cpu::read({p.g, p.z.dtype}, row * p.features, p.features, g.data());
+      cpu::read({p.g, p.z.dtype}, row * p.shape_n, p.shape_n, g.data());
       const float weight = p.row_weights ? p.row_weights[row] : 1.f;
       with_activation(p.activation, [&](auto activation) {
         for (int64_t part = 0, i = 0; part < p.dot_parts(); ++part) {
           float dot = 0.f;
-          for (; i < lesser<int64_t>((part + 1) * kDotFeatures, p.features); ++i) {
+          for (; i < lesser<int64_t>((part + 1) * kDotColumns, p.shape_n); ++i) {
             const Slopes at = differentiate<decltype(activation)::value>(z[i], z[up + i]);
             dot += g[i] * at.value;
             z[up + i] = weight * g[i] * at.by_up;
@@ -29,7 +29,7 @@ Status run(const ActivationGradParams& p, const Cpu&) {
         }
       });
       cpu::write(z.data(), p.columns(), {p.dz, p.z.dtype}, row * p.columns());
-      if (p.y) cpu::write(g.data(), p.features, {p.y, p.z.dtype}, row * p.features);
+      if (p.y) cpu::write(g.data(), p.shape_n, {p.y, p.z.dtype}, row * p.shape_n);
     }
   });
 }

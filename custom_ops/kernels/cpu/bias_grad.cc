@@ -1,4 +1,4 @@
-#include "kernels/gradients/bias_grad.h"
+#include "kernels/gemm/bias_grad.h"
 
 #include <vector>
 

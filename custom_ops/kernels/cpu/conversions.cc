@@ -1,4 +1,4 @@
-#include "kernels/quant/conversions.h"
+#include "kernels/formats/conversions.h"
 
 #include "kernels/cpu/parallel.h"
 

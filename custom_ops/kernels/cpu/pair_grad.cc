@@ -1,4 +1,4 @@
-#include "kernels/gradients/pair_grad.h"
+#include "kernels/rows/pair_grad.h"
 
 #include <numeric>
 #include <vector>

@@ -1,6 +1,6 @@
 #include "kernels/cpu/floats.h"
 #include "kernels/cpu/parallel.h"
-#include "kernels/quant/rows.h"
+#include "kernels/formats/fp8/rows.h"
 
 namespace paddle_moe {
 

@@ -1,4 +1,4 @@
-#include "kernels/gradients/route_grad.h"
+#include "kernels/routing/route_grad.h"
 
 #include "kernels/cpu/floats.h"
 #include "kernels/cpu/parallel.h"

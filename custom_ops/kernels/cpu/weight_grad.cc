@@ -32,7 +32,7 @@ Status run(const WeightGradParams& p, const Cpu& cpu) {
     const int64_t band = lesser<int64_t>(kBand, left.width - first);
     const int64_t start = p.segments.start(expert), count = p.segments.count(expert);
     const int64_t longest = lesser<int64_t>(count, kRunRows);
-    std::vector<float> sums(band * right.width), more(count > kRunRows ? sums.size() : 0);
+    std::vector<float> acc(band * right.width), more(count > kRunRows ? acc.size() : 0);
     std::vector<float> line(band), a(band * longest), b(longest * right.width);
     for (int64_t done = 0; done < count; done += kRunRows) {
       const int64_t rows = lesser<int64_t>(kRunRows, count - done);
@@ -41,10 +41,10 @@ Status run(const WeightGradParams& p, const Cpu& cpu) {
         for (int64_t j = 0; j < band; ++j) a[j * rows + i] = line[j];
         right.read(start + done + i, 0, right.width, &b[i * right.width]);
       }
-      cpu.matmul(a.data(), b.data(), (done ? more : sums).data(), band, right.width, rows, false);
-      for (size_t i = 0; done && i < sums.size(); ++i) sums[i] += more[i];
+      cpu.matmul(a.data(), b.data(), (done ? more : acc).data(), band, right.width, rows, false);
+      for (size_t i = 0; done && i < acc.size(); ++i) acc[i] += more[i];
     }
-    cpu::write(sums.data(), sums.size(), p.out, expert * p.matrix_size() + first * right.width);
+    cpu::write(acc.data(), acc.size(), p.out, expert * p.matrix_size() + first * right.width);
   });
 }
 

@@ -7,6 +7,6 @@ namespace paddle_moe::cpu {
 
 // Writes [size,depth]: the weights of `size` features of one half, from `first`, times their
 // scales.
-void widen_quantized(const GemmParams& p, int expert, int half, int first, int size, float* target);
+void dequantize(const GemmParams& p, int expert, int half, int first, int size, float* target);
 
 }  // namespace paddle_moe::cpu

@@ -1,6 +1,6 @@
 #include "kernels/decode/sm90/decode.h"
 
-#include "kernels/gemm/backend.h"
+#include "kernels/common/backend.h"
 
 namespace paddle_moe {
 

@@ -1,7 +1,7 @@
 // Everything after the router's product, for few tokens, in two launches. Only Hopper has it.
 #pragma once
 
-#include "kernels/quant/format.h"
+#include "kernels/formats/formats.h"
 #include "kernels/routing/route.h"
 
 namespace paddle_moe {
@@ -9,7 +9,7 @@ namespace paddle_moe {
 // Stacked feed-forward experts, as GemmParams describes their two matrices.
 struct DecodeExperts {
   int experts = 0;
-  int inner = 0;
+  int intermediate = 0;
   Activation activation = Activation::kNone;
   Floats w_in, w_out, b_in, b_out;
   const float* in_scales = nullptr;

@@ -24,16 +24,16 @@ MOE_HOST_DEVICE int quotient(int a, int b) {
 }
 
 // How a stack of experts is cut into tasks.
-struct Cut {
-  // Of each product.
+struct Partition {
+  // Of each gemm.
   int tiles[2];
   int steps[2];  // of its depth
   int splits[2];
   int split_steps[2];
 
-  int split_tiles;  // the tiles of the first product that make one split's input in the second
+  int split_tiles;  // the tiles of the first gemm that make one split's input in the second
 
-  MOE_HOST_DEVICE int tasks(int product) const { return tiles[product] * splits[product]; }
+  MOE_HOST_DEVICE int tasks(int gemm) const { return tiles[gemm] * splits[gemm]; }
 };
 
 struct Batch {
@@ -44,18 +44,18 @@ struct Batch {
 
 struct Task {
   int stack;  // kStacks when no task is left
-  int product;
+  int gemm;   // 0 for the first, 1 for the second
   int expert;
   int first_row, rows;  // among its expert's pairs, in their order
   int tile, split;
   int first_step, end_step;
-  int counter;  // of `ready`: a first product adds one to it, and a second awaits `awaited`
+  int counter;  // of `ready`: a first gemm adds one to it, and a second awaits `awaited`
   int awaited;
 };
 
 struct Queue {
-  const Cut* cuts;      // [kStacks]; an absent stack has no tiles
-  const Batch* routed;  // [routed_batches]
+  const Partition* partitions;  // [kStacks]; an absent stack has no tiles
+  const Batch* routed;          // [routed_batches]
   int routed_batches;
   int tokens;
   int batch_rows;
@@ -64,8 +64,8 @@ struct Queue {
     return stack == kRoutedStack ? routed_batches : quotient(tokens + batch_rows - 1, batch_rows);
   }
 
-  MOE_HOST_DEVICE int tasks(int stack, int product) const {
-    return batches(stack) * cuts[stack].tasks(product);
+  MOE_HOST_DEVICE int tasks(int stack, int gemm) const {
+    return batches(stack) * partitions[stack].tasks(gemm);
   }
 
   MOE_HOST_DEVICE Task task(int number) const {
@@ -78,34 +78,34 @@ struct Queue {
   }
 
  private:
-  MOE_HOST_DEVICE Task task(int stack, int product, int number) const {
-    const Cut& cut = cuts[stack];
-    const int near = quotient(number, cut.tasks(product));
+  MOE_HOST_DEVICE Task task(int stack, int gemm, int number) const {
+    const Partition& partition = partitions[stack];
+    const int near = quotient(number, partition.tasks(gemm));
     const Batch batch =
         stack == kRoutedStack ? routed[near] : Batch{0, int16_t(near), int16_t(tokens)};
     // An expert's batches take each tile one after the other, so that its weights are read once.
     const int first_batch = near - batch.index,
               siblings = quotient(batch.count + batch_rows - 1, batch_rows);
-    number -= first_batch * cut.tasks(product);
+    number -= first_batch * partition.tasks(gemm);
     const int place = quotient(number, siblings), index = number - place * siblings;
-    // A tile's splits are adjacent in the first product, where the last adds them up. In the second
+    // A tile's splits are adjacent in the first gemm, where the last adds them up. In the second
     // the splits whose input is ready first come first.
-    const int minor = product ? cut.tiles[1] : cut.splits[0];
+    const int minor = gemm ? partition.tiles[1] : partition.splits[0];
     const int high = quotient(place, minor), low = place - high * minor;
-    const int tile = product ? low : high, split = product ? high : low;
-    const int input = product ? split : quotient(tile, cut.split_tiles);
-    const int first_step = split * cut.split_steps[product];
+    const int tile = gemm ? low : high, split = gemm ? high : low;
+    const int input = gemm ? split : quotient(tile, partition.split_tiles);
+    const int first_step = split * partition.split_steps[gemm];
     return {stack,
-            product,
+            gemm,
             batch.expert,
             index * batch_rows,
             lesser(batch.count - index * batch_rows, batch_rows),
             tile,
             split,
             first_step,
-            lesser(first_step + cut.split_steps[product], cut.steps[product]),
-            (first_batch + index) * cut.splits[1] + input,
-            lesser(cut.split_tiles, cut.tiles[0] - input * cut.split_tiles)};
+            lesser(first_step + partition.split_steps[gemm], partition.steps[gemm]),
+            (first_batch + index) * partition.splits[1] + input,
+            lesser(partition.split_tiles, partition.tiles[0] - input * partition.split_tiles)};
   }
 };
 

@@ -1,10 +1,10 @@
-#include "kernels/gemm/backend.h"
+#include "kernels/common/backend.h"
 
 #include <cstdlib>
 #include <string_view>
 
-#include "kernels/gemm/mixed/mixed.h"
 #include "kernels/gemm/portable/portable.h"
+#include "kernels/gemm/sm80/mixed.h"
 #include "kernels/gemm/sm90/sm90.h"
 
 namespace paddle_moe {
@@ -32,7 +32,7 @@ Status run(const GemmParams& params, const Gpu& gpu) {
   const Status status = portable::run(params, gpu);
   if (!status.ok() || !params.quantized_out.values) return status;
   const Floats out{params.out.data, params.out.dtype};
-  return run(QuantizeRowsParams{out, params.quantized_out, params.segments.rows, params.features},
+  return run(QuantizeRowsParams{out, params.quantized_out, params.segments.rows, params.shape_n},
              gpu);
 }
 

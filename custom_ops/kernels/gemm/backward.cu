@@ -1,9 +1,9 @@
 #include <algorithm>
 
+#include "kernels/common/backend.h"
 #include "kernels/common/warp.cuh"
-#include "kernels/gemm/backend.h"
-#include "kernels/gemm/mixed/mixed.h"
 #include "kernels/gemm/portable/portable.h"
+#include "kernels/gemm/sm80/mixed.h"
 #include "kernels/gemm/sm90/sm90.h"
 #include "kernels/rows/combine.h"
 
@@ -60,7 +60,7 @@ Status multiply_dense(const WeightGradParams& whole, const Gpu& gpu) {
 
 }  // namespace
 
-Status run(const InnerGradParams& params, const Gpu& gpu) {
+Status run(const IntermediateGradParams& params, const Gpu& gpu) {
   if constexpr (kBuiltForHopper) {
     if (allows_hopper(gpu) && sm90::can_run(params)) return sm90::run(params, gpu);
   }

@@ -1,26 +1,26 @@
 // The two products that only the backward needs.
 #pragma once
 
+#include "kernels/gemm/activation_grad.h"
 #include "kernels/gemm/gemm.h"
-#include "kernels/gradients/activation_grad.h"
 
 namespace paddle_moe {
 
 // g = dy[token of row] · w_outᵀ, and with it the activation's gradient. On Hopper g never leaves
 // the registers; elsewhere it passes through `gemm.out`.
-struct InnerGradParams {
+struct IntermediateGradParams {
   GemmParams gemm;               // with trans_b, and no bias or activation
   ActivationGradParams through;  // whose g is gemm.out, as is y if it is wanted
 };
 
 template <class Target>
-Status run_in_turn(const InnerGradParams& params, const Target& target) {
+Status run_in_turn(const IntermediateGradParams& params, const Target& target) {
   const Status status = run(params.gemm, target);
   return status.ok() ? run(params.through, target) : status;
 }
 
-inline Status run(const InnerGradParams& p, const Cpu& cpu) { return run_in_turn(p, cpu); }
-Status run(const InnerGradParams& params, const Gpu& gpu);
+inline Status run(const IntermediateGradParams& p, const Cpu& cpu) { return run_in_turn(p, cpu); }
+Status run(const IntermediateGradParams& params, const Gpu& gpu);
 
 // An expert and its rows.
 struct alignas(16) Segment {

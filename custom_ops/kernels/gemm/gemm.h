@@ -5,7 +5,7 @@
 #include "kernels/common/activation.h"
 #include "kernels/common/dtype.h"
 #include "kernels/common/target.h"
-#include "kernels/quant/rows.h"
+#include "kernels/formats/fp8/rows.h"
 
 namespace paddle_moe {
 
@@ -33,14 +33,14 @@ struct GemmParams {
   MutableFloats out;  // [rows,features]
   Segments segments;
   int32_t* tile_counter = nullptr;  // zero; if absent, blocks take tiles in turn
-  int depth = 0;
-  int features = 0;
+  int shape_k = 0;
+  int shape_n = 0;
   void* pre_activation = nullptr;  // [rows,N] of out's dtype, optional; not with trans_b
 
   // Except in the Hopper kernel, a dense product may be split along its depth, at multiples of
   // kSplitStep. "Expert" s then multiplies every row by slice s of the one matrix, into float32
   // out[s]; 0 adds the bias.
-  int split_depth = 0;
+  int split_k = 0;
 
   // Quantised weights lie in kernel_order(); w's dtype and trans_b then mean nothing. In FP8, x is
   // e4m3 too, and `depth` is the length of the rows of both.
@@ -65,16 +65,16 @@ struct GemmParams {
   void take_fp8(Fp8Rows rows) {
     x = {rows.values, DType::kFloat8E4m3};
     x_scales = rows.scales;
-    depth = fp8_width(depth);
+    shape_k = fp8_width(shape_k);
   }
 
-  MOE_HOST_DEVICE KernelOrder kernel_order() const { return {format, depth, features, halves()}; }
+  MOE_HOST_DEVICE KernelOrder kernel_order() const { return {format, shape_k, shape_n, halves()}; }
   MOE_HOST_DEVICE int halves() const { return is_gated(activation) ? 2 : 1; }
-  MOE_HOST_DEVICE int64_t columns() const { return int64_t{features} * halves(); }  // N
-  MOE_HOST_DEVICE int matrix(int expert) const { return split_depth ? 0 : expert; }
+  MOE_HOST_DEVICE int64_t columns() const { return int64_t{shape_n} * halves(); }  // N
+  MOE_HOST_DEVICE int matrix(int expert) const { return split_k ? 0 : expert; }
   MOE_HOST_DEVICE bool adds_bias(int expert) const { return bias.data && matrix(expert) == expert; }
   MOE_HOST_DEVICE int64_t out_row(int expert, int row) const {
-    return split_depth ? int64_t{expert} * segments.rows + row : row;
+    return split_k ? int64_t{expert} * segments.rows + row : row;
   }
   MOE_HOST_DEVICE int64_t out_rows() const { return out_row(segments.experts - 1, segments.rows); }
 };

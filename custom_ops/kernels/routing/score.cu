@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "kernels/gemm/backend.h"
+#include "kernels/common/backend.h"
 #include "kernels/routing/sm90/score.h"
 #include "kernels/rows/combine.h"
 
@@ -20,8 +20,8 @@ GemmParams split_gemm(const ScoreParams& p, const Gpu& gpu) {
   GemmParams gemm = p.as_gemm();
   if (splits < 2) return gemm;
   gemm.out = {p.scratch, DType::kFloat32};
-  gemm.split_depth = kSplitStep * ceil_div(p.hidden, kSplitStep * splits);
-  gemm.segments.experts = ceil_div(p.hidden, gemm.split_depth);
+  gemm.split_k = kSplitStep * ceil_div(p.hidden, kSplitStep * splits);
+  gemm.segments.experts = ceil_div(p.hidden, gemm.split_k);
   return gemm;
 }
 
@@ -30,7 +30,7 @@ GemmParams split_gemm(const ScoreParams& p, const Gpu& gpu) {
 size_t scratch_bytes(const ScoreParams& p, const Gpu& gpu) {
   if (uses_hopper(p, gpu)) return 0;
   const GemmParams gemm = split_gemm(p, gpu);
-  return gemm.split_depth ? sizeof(float) * gemm.segments.experts * p.tokens * p.experts : 0;
+  return gemm.split_k ? sizeof(float) * gemm.segments.experts * p.tokens * p.experts : 0;
 }
 
 Status run(const ScoreParams& p, const Gpu& gpu) {
@@ -42,7 +42,7 @@ Status run(const ScoreParams& p, const Gpu& gpu) {
   }
   const GemmParams gemm = split_gemm(p, gpu);
   const Status status = run(gemm, gpu);
-  if (!status.ok() || !gemm.split_depth) return status;
+  if (!status.ok() || !gemm.split_k) return status;
   CombineParams sum{{p.scratch, DType::kFloat32}, {{}, p.tokens, gemm.segments.experts}};
   sum.map.choice_major = true;
   sum.out = p.logits;

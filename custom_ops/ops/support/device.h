@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "kernels/gemm/backend.h"
+#include "kernels/common/backend.h"
 #include "ops/support/allocation.h"
 
 namespace paddle_moe {

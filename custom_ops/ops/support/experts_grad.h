@@ -4,7 +4,7 @@
 
 #include <utility>
 
-#include "kernels/gradients/pair_grad.h"
+#include "kernels/rows/pair_grad.h"
 #include "ops/support/experts.h"
 #include "ops/support/feed_forward_grad.h"
 #include "ops/support/routing_grad.h"

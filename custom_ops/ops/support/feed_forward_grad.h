@@ -66,7 +66,7 @@ class FeedForwardBackward {
  private:
   void recompute(const FeedForward& experts) {
     GemmParams first = experts.first_product(x_, rows_, dz_);
-    first.activation = Activation::kNone, first.features = experts.columns();
+    first.activation = Activation::kNone, first.shape_n = experts.columns();
     if (rows_.segments.rows > 0) device_.launch(first);
   }
 
@@ -88,9 +88,9 @@ class FeedForwardBackward {
     inner.out = writable(activated);
     inner.segments = rows_.segments;
     inner.tile_counter = rows_.tile_counter(1);
-    inner.depth = dy.width(), inner.features = experts.inner();
+    inner.shape_k = dy.width(), inner.shape_n = experts.inner();
     inner.finished_rows = wants.x ? rows_.finished_rows : nullptr;
-    if (rows > 0) device_.launch(InnerGradParams{inner, through});
+    if (rows > 0) device_.launch(IntermediateGradParams{inner, through});
     return inner;
   }
 

@@ -1,7 +1,7 @@
 // Activations in FP8, as tensors.
 #pragma once
 
-#include "kernels/quant/rows.h"
+#include "kernels/formats/fp8/rows.h"
 #include "ops/support/device.h"
 
 namespace paddle_moe {

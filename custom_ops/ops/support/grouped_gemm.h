@@ -84,13 +84,14 @@ inline Tensor run_grouped_gemm(const Tensor& x, const Tensor& w, const Tensor& g
   const Activation activation = activation_option(ints, 1);
   const Device device("x", x);
   check_floats("x", x);
-  const int depth = check_rank("x", x, masked ? 3 : 2, masked ? "[E, M, P]" : "[M, P]").width;
+  const int shape_k = check_rank("x", x, masked ? 3 : 2, masked ? "[E, M, P]" : "[M, P]").width;
   const char* w_layout = trans_b ? "[E, N, P]" : "[E, P, N]";
   check_like_x(device, "w", w, x);
   check_weight_rank("w", w, 3, w_layout);
   const int64_t experts = (masked ? x : w).shape()[0], columns = w.shape()[trans_b ? 1 : 2];
   check_range("the number of experts", experts, 1, kMaxExperts);
-  check_shape("w", w, {experts, trans_b ? columns : depth, trans_b ? depth : columns}, w_layout);
+  check_shape("w", w, {experts, trans_b ? columns : shape_k, trans_b ? shape_k : columns},
+              w_layout);
   check_halves(columns, activation);
   check_bias(device, "bias", bias, x, experts, columns);
   const GivenPlan plan(device, x, given_counts, experts);

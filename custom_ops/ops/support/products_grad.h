@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/gemm/backward.h"
-#include "kernels/gradients/bias_grad.h"
+#include "kernels/gemm/bias_grad.h"
 #include "ops/support/rows_of.h"
 
 namespace paddle_moe {

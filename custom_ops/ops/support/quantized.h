@@ -1,7 +1,7 @@
 // Quantised weights as tensors, and what the ops on them share.
 #pragma once
 
-#include "kernels/quant/stored.h"
+#include "kernels/formats/stored.h"
 #include "kernels/routing/route.h"
 #include "ops/support/fp8_rows.h"
 #include "ops/support/register.h"
@@ -16,14 +16,14 @@ inline Format format_option(const IntOptions& ints, size_t index) {
 
 // The shapes of a quantised weight [E,in,out], or [in,out] if `stack` is kUnstacked.
 struct QuantizedShapes {
-  QuantizedShapes(Format format, int stack, int depth, int features, int halves)
-      : form{format, std::max(stack, 1), depth, features, halves}, stack(stack) {
+  QuantizedShapes(Format format, int stack, int shape_k, int shape_n, int halves)
+      : form{format, std::max(stack, 1), shape_k, shape_n, halves}, stack(stack) {
     check_range("the number of experts", stack, kUnstacked, kMaxExperts);
-    check_range("a quantised weight's inputs", depth, 1, kMaxWidth);
-    check_range("a quantised weight's outputs", int64_t{features} * halves, 1, kMaxWidth);
+    check_range("a quantised weight's inputs", shape_k, 1, kMaxWidth);
+    check_range("a quantised weight's outputs", int64_t{shape_n} * halves, 1, kMaxWidth);
   }
 
-  Sizes unquantized() const { return stacked(stack, {form.depth, form.outputs()}); }
+  Sizes unquantized() const { return stacked(stack, {form.shape_k, form.outputs()}); }
   Sizes stored_values() const { return stacked(stack, {form.outputs(), form.row_bytes()}); }
   Sizes stored_scales() const { return stacked(stack, {form.scale_rows(), form.scale_columns()}); }
 
@@ -31,7 +31,7 @@ struct QuantizedShapes {
   Sizes values() const {
     const KernelOrder order = form.kernel_order();
     if (form.format == Format::kFp8)
-      return stacked(stack, {form.halves, form.features, order.depth});
+      return stacked(stack, {form.halves, form.shape_n, order.shape_k});
     return stacked(stack, {order.tiles(), order.blocks(), order.tile_bytes() / order.blocks()});
   }
 

@@ -1,7 +1,7 @@
 // The backward of the steps "select" and "score".
 #pragma once
 
-#include "kernels/gradients/route_grad.h"
+#include "kernels/routing/route_grad.h"
 #include "ops/support/products_grad.h"
 #include "ops/support/routing.h"
 #include "ops/support/training.h"

@@ -15,13 +15,13 @@ struct Term {
 __device__ __forceinline__ Term term_of(const ExpertsParams& p, const Memory& memory, int token,
                                         int index) {
   const Stack& routed = p.stacks[kRoutedStack];
-  const int splits = p.cuts[kRoutedStack].splits[1], routed_terms = routed.choices * splits;
+  const int splits = p.partitions[kRoutedStack].splits[1], routed_terms = routed.choices * splits;
   if (index < routed_terms) {
     const int pair = token * routed.choices + quotient(index, splits);
     if (memory.experts[pair] < 0) return {-1, 0.f};
     return {routed.first_part + token * routed_terms + index, load(p.weights, pair)};
   }
-  const int split = index - routed_terms, shared_splits = p.cuts[kSharedStack].splits[1];
+  const int split = index - routed_terms, shared_splits = p.partitions[kSharedStack].splits[1];
   if (split >= shared_splits) return {-1, 0.f};
   return {p.stacks[kSharedStack].first_part + token * shared_splits + split,
           p.gate_logits ? __fdividef(1.f, 1.f + __expf(-p.gate_logits[token])) : 1.f};
@@ -41,13 +41,13 @@ struct Terms {
     }
   }
 
-  __device__ __forceinline__ void add(const float* first_part, int stride, float (&sums)[4]) const {
+  __device__ __forceinline__ void add(const float* first_part, int stride, float (&acc)[4]) const {
     float values[kCount][4];
     read_once_written(first_part, parts, stride, values);
     __syncwarp();
 #pragma unroll
     for (int n = 0; n < 4 * kCount; ++n)
-      sums[n % 4] = fmaf(weights[n / 4], values[n / 4][n % 4], sums[n % 4]);
+      acc[n % 4] = fmaf(weights[n / 4], values[n / 4][n % 4], acc[n % 4]);
   }
 };
 
@@ -57,8 +57,8 @@ template <class T>
 __device__ __forceinline__ void combine(const ExpertsParams& p, const Memory& memory) {
   constexpr int kSlab = 128;
   const int lane = threadIdx.x % 32, slabs = ceil_div(p.hidden, kSlab), pieces = p.tokens * slabs;
-  const int count = p.stacks[kRoutedStack].choices * p.cuts[kRoutedStack].splits[1] +
-                    p.cuts[kSharedStack].splits[1];
+  const int count = p.stacks[kRoutedStack].choices * p.partitions[kRoutedStack].splits[1] +
+                    p.partitions[kSharedStack].splits[1];
   const Queue queue = memory.queue(p);
   const int tasks = queue.tasks(kSharedStack, 1) + queue.tasks(kRoutedStack, 1);
   if (blockIdx.x >= pieces) return;
@@ -69,7 +69,7 @@ __device__ __forceinline__ void combine(const ExpertsParams& p, const Memory& me
        piece += blockDim.x / 32 * gridDim.x) {
     const int token = quotient(min(piece, pieces - 1), slabs);
     const int column = (piece - token * slabs) * kSlab + 4 * lane;
-    float sums[4] = {};
+    float acc[4] = {};
 #pragma unroll 1
     for (int first = 0; first < count; first += Terms::kCount) {
       const Terms terms(term_of(p, memory, token, first + lane));
@@ -79,11 +79,11 @@ __device__ __forceinline__ void combine(const ExpertsParams& p, const Memory& me
         waited = true;
       }
       if (piece >= pieces) return;
-      terms.add(p.parts + min(column, p.hidden - 4), p.hidden * sizeof(float), sums);
+      terms.add(p.parts + min(column, p.hidden - 4), p.hidden * sizeof(float), acc);
     }
     auto* y =
         reinterpret_cast<Pack<T, 4>*>(static_cast<T*>(p.y) + int64_t{token} * p.hidden + column);
-    if (column < p.hidden) *y = {{T(sums[0]), T(sums[1]), T(sums[2]), T(sums[3])}};
+    if (column < p.hidden) *y = {{T(acc[0]), T(acc[1]), T(acc[2]), T(acc[3])}};
   }
 }
 

@@ -12,7 +12,7 @@ constexpr int kMostPairs = 2048;
 constexpr int kMostBatchRows = 64;
 constexpr int kMostWidth = 1 << 16;  // H and I, so that there are fewer than 2²¹ tasks of a kind
 constexpr int kMostFirstSplits = 4;
-constexpr int kMostSlots = 10;
+constexpr int kMostStages = 10;
 
 // A kernel's format and tile. Quantised tiles need two math groups: FP8 for a whole block of
 // activations, and integers to widen the weights in time. Unquantised weights stream fastest in
@@ -24,14 +24,10 @@ constexpr Format format_of(Variant variant) {
 }
 static_assert(format_of(Variant::kInt4) == Format::kInt4);
 
-constexpr int math_groups(Variant variant) { return variant == Variant::kNarrow ? 1 : 2; }
-constexpr int tile_boxes(Variant variant) { return math_groups(variant) * kProducts; }
-constexpr int step_depth(Variant variant) {
-  return variant == Variant::kWide ? kLine : kScaleBlock;
-}
-constexpr int step_lines(Variant variant) {
-  return step_depth(variant) / line_depth(format_of(variant));
-}
+constexpr int consumers(Variant variant) { return variant == Variant::kNarrow ? 1 : 2; }
+constexpr int tile_boxes(Variant variant) { return consumers(variant) * kConsumerBoxes; }
+constexpr int step_k(Variant variant) { return variant == Variant::kWide ? kLine : kScaleBlock; }
+constexpr int step_lines(Variant variant) { return step_k(variant) / line_k(format_of(variant)); }
 
 constexpr int step_weight_bytes(Variant variant) {
   return tile_boxes(variant) * step_lines(variant) * box_bytes(format_of(variant));
@@ -43,13 +39,13 @@ struct Counters {
   alignas(128) int32_t finished;  // tasks of the second products
 };
 
-struct Product {
+struct Gemm {
   CUtensorMap weights;
   GemmParams gemm;  // the first reads tokens and writes a row a pair, which the second reads
 };
 
 struct Stack {
-  Product products[2];
+  Gemm gemms[2];
   int choices;
   int first_part;       // its first row of `parts`
   uint4* partial_sums;  // [pairs,splits − 1,N/4] of the first product, zeroed
@@ -58,7 +54,7 @@ struct Stack {
 
 struct ExpertsParams {
   Stack stacks[kStacks];
-  Cut cuts[kStacks];
+  Partition partitions[kStacks];
   Integers expert_ids;
   Floats weights;
   const float* gate_logits;  // [T], optional
@@ -68,7 +64,7 @@ struct ExpertsParams {
   Counters* counters;
   int tokens, hidden, experts;
   int batch_rows;
-  int slots, slot_bytes;
+  int stages, stage_bytes;
   int windows[2];  // of each product: the steps that may be on their way at once
 };
 

@@ -30,24 +30,24 @@ struct Arena {
   }
 };
 
-void describe_products(const DecodeParams& p, const DecodeExperts& experts, Fp8Rows quantized_x,
-                       Arena& arena, Stack* stack) {
-  GemmParams &first = stack->products[0].gemm, &second = stack->products[1].gemm;
+void describe_gemms(const DecodeParams& p, const DecodeExperts& experts, Fp8Rows quantized_x,
+                    Arena& arena, Stack* stack) {
+  GemmParams &first = stack->gemms[0].gemm, &second = stack->gemms[1].gemm;
   const int64_t pairs = p.tokens * stack->choices;
   first.format = second.format = p.format;
   first.segments.experts = second.segments.experts = experts.experts;
   first.w = experts.w_in, first.w_scales = experts.in_scales, first.bias = experts.b_in;
   second.w = experts.w_out, second.w_scales = experts.out_scales, second.bias = experts.b_out;
   first.activation = experts.activation;
-  first.depth = second.features = p.hidden;
-  first.features = second.depth = experts.inner;
+  first.shape_k = second.shape_n = p.hidden;
+  first.shape_n = second.shape_k = experts.intermediate;
   if (p.format == Format::kFp8) {
-    first.quantized_out = arena.take_fp8_rows(pairs, experts.inner);
+    first.quantized_out = arena.take_fp8_rows(pairs, experts.intermediate);
     first.take_fp8(quantized_x);
     second.take_fp8(first.quantized_out);
   } else {
     first.x = p.x;
-    first.out = {arena.take<uint16_t>(pairs * experts.inner), p.x.dtype};
+    first.out = {arena.take<uint16_t>(pairs * experts.intermediate), p.x.dtype};
     second.x = {first.out.data, p.x.dtype};
   }
 }
@@ -77,12 +77,13 @@ struct Launches {
       stack.choices = i == kRoutedStack ? p.top_k : 1;
       const int pairs = p.tokens * stack.choices;
       const int most_batches = std::min(pairs, given[i]->experts + pairs / e.batch_rows);
-      e.cuts[i] = tuning.cut(*given[i]);
-      stack.ready = arena.take<int32_t>(most_batches * e.cuts[i].splits[1]);
-      const int quads = e.cuts[i].tiles[0] * tile_boxes(variant) * kLine / 4;
-      stack.partial_sums = arena.take<uint4>(int64_t{pairs} * (e.cuts[i].splits[0] - 1) * quads);
+      e.partitions[i] = tuning.partition(*given[i]);
+      stack.ready = arena.take<int32_t>(most_batches * e.partitions[i].splits[1]);
+      const int quads = e.partitions[i].tiles[0] * tile_boxes(variant) * kLine / 4;
+      stack.partial_sums =
+          arena.take<uint4>(int64_t{pairs} * (e.partitions[i].splits[0] - 1) * quads);
       stack.first_part = parts;
-      parts += pairs * e.cuts[i].splits[1];
+      parts += pairs * e.partitions[i].splits[1];
     }
     const size_t counter_bytes = arena.used;
     e.parts = arena.take<float>(int64_t{parts} * p.hidden);
@@ -93,8 +94,7 @@ struct Launches {
     if (p.shared_gate.data) e.gate_logits = prepare.gate_logits = arena.take<float>(p.tokens);
     if (p.format == Format::kFp8) prepare.quantized_x = arena.take_fp8_rows(p.tokens, p.hidden);
     for (int i = 0; i < kStacks; ++i) {
-      if (given[i]->experts)
-        describe_products(p, *given[i], prepare.quantized_x, arena, &e.stacks[i]);
+      if (given[i]->experts) describe_gemms(p, *given[i], prepare.quantized_x, arena, &e.stacks[i]);
     }
     scratch_bytes = arena.used;
   }
@@ -110,9 +110,9 @@ auto launcher(Variant variant) {
 }
 
 bool suits(const DecodeExperts& stack) {
-  return stack.inner % 8 == 0 && stack.inner <= kMostWidth && rows_aligned(stack.w_in.data, 0) &&
-         rows_aligned(stack.w_out.data, 0) && rows_aligned(stack.in_scales, 0) &&
-         rows_aligned(stack.out_scales, 0);
+  return stack.intermediate % 8 == 0 && stack.intermediate <= kMostWidth &&
+         rows_aligned(stack.w_in.data, 0) && rows_aligned(stack.w_out.data, 0) &&
+         rows_aligned(stack.in_scales, 0) && rows_aligned(stack.out_scales, 0);
 }
 
 }  // namespace
@@ -131,7 +131,7 @@ size_t scratch_bytes(const DecodeParams& params, const Gpu& gpu) {
 Status run(const DecodeParams& params, const Gpu& gpu) {
   Launches launches(params, gpu);
   for (Stack& stack : launches.experts.stacks) {
-    for (Product& product : stack.products) {
+    for (Gemm& product : stack.gemms) {
       if (!product.gemm.w.data) continue;
       const Status status = weight_map(&product.weights, product.gemm);
       if (!status.ok()) return status;

@@ -21,7 +21,8 @@ namespace paddle_moe::sm90::decode {
 template <class T, Variant kVariant>
 __global__ __launch_bounds__(block_threads(kVariant),
                              1) void experts_kernel(const __grid_constant__ ExpertsParams p) {
-  constexpr int kThreads = block_threads(kVariant), kMathWarps = math_threads(kVariant) / 32;
+  constexpr int kThreads = block_threads(kVariant),
+                kConsumerWarps = consumer_threads(kVariant) / 32;
   extern __shared__ __align__(1024) uint8_t bytes[];
   const Memory memory(p, bytes);
   const int warp = uniform(threadIdx.x / 32);
@@ -30,40 +31,40 @@ __global__ __launch_bounds__(block_threads(kVariant),
     Shared& shared = memory.shared;
     Barrier* barriers =
         warp == 0 ? shared.announced
-                  : (warp == 1 ? shared.loaded : (warp == 2 ? shared.gathered : shared.freed));
+                  : (warp == 1 ? shared.full : (warp == 2 ? shared.gathered : shared.empty));
     constexpr int kLoads = weight_arrivals(format_of(kVariant));
     const int arrivals =
-        warp == 0 ? 32 : (warp == 1 ? kLoads : (warp == 2 ? kGatherThreads : kMathWarps));
+        warp == 0 ? 32 : (warp == 1 ? kLoads : (warp == 2 ? kGatherThreads : kConsumerWarps));
 #pragma unroll
     for (int i = 0; i < kQueuedTasks; ++i) {
-      if (warp == 0 || i < kMostSlots) barriers[i].init(arrivals);
+      if (warp == 0 || i < kMostStages) barriers[i].init(arrivals);
     }
-    if (warp == 1) shared.news_given.init(math_threads(kVariant));
-    if (warp == 2) shared.news_taken.init(32);
+    if (warp == 1) shared.update_full.init(consumer_threads(kVariant));
+    if (warp == 2) shared.update_empty.init(32);
   }
-  if (uses_weight_map(format_of(kVariant)) && warp == kMathWarps && cute::elect_one_sync()) {
-    for (int stack = p.cuts[kSharedStack].splits[1] ? 0 : 1; stack < kStacks; ++stack) {
-      for (const Product& product : p.stacks[stack].products)
+  if (uses_weight_map(format_of(kVariant)) && warp == kConsumerWarps && cute::elect_one_sync()) {
+    for (int stack = p.partitions[kSharedStack].splits[1] ? 0 : 1; stack < kStacks; ++stack) {
+      for (const Gemm& product : p.stacks[stack].gemms)
         cute::prefetch_tma_descriptor(&product.weights);
     }
   }
-  int* counts = reinterpret_cast<int*>(memory.ring);
+  int* counts = reinterpret_cast<int*>(memory.pipeline);
   for (int e = threadIdx.x; !has_few_pairs(p) && e < p.experts; e += kThreads) counts[e] = 0;
   cutlass::arch::fence_barrier_init();
   __syncthreads();
   await_earlier_kernels();
 
-  const int claimed = warp == kMathWarps ? claim(p) : 0;
+  const int claimed = warp == kConsumerWarps ? claim(p) : 0;
   if (!has_few_pairs(p)) {
     plan_pairs<kThreads>(p, memory, counts);
-  } else if (warp == kMathWarps) {
+  } else if (warp == kConsumerWarps) {
     plan_few_pairs(p, memory);
   }
-  if (warp < kMathWarps) {
-    run_math<T, kVariant>(p, memory, warp / 4);
-  } else if (warp == kMathWarps) {
-    run_loader<kVariant>(p, memory, claimed);
-  } else if (warp == kMathWarps + 1) {
+  if (warp < kConsumerWarps) {
+    run_consumer<T, kVariant>(p, memory, warp / 4);
+  } else if (warp == kConsumerWarps) {
+    run_producer<kVariant>(p, memory, claimed);
+  } else if (warp == kConsumerWarps + 1) {
     Publisher{memory.shared}.run(&p.counters->finished);
   } else {
     run_gatherer<kVariant>(p, memory, threadIdx.x % kGatherThreads);
@@ -74,12 +75,13 @@ __global__ __launch_bounds__(block_threads(kVariant),
 template <class T, Variant kVariant>
 Status launch_experts(ExpertsParams& p, const Gpu& gpu) {
   constexpr int kForNextLaunch = 4 * 1024;
-  const int after_ring = Memory::bytes_after_ring(p);
-  p.slot_bytes = SlotLayout<kVariant>::bytes(p);
-  p.slots = std::min((kHopperSharedBytes - kForNextLaunch - after_ring) / p.slot_bytes, kMostSlots);
-  for (int& window : p.windows) window = std::min(window, p.slots);
+  const int after_stages = Memory::bytes_after_stages(p);
+  p.stage_bytes = StageLayout<kVariant>::bytes(p);
+  p.stages =
+      std::min((kHopperSharedBytes - kForNextLaunch - after_stages) / p.stage_bytes, kMostStages);
+  for (int& window : p.windows) window = std::min(window, p.stages);
   const Grid grid{dim3(gpu.sm_count), block_threads(kVariant),
-                  size_t(p.slots) * p.slot_bytes + after_ring};
+                  size_t(p.stages) * p.stage_bytes + after_stages};
   return launch("Hopper decode", experts_kernel<T, kVariant>, grid, gpu, p);
 }
 

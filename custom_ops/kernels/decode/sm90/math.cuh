@@ -7,35 +7,35 @@
 namespace paddle_moe::sm90::decode {
 
 template <Variant kVariant>
-__device__ __forceinline__ void sync_math_groups() {
-  cutlass::arch::NamedBarrier::sync(math_threads(kVariant), kAllMathBarrier);
+__device__ __forceinline__ void sync_consumers() {
+  cutlass::arch::NamedBarrier::sync(consumer_threads(kVariant), kConsumersBarrier);
 }
 
 // Turns the activations round in `slot`, so that eight lanes write 128 features of a pair's row.
 template <class T, Variant kVariant>
 __device__ __forceinline__ void write_activations(const ExpertsParams& p, const GemmParams& gemm,
-                                                  const QueuedTask& task, int group, uint8_t* slot,
-                                                  const Sums& sums) {
-  auto* lines = reinterpret_cast<uint8_t (*)[kLineBytes]>(slot);
-  const int group_lines = kProducts / gemm.halves(),
-            tile_lines = math_groups(kVariant) * group_lines;
-  sync_math_groups<kVariant>();
-  stage<T>(gemm.activation, sums, task.rows, lines + group * group_lines * p.batch_rows,
-           p.batch_rows);
-  sync_math_groups<kVariant>();
+                                                  const QueuedTask& task, int group, uint8_t* stage,
+                                                  const Accumulators& acc) {
+  auto* lines = reinterpret_cast<uint8_t (*)[kLineBytes]>(stage);
+  const int group_lines = kConsumerBoxes / gemm.halves(),
+            tile_lines = consumers(kVariant) * group_lines;
+  sync_consumers<kVariant>();
+  store_to_shared<T>(gemm.activation, acc, task.rows, lines + group * group_lines * p.batch_rows,
+                     p.batch_rows);
+  sync_consumers<kVariant>();
   for (int line = threadIdx.x % kBlockLanes / 4; line < tile_lines; line += 2) {
     const int column = (task.tile * tile_lines + line) * kLine + threadIdx.x % 4 * kLaneValues;
-    for (int first = 0; first < task.rows; first += math_threads(kVariant) / kBlockLanes) {
+    for (int first = 0; first < task.rows; first += consumer_threads(kVariant) / kBlockLanes) {
       const int row = first + threadIdx.x / kBlockLanes;
       const int pair = row < task.rows ? task.pairs[row] : -1;
-      const auto values = read_staged<T>(lines + line * p.batch_rows, row, threadIdx.x % 4);
+      const auto values = read_from_shared<T>(lines + line * p.batch_rows, row, threadIdx.x % 4);
       if constexpr (format_of(kVariant) == Format::kFp8) {
-        quantize_block(values, gemm.quantized_out, pair, column, gemm.features);
+        quantize_block(values, gemm.quantized_out, pair, column, gemm.shape_n);
       } else if (pair >= 0) {
         auto* out = reinterpret_cast<Pack<T, 8>*>(static_cast<T*>(gemm.out.data) +
-                                                  pair * gemm.features + column);
-        if (column < gemm.features) out[0] = values.eights[0];
-        if (column + 8 < gemm.features) out[1] = values.eights[1];
+                                                  pair * gemm.shape_n + column);
+        if (column < gemm.shape_n) out[0] = values.eights[0];
+        if (column + 8 < gemm.shape_n) out[1] = values.eights[1];
       }
     }
   }
@@ -47,9 +47,9 @@ __device__ __forceinline__ void write_part(float* part, float sum) {
 }
 
 __device__ __forceinline__ void write_parts(const ExpertsParams& p, const QueuedTask& task,
-                                            int first_box, const Sums& sums) {
-  const int splits = p.cuts[task.stack].splits[1],
-            first_feature = first_box * kLine + thread_feature();
+                                            int first_box, const Accumulators& acc) {
+  const int splits = p.partitions[task.stack].splits[1],
+            first_n = first_box * kLine + accumulator_row();
   const int first_part = p.stacks[task.stack].first_part + task.split, rows = task.rows;
 #pragma unroll
   for (int j = 0; j < kMostBatchRows / 8; ++j) {
@@ -58,44 +58,45 @@ __device__ __forceinline__ void write_parts(const ExpertsParams& p, const Queued
     for (int i = 0; i < 2; ++i) {
       const int row = 8 * j + threadIdx.x % 4 * 2 + i;
       if (row >= rows) continue;
-      float* part =
-          p.parts + int64_t{first_part + task.pairs[row] * splits} * p.hidden + first_feature;
+      float* part = p.parts + int64_t{first_part + task.pairs[row] * splits} * p.hidden + first_n;
 #pragma unroll
-      for (int n = 0; n < 2 * kProducts; ++n) {
+      for (int n = 0; n < 2 * kConsumerBoxes; ++n) {
         const int offset = n / 2 * kLine + n % 2 * 8;
-        const float sum = sums[n / 2][4 * j + n % 2 * 2 + i];
-        if (first_feature + offset < p.hidden) write_part(part + offset, sum);
+        const float sum = acc[n / 2][4 * j + n % 2 * 2 + i];
+        if (first_n + offset < p.hidden) write_part(part + offset, sum);
       }
     }
   }
 }
 
 template <class T, Variant kVariant>
-__device__ __forceinline__ void run_math(const ExpertsParams& p, const Memory& memory, int group) {
-  Ring ring{p.slots};
+__device__ __forceinline__ void run_consumer(const ExpertsParams& p, const Memory& memory,
+                                             int group) {
+  PipelineState pipeline{p.stages};
   Publisher publisher{memory.shared};
   int finished = 0;
   for_each_task(memory.shared, [&](const QueuedTask& task) {
-    Sums sums;
-    multiply<T, kVariant>(p, memory, task, group, ring, sums);
+    Accumulators acc;
+    multiply<T, kVariant>(p, memory, task, group, pipeline, acc);
     const Stack& stack = p.stacks[task.stack];
-    const GemmParams& gemm = stack.products[task.product].gemm;
-    const int first_box = task.tile * tile_boxes(kVariant) + group * kProducts,
-              slot = ring.previous();
+    const GemmParams& gemm = stack.gemms[task.gemm].gemm;
+    const int first_box = task.tile * tile_boxes(kVariant) + group * kConsumerBoxes,
+              stage = pipeline.previous();
     if (uniform(gemm.bias.data && task.first_step == 0))
-      add_bias<T>(gemm, task.expert, first_box, sums);
-    if (uniform(task.product)) {
-      free_slot(memory.shared, slot);
-      write_parts(p, task, first_box, sums);
+      add_bias<T>(gemm, task.expert, first_box, acc);
+    if (uniform(task.gemm)) {
+      release_stage(memory.shared, stage);
+      write_parts(p, task, first_box, acc);
       ++finished;
-    } else if (uniform(task.end_step < p.cuts[task.stack].steps[0])) {
-      free_slot(memory.shared, slot);
-      write_partial_sums<kVariant>(p, task, sums);
+    } else if (uniform(task.end_step < p.partitions[task.stack].steps[0])) {
+      release_stage(memory.shared, stage);
+      write_partial_sums<kVariant>(p, task, acc);
     } else {
-      if (uniform(task.split > 0)) add_partial_sums<kVariant>(p, task, sums);
-      write_activations<T, kVariant>(p, gemm, task, group, memory.ring + slot * p.slot_bytes, sums);
+      if (uniform(task.split > 0)) add_partial_sums<kVariant>(p, task, acc);
+      write_activations<T, kVariant>(p, gemm, task, group, memory.pipeline + stage * p.stage_bytes,
+                                     acc);
       publisher.request(stack.ready + task.counter, 1);
-      free_slot(memory.shared, slot);
+      release_stage(memory.shared, stage);
     }
   });
   publisher.request(&p.counters->finished, p.parts_are_zeroed ? 0 : finished);

@@ -11,33 +11,33 @@ namespace paddle_moe::sm90::decode {
 template <Variant kVariant, class F>
 __device__ __forceinline__ void for_each_row(const ExpertsParams& p, const QueuedTask& task,
                                              F&& f) {
-  constexpr int kTileQuads = math_threads(kVariant) / 4;
-  const Cut& cut = p.cuts[task.stack];
-  const int width = cut.tiles[0] * kTileQuads;
+  constexpr int kTileQuads = consumer_threads(kVariant) / 4;
+  const Partition& partition = p.partitions[task.stack];
+  const int width = partition.tiles[0] * kTileQuads;
   uint4* mine = p.stacks[task.stack].partial_sums + task.tile * kTileQuads + threadIdx.x / 4;
 #pragma unroll
   for (int n = 0; n < kRowStep / 4; ++n) {
     const int row = n / 2 * 8 + threadIdx.x % 4 * 2 + n % 2;
     if (row < task.rows)
-      f(mine + task.pairs[row] * (cut.splits[0] - 1) * width, width, n / 2 * 4 + n % 2);
+      f(mine + task.pairs[row] * (partition.splits[0] - 1) * width, width, n / 2 * 4 + n % 2);
   }
 }
 
 template <Variant kVariant>
 __device__ __forceinline__ void write_partial_sums(const ExpertsParams& p, const QueuedTask& task,
-                                                   const Sums& sums) {
+                                                   const Accumulators& acc) {
   for_each_row<kVariant>(p, task, [&](uint4* first, int stride, int i) {
     asm volatile(
         "st.relaxed.gpu.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(first + task.split * stride),
-        "r"(never_zero(sums[0][i])), "r"(never_zero(sums[0][i + 2])), "r"(never_zero(sums[1][i])),
-        "r"(never_zero(sums[1][i + 2])));
+        "r"(never_zero(acc[0][i])), "r"(never_zero(acc[0][i + 2])), "r"(never_zero(acc[1][i])),
+        "r"(never_zero(acc[1][i + 2])));
   });
 }
 
 // By the last split.
 template <Variant kVariant>
 __device__ __forceinline__ void add_partial_sums(const ExpertsParams& p, const QueuedTask& task,
-                                                 Sums& sums) {
+                                                 Accumulators& acc) {
   for_each_row<kVariant>(p, task, [&](const uint4* first, int stride, int i) {
     int splits[kMostFirstSplits - 1];
 #pragma unroll
@@ -47,7 +47,7 @@ __device__ __forceinline__ void add_partial_sums(const ExpertsParams& p, const Q
     read_once_written(first, splits, stride * sizeof(uint4), values);
 #pragma unroll
     for (const auto& four : values) {
-      for (int j = 0; j < 4; ++j) sums[j / 2][i + j % 2 * 2] += four[j];
+      for (int j = 0; j < 4; ++j) acc[j / 2][i + j % 2 * 2] += four[j];
     }
   });
   __syncwarp();

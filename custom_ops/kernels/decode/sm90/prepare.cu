@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "kernels/decode/sm90/config.h"
-#include "kernels/quant/rows.cuh"
+#include "kernels/formats/fp8/rows.cuh"
 #include "kernels/routing/route.cuh"
 
 namespace paddle_moe::sm90::decode {

@@ -13,20 +13,20 @@ struct Publisher {
   // By all math threads: adds to the counter once what they have written can be seen.
   __device__ __forceinline__ void request(int32_t* counter, int amount) {
     parity ^= 1;
-    wait(shared.news_taken, parity);
-    if (threadIdx.x == 0) shared.news = {counter, amount};
-    shared.news_given.arrive();
+    wait(shared.update_empty, parity);
+    if (threadIdx.x == 0) shared.update = {counter, amount};
+    shared.update_full.arrive();
   }
 
   // By the warp, up to the request for `last`.
   __device__ __forceinline__ void run(const int32_t* last) {
-    for (News news{}; news.counter != last; parity ^= 1) {
-      wait(shared.news_given, parity);
-      news = shared.news;
-      shared.news_taken.arrive();
-      if (threadIdx.x % 32 == 0 && news.amount > 0) {
-        asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(news.counter),
-                     "r"(news.amount)
+    for (CounterUpdate update{}; update.counter != last; parity ^= 1) {
+      wait(shared.update_full, parity);
+      update = shared.update;
+      shared.update_empty.arrive();
+      if (threadIdx.x % 32 == 0 && update.amount > 0) {
+        asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(update.counter),
+                     "r"(update.amount)
                      : "memory");
       }
       __syncwarp();
@@ -35,8 +35,8 @@ struct Publisher {
 };
 
 __device__ __forceinline__ void await_count(const int32_t* counter, int wanted) {
-  Patience patience;
-  for (int count = -1; count < wanted; patience.spend()) {
+  WaitLimit limit;
+  for (int count = -1; count < wanted; limit.spend()) {
     asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
   }
 }
@@ -53,8 +53,8 @@ __device__ __forceinline__ void read_once_written(const void* first_row, const i
                                                   int stride, float (&values)[kCount][4]) {
 #pragma unroll
   for (int n = 0; n < 4 * kCount; ++n) values[n / 4][n % 4] = -0.f;
-  Patience patience;
-  for (bool all_written = false; !all_written; patience.spend()) {
+  WaitLimit limit;
+  for (bool all_written = false; !all_written; limit.spend()) {
 #pragma unroll
     for (int i = kCount - 1; i >= 0; --i) {
       asm volatile(

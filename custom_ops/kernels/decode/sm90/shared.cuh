@@ -9,8 +9,8 @@ namespace paddle_moe::sm90::decode {
 
 constexpr int kGatherThreads = 64;
 
-constexpr int math_threads(Variant variant) { return math_groups(variant) * kGroupThreads; }
-constexpr int block_threads(Variant variant) { return math_threads(variant) + kGroupThreads; }
+constexpr int consumer_threads(Variant variant) { return consumers(variant) * kGroupThreads; }
+constexpr int block_threads(Variant variant) { return consumer_threads(variant) + kGroupThreads; }
 
 struct QueuedTask : Task {
   int16_t pairs[kMostBatchRows];
@@ -19,34 +19,34 @@ struct QueuedTask : Task {
 
 // The queue needs no "free" barriers. The loader announces task n only after it has loaded task
 // n − 1, for which every role must have begun task n − 1 − slots.
-constexpr int kQueuedTasks = kMostSlots + 2;
+constexpr int kQueuedTasks = kMostStages + 2;
 
-struct News {
+struct CounterUpdate {
   int32_t* counter;
   int amount;
 };
 
 struct alignas(16) Shared {
   Barrier announced[kQueuedTasks];
-  Barrier loaded[kMostSlots];    // the weights have arrived
-  Barrier gathered[kMostSlots];  // the rows have
-  Barrier freed[kMostSlots];     // each math warp is done with them
-  Barrier news_given, news_taken;
+  Barrier full[kMostStages];      // the weights have arrived
+  Barrier gathered[kMostStages];  // the rows have
+  Barrier empty[kMostStages];     // each math warp is done with them
+  Barrier update_full, update_empty;
   QueuedTask tasks[kQueuedTasks];
-  News news;
+  CounterUpdate update;
   int routed_batches;
 };
 
 // What follows Shared has an entry for each pair, and there are no more batches than pairs.
 struct Memory {
-  uint8_t* ring;
+  uint8_t* pipeline;
   Shared& shared;
   int16_t* experts;  // each pair's, or −1
   Batch* batches;
 
   __device__ Memory(const ExpertsParams& p, uint8_t* memory)
-      : ring(memory),
-        shared(*reinterpret_cast<Shared*>(memory + p.slots * p.slot_bytes)),
+      : pipeline(memory),
+        shared(*reinterpret_cast<Shared*>(memory + p.stages * p.stage_bytes)),
         experts(reinterpret_cast<int16_t*>(&shared + 1)),
         batches(reinterpret_cast<Batch*>(experts + padded_pairs(p))) {}
 
@@ -57,18 +57,18 @@ struct Memory {
   // They are read eight at a time.
   MOE_HOST_DEVICE static int padded_pairs(const ExpertsParams& p) { return (pairs(p) + 7) & -8; }
 
-  static int bytes_after_ring(const ExpertsParams& p) {
+  static int bytes_after_stages(const ExpertsParams& p) {
     return sizeof(Shared) + padded_pairs(p) * (sizeof(int16_t) + sizeof(Batch));
   }
 
   __device__ Queue queue(const ExpertsParams& p) const {
-    return {p.cuts, batches, shared.routed_batches, p.tokens, p.batch_rows};
+    return {p.partitions, batches, shared.routed_batches, p.tokens, p.batch_rows};
   }
 };
 
 // A slot holds weights, rows and scales. A task's last slot then takes its activations.
 template <Variant kVariant>
-struct SlotLayout {
+struct StageLayout {
   static constexpr int kRows = step_weight_bytes(kVariant);
 
   MOE_HOST_DEVICE static int line_bytes(const ExpertsParams& p) {
@@ -95,7 +95,7 @@ __device__ __forceinline__ int uniform(int value) { return __shfl_sync(kWholeWar
 
 template <class F>
 __device__ __forceinline__ void for_each_task(const Shared& shared, F&& f) {
-  for (Cursor<kQueuedTasks> queue;; ++queue.count) {
+  for (FixedPipelineState<kQueuedTasks> queue;; ++queue.count) {
     wait(shared.announced[queue.index()], queue.parity());
     const QueuedTask& task = shared.tasks[queue.index()];
     if (uniform(task.stack) == kStacks) return;

@@ -32,7 +32,7 @@ __device__ __forceinline__ void find_pairs(const ExpertsParams& p, const Memory&
     if (row < 0 || row >= task.rows) continue;
     const int pair = first + __ffsll(found) - 1;
     queued.pairs[row] = pair;
-    queued.sources[row] = task.product ? pair : quotient(pair, choices);
+    queued.sources[row] = task.gemm ? pair : quotient(pair, choices);
   }
 }
 
@@ -42,21 +42,20 @@ __device__ __forceinline__ int claim(const ExpertsParams& p) {
 
 // A block that begins with a second product leaves the memory to the first ones, until a block
 // comes for more. Its own weights then arrive while the activations are on their way.
-__device__ __forceinline__ void yield_to_first_products(const ExpertsParams& p, const Task& task) {
+__device__ __forceinline__ void yield_to_first_gemms(const ExpertsParams& p, const Task& task) {
   const volatile int32_t* claimed = &p.counters->claimed;
   const volatile int32_t* ready = p.stacks[task.stack].ready + task.counter;
-  for (Patience patience; uniform(*claimed <= gridDim.x && *ready < task.awaited);)
-    patience.spend();
+  for (WaitLimit limit; uniform(*claimed <= gridDim.x && *ready < task.awaited);) limit.spend();
 }
 
 // One warp. Lane 0 comes with the block's first claim.
 template <Variant kVariant>
-__device__ __forceinline__ void run_loader(const ExpertsParams& p, const Memory& memory,
-                                           int claimed) {
+__device__ __forceinline__ void run_producer(const ExpertsParams& p, const Memory& memory,
+                                             int claimed) {
   Shared& shared = memory.shared;
   const Queue queue = memory.queue(p);
-  Ring ring{p.slots};
-  for (Cursor<kQueuedTasks> cursor;; ++cursor.count, claimed = claim(p)) {
+  PipelineState pipeline{p.stages};
+  for (FixedPipelineState<kQueuedTasks> cursor;; ++cursor.count, claimed = claim(p)) {
     const Task task = queue.task(uniform(claimed));
     const auto announce = [&] {
       if (threadIdx.x % 32 == 0) static_cast<Task&>(shared.tasks[cursor.index()]) = task;
@@ -65,23 +64,23 @@ __device__ __forceinline__ void run_loader(const ExpertsParams& p, const Memory&
     };
     if (uniform(task.stack) == kStacks) return announce();
 
-    const Product& product = p.stacks[uniform(task.stack)].products[uniform(task.product)];
+    const Gemm& product = p.stacks[uniform(task.stack)].gemms[uniform(task.gemm)];
     const WeightLoader<format_of(kVariant), tile_boxes(kVariant), step_lines(kVariant)> weights(
         product.weights, product.gemm, uniform(task.expert), uniform(task.tile));
     const int begin = uniform(task.first_step), end = uniform(task.end_step);
-    const int window = p.windows[uniform(task.product)];
-    if (cursor.count == 0 && uniform(task.product)) yield_to_first_products(p, task);
+    const int window = p.windows[uniform(task.gemm)];
+    if (cursor.count == 0 && uniform(task.gemm)) yield_to_first_gemms(p, task);
 #pragma unroll 1
-    for (int step = begin; step < end; ++step, ring.advance()) {
+    for (int step = begin; step < end; ++step, pipeline.advance()) {
       // More weights on their way than the memory's latency calls for would only delay all else.
-      const int behind = ring.index - window;
-      wait(shared.loaded[behind < 0 ? behind + p.slots : behind], ring.parity ^ (behind < 0));
-      wait(shared.freed[ring.index], ring.parity ^ 1);
-      uint8_t* slot = memory.ring + ring.index * p.slot_bytes;
+      const int behind = pipeline.index - window;
+      wait(shared.full[behind < 0 ? behind + p.stages : behind], pipeline.parity ^ (behind < 0));
+      wait(shared.empty[pipeline.index], pipeline.parity ^ 1);
+      uint8_t* stage = memory.pipeline + pipeline.index * p.stage_bytes;
       if (cute::elect_one_sync()) {
-        weights.load(step * step_lines(kVariant), slot,
-                     *reinterpret_cast<StepScales*>(slot + SlotLayout<kVariant>::scales(p)),
-                     shared.loaded[ring.index], 0, kReadOnce);
+        weights.load(step * step_lines(kVariant), stage,
+                     *reinterpret_cast<StepScales*>(stage + StageLayout<kVariant>::scales(p)),
+                     shared.full[pipeline.index], 0, kReadOnce);
       }
       __syncwarp();
       if (step == begin) {
@@ -97,23 +96,23 @@ template <Variant kVariant>
 __device__ __forceinline__ void run_gatherer(const ExpertsParams& p, const Memory& memory,
                                              int thread) {
   static_assert(kGatherThreads == 64 && kMostBatchRows <= kGatherThreads);
-  using Layout = SlotLayout<kVariant>;
+  using Layout = StageLayout<kVariant>;
   Shared& shared = memory.shared;
   const int chunk = thread % 8, first_row = thread / 8;
-  Ring ring{p.slots};
+  PipelineState pipeline{p.stages};
   for_each_task(shared, [&](const QueuedTask& task) {
     const Stack& stack = p.stacks[task.stack];
-    const GemmParams& gemm = stack.products[task.product].gemm;
+    const GemmParams& gemm = stack.gemms[task.gemm].gemm;
     const int rows = task.rows, end_step = task.end_step;
-    const int row_bytes = (format_of(kVariant) == Format::kFp8 ? 1 : 2) * gemm.depth;
+    const int row_bytes = (format_of(kVariant) == Format::kFp8 ? 1 : 2) * gemm.shape_k;
     const char* x = static_cast<const char*>(gemm.x.data);
-    if (task.product) await_count(stack.ready + task.counter, task.awaited);
+    if (task.gemm) await_count(stack.ready + task.counter, task.awaited);
 #pragma unroll 1
-    for (int step = task.first_step; step < end_step; ++step, ring.advance()) {
-      uint8_t* slot = memory.ring + ring.index * p.slot_bytes;
+    for (int step = task.first_step; step < end_step; ++step, pipeline.advance()) {
+      uint8_t* stage = memory.pipeline + pipeline.index * p.stage_bytes;
       const uint32_t target =
-          cute::cast_smem_ptr_to_uint(slot) + Layout::kRows + 16 * (chunk ^ first_row);
-      wait(shared.freed[ring.index], ring.parity ^ 1);
+          cute::cast_smem_ptr_to_uint(stage) + Layout::kRows + 16 * (chunk ^ first_row);
+      wait(shared.empty[pipeline.index], pipeline.parity ^ 1);
 #pragma unroll 1
       for (int row = first_row; row < rows; row += 8) {
         const int source = task.sources[row];
@@ -127,10 +126,10 @@ __device__ __forceinline__ void run_gatherer(const ExpertsParams& p, const Memor
       }
       if (format_of(kVariant) == Format::kFp8 && thread < rows) {
         load_row_scale(gemm, task.sources[thread], step,
-                       reinterpret_cast<StepScales*>(slot + Layout::scales(p))->rows[thread]);
+                       reinterpret_cast<StepScales*>(stage + Layout::scales(p))->rows[thread]);
       }
       cutlass::arch::cpasync_barrier_arrive_noinc(
-          reinterpret_cast<uint64_t*>(&shared.gathered[ring.index]));
+          reinterpret_cast<uint64_t*>(&shared.gathered[pipeline.index]));
     }
   });
 }

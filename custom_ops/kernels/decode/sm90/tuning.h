@@ -19,7 +19,7 @@ constexpr size_t kMostZeroedBytes = 512 * 1024;
 // the weights are small, and an expert's rows mostly fit one batch.
 inline bool beats_grouped_gemms(const DecodeParams& p) {
   const int64_t experts = p.routed.experts;
-  return p.tokens <= 128 || (experts * p.hidden * p.routed.inner <= 1 << 26 &&
+  return p.tokens <= 128 || (experts * p.hidden * p.routed.intermediate <= 1 << 26 &&
                              p.tokens * p.top_k <= experts * kMostBatchRows);
 }
 
@@ -39,21 +39,23 @@ class Tuning {
 
   Variant variant() const { return variant_; }
 
-  Cut cut(const DecodeExperts& stack) const {
+  Partition partition(const DecodeExperts& stack) const {
     if (stack.experts == 0) return {};
-    Cut cut{{first_tiles(stack), second_tiles()}, {steps(p_.hidden), steps(stack.inner)}};
-    cut.split_steps[0] = ceil_div(cut.steps[0], first_splits());
-    cut.split_steps[1] = second_split_steps(stack);
-    for (int i = 0; i < 2; ++i) cut.splits[i] = ceil_div(cut.steps[i], cut.split_steps[i]);
-    cut.split_tiles = cut.split_steps[1] * step_depth(variant_) / tile_features(stack);
-    return cut;
+    Partition partition{{first_tiles(stack), second_tiles()},
+                        {steps(p_.hidden), steps(stack.intermediate)}};
+    partition.split_steps[0] = ceil_div(partition.steps[0], first_splits());
+    partition.split_steps[1] = second_split_steps(stack);
+    for (int i = 0; i < 2; ++i)
+      partition.splits[i] = ceil_div(partition.steps[i], partition.split_steps[i]);
+    partition.split_tiles = partition.split_steps[1] * step_k(variant_) / tile_n(stack);
+    return partition;
   }
 
   // The steps that a block may have on their way. Any more than the memory's latency calls for
   // delay every fence and counter, on which a short call's second product waits.
   int window(int product) const {
     const int64_t second_bytes =
-        int64_t{busy_experts_} * second_tiles() * steps(p_.routed.inner) * step_bytes();
+        int64_t{busy_experts_} * second_tiles() * steps(p_.routed.intermediate) * step_bytes();
     const int short_kilobytes = p_.tokens * p_.top_k <= 16 ? 400 : 192;  // of each SM
     const bool is_short = second_bytes <= int64_t{sms_} * short_kilobytes * 1024;
     return (product == 0 ? 96 : (is_short ? 32 : 64)) * 1024 / step_bytes();
@@ -61,13 +63,13 @@ class Tuning {
 
  private:
   int step_bytes() const { return step_weight_bytes(variant_); }
-  int steps(int depth) const { return ceil_div(depth, step_depth(variant_)); }
+  int steps(int shape_k) const { return ceil_div(shape_k, step_k(variant_)); }
   int tile_columns() const { return tile_boxes(variant_) * kLine; }
-  int tile_features(const DecodeExperts& stack) const {
+  int tile_n(const DecodeExperts& stack) const {
     return tile_columns() / (is_gated(stack.activation) ? 2 : 1);
   }
   int first_tiles(const DecodeExperts& stack) const {
-    return ceil_div(stack.inner, tile_features(stack));
+    return ceil_div(stack.intermediate, tile_n(stack));
   }
   int second_tiles() const { return ceil_div(p_.hidden, tile_columns()); }
   int first_tasks() const {
@@ -88,9 +90,9 @@ class Tuning {
   // its shared memory it gets two, so that all end nearer together.
   int second_split_steps(const DecodeExperts& stack) const {
     constexpr int kLeastTaskBytes = 64 * 1024;
-    const int all = steps(stack.inner), most = std::max(all / (kLeastTaskBytes / step_bytes()), 1);
-    const int multiple =
-        ceil_div(tile_features(stack), step_depth(variant_));  // a tile feeds one split
+    const int all = steps(stack.intermediate),
+              most = std::max(all / (kLeastTaskBytes / step_bytes()), 1);
+    const int multiple = ceil_div(tile_n(stack), step_k(variant_));  // a tile feeds one split
     const auto steps_for = [&](int tasks_per_sm) {
       const int splits =
           std::clamp(tasks_per_sm * sms_ / (busy_experts_ * second_tiles()), 1, most);

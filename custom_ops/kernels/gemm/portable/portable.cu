@@ -7,45 +7,45 @@ namespace {
 
 template <class X, class W, bool kTransB>
 __device__ void multiply(const GemmParams& p, const Tile& tile,
-                         Operands<Operand<W>, kTransB>& operands, Sums& sums) {
+                         Operands<Operand<W>, kTransB>& operands, Accumulators& acc) {
   using Shared = Operands<Operand<W>, kTransB>;
-  const W* w = static_cast<const W*>(p.w.data) + p.matrix(tile.expert) * p.columns() * p.depth;
-  Prefetch<X, kTileRows, kDepthStep> next_x;
+  const W* w = static_cast<const W*>(p.w.data) + p.matrix(tile.expert) * p.columns() * p.shape_k;
+  Prefetch<X, kTileRows, kTileK> next_x;
   Prefetch<W, Shared::kWeightRows, Shared::kWeightColumns> next_w;
 
   const auto read = [&](int first_k) {
     next_x.read([&](int row, int k) { return row_span<X>(p, tile, row, first_k + k); });
     next_w.read([&](int major, int minor) -> Span<W> {
       const int k = first_k + (kTransB ? minor : major);
-      const auto [half, feature] = column_of(p, tile, kTransB ? major : minor);
-      const int64_t column = feature + (half ? p.features : 0);
-      if (k >= p.depth || feature >= p.features) return {nullptr, 0};
-      if (kTransB) return {w + column * p.depth + k, p.depth - k};
-      return {w + k * p.columns() + column, p.features - feature};
+      const auto [half, n] = column_of(p, tile, kTransB ? major : minor);
+      const int64_t column = n + (half ? p.shape_n : 0);
+      if (k >= p.shape_k || n >= p.shape_n) return {nullptr, 0};
+      if (kTransB) return {w + column * p.shape_k + k, p.shape_k - k};
+      return {w + k * p.columns() + column, p.shape_n - n};
     });
   };
 
   Product<Operand<W>, kTransB> product;
-  const int first_k = tile.expert * p.split_depth;
-  const int end_k = p.split_depth ? min(first_k + p.split_depth, p.depth) : p.depth;
+  const int first_k = tile.expert * p.split_k;
+  const int end_k = p.split_k ? min(first_k + p.split_k, p.shape_k) : p.shape_k;
   read(first_k);
-  for (int k = first_k; k < end_k; k += kDepthStep) {
+  for (int k = first_k; k < end_k; k += kTileK) {
     next_x.write(operands.x);
     next_w.write(operands.w);
     __syncthreads();
-    if (k + kDepthStep < end_k) read(k + kDepthStep);
+    if (k + kTileK < end_k) read(k + kTileK);
     product.add(operands, tile.rows);
     __syncthreads();
   }
-  product.write(sums);
+  product.write(acc);
 }
 
 template <class X, class W, bool kTransB>
 __global__ __launch_bounds__(kThreads) void gemm_kernel(const GemmParams p, const Tiling tiling) {
   using Shared = Operands<Operand<W>, kTransB>;
-  static_assert(sizeof(Shared) <= sizeof(Sums), "the sums take the operands' place");
-  compute_tiles(p, tiling, [&](const Tile& tile, Sums& sums) {
-    multiply<X, W, kTransB>(p, tile, reinterpret_cast<Shared&>(sums), sums);
+  static_assert(sizeof(Shared) <= sizeof(Accumulators), "the sums take the operands' place");
+  compute_tiles(p, tiling, [&](const Tile& tile, Accumulators& acc) {
+    multiply<X, W, kTransB>(p, tile, reinterpret_cast<Shared&>(acc), acc);
   });
 }
 

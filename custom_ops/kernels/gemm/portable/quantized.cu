@@ -29,23 +29,21 @@ class IntegerPrefetch {
   template <class T, int kStride>
   __device__ void write(T (&shared)[kTileColumns][kStride]) const {
 #pragma unroll
-    for (int first = 0; first < kDepthStep; first += kPack) {
-      Pack<T, kPack> widened;
+    for (int first = 0; first < kTileK; first += kPack) {
+      Pack<T, kPack> converted;
 #pragma unroll
       for (int i = 0; i < kPack; ++i) {
         const int bit = offset(first + i) - offset(i / 2 * 2);
         const uint32_t word = runs_[i / 2].values[bit / 32] << (32 - kBits - shift_ - bit % 32);
-        widened.values[i] = static_cast<T>(float(static_cast<int>(word) >> (32 - kBits)));
+        converted.values[i] = static_cast<T>(float(static_cast<int>(word) >> (32 - kBits)));
       }
-      *reinterpret_cast<Pack<T, kPack>*>(&shared[threadIdx.x][first]) = widened;
+      *reinterpret_cast<Pack<T, kPack>*>(&shared[threadIdx.x][first]) = converted;
     }
   }
 
  private:
   // In bits, from the step's first code.
-  __device__ static int offset(int k) {
-    return KernelOrder{kFormat, kDepthStep, 1, 1}.bit(0, 0, k);
-  }
+  __device__ static int offset(int k) { return KernelOrder{kFormat, kTileK, 1, 1}.bit(0, 0, k); }
 
   Words runs_[4];
   int shift_;
@@ -53,71 +51,73 @@ class IntegerPrefetch {
 
 // T is what shared memory holds.
 template <class X, class T, Format kFormat>
-__device__ void multiply(const GemmParams& p, const Tile& tile, Sums& sums) {
+__device__ void multiply(const GemmParams& p, const Tile& tile, Accumulators& acc) {
   constexpr bool kFp8 = kFormat == Format::kFp8;
   __shared__ float row_scales[kTileRows];
-  auto& operands = reinterpret_cast<Operands<T, true>&>(sums);
-  const KernelOrder order{kFormat, p.depth, p.features, p.halves()};
+  auto& operands = reinterpret_cast<Operands<T, true>&>(acc);
+  const KernelOrder order{kFormat, p.shape_k, p.shape_n, p.halves()};
   const uint8_t* values = static_cast<const uint8_t*>(p.w.data) + tile.expert * order.bytes();
   const float* scales = p.w_scales + tile.expert * order.scales();
   // A column past the features repeats the last, and is never stored.
   const Column mine = column_of(p, tile, threadIdx.x);
-  const int feature = min(mine.feature, p.features - 1);
+  const int n = min(mine.n, p.shape_n - 1);
 
-  Prefetch<X, kTileRows, kDepthStep> next_x;
-  std::conditional_t<kFp8, Prefetch<X, kTileColumns, kDepthStep>, IntegerPrefetch<kFormat>> next_w;
+  Prefetch<X, kTileRows, kTileK> next_x;
+  std::conditional_t<kFp8, Prefetch<X, kTileColumns, kTileK>, IntegerPrefetch<kFormat>> next_w;
   const auto read = [&](int first_k) {
     next_x.read([&](int row, int k) { return row_span<X>(p, tile, row, first_k + k); });
     if constexpr (kFp8) {
       next_w.read([&](int in_tile, int k) -> Span<X> {
         const Column column = column_of(p, tile, in_tile);
-        if (column.feature >= p.features) return {nullptr, 0};
-        const int64_t byte = order.bit(column.half, column.feature, first_k + k) / 8;
-        return {reinterpret_cast<const X*>(values + byte), p.depth - first_k - k};
+        if (column.n >= p.shape_n) return {nullptr, 0};
+        const int64_t byte = order.bit(column.half, column.n, first_k + k) / 8;
+        return {reinterpret_cast<const X*>(values + byte), p.shape_k - first_k - k};
       });
     } else {
-      next_w.read(values, order.bit(mine.half, feature, first_k));
+      next_w.read(values, order.bit(mine.half, n, first_k));
     }
   };
 
   float totals[kTileRows] = {};
-  const int span = kFormat == Format::kInt8 ? p.depth : kScaleBlock;  // of one scale
+  const int span = kFormat == Format::kInt8 ? p.shape_k : kScaleBlock;  // of one scale
   read(0);
-  for (int first_k = 0; first_k < p.depth; first_k += span) {
+  for (int first_k = 0; first_k < p.shape_k; first_k += span) {
     Product<T, true> product;
-    for (int k = first_k; k < min(first_k + span, p.depth); k += kDepthStep) {
+    for (int k = first_k; k < min(first_k + span, p.shape_k); k += kTileK) {
       next_x.write(operands.x);
       next_w.write(operands.w);
       __syncthreads();
-      if (k + kDepthStep < p.depth) read(k + kDepthStep);
+      if (k + kTileK < p.shape_k) read(k + kTileK);
       product.add(operands, tile.rows);
       __syncthreads();
     }
-    product.write(sums);
+    product.write(acc);
     if (kFp8 && threadIdx.x < kTileRows) {
       const int64_t token = token_of(p, tile, min(int(threadIdx.x), tile.rows - 1));
       row_scales[threadIdx.x] = p.x_scales[token * order.blocks() + first_k / kScaleBlock];
     }
-    const float scale = scales[order.scale_index(mine.half, feature, first_k)];
+    const float scale = scales[order.scale_index(mine.half, n, first_k)];
     __syncthreads();
 #pragma unroll
     for (int row = 0; row < kTileRows; ++row) {
-      const float sum = sums[row][threadIdx.x];
+      const float sum = acc[row][threadIdx.x];
       totals[row] = fmaf(kFp8 ? sum * row_scales[row] : sum, scale, totals[row]);
     }
     __syncthreads();
   }
 #pragma unroll
-  for (int row = 0; row < kTileRows; ++row) sums[row][threadIdx.x] = totals[row];
+  for (int row = 0; row < kTileRows; ++row) acc[row][threadIdx.x] = totals[row];
 }
 
 template <class X, Format kFormat>
 __global__ __launch_bounds__(kThreads) void quantized_gemm_kernel(const GemmParams p,
                                                                   const Tiling tiling) {
   using T = std::conditional_t<kFormat == Format::kFp8, half, Operand<X>>;
-  static_assert(sizeof(Operands<T, true>) <= sizeof(Sums), "the sums take the operands' place");
-  compute_tiles(p, tiling,
-                [&](const Tile& tile, Sums& sums) { multiply<X, T, kFormat>(p, tile, sums); });
+  static_assert(sizeof(Operands<T, true>) <= sizeof(Accumulators),
+                "the sums take the operands' place");
+  compute_tiles(p, tiling, [&](const Tile& tile, Accumulators& acc) {
+    multiply<X, T, kFormat>(p, tile, acc);
+  });
 }
 
 }  // namespace

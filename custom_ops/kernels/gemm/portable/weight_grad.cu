@@ -14,9 +14,9 @@ struct Corner {
 
 template <class S, class G>
 __device__ void multiply(const WeightGradParams& p, const Segment& segment, Corner corner,
-                         Operands<Operand<S>, false>& operands, Sums& sums) {
-  Prefetch<S, kDepthStep, kTileRows> next_sorted;
-  Prefetch<G, kDepthStep, kTileColumns> next_gathered;
+                         Operands<Operand<S>, false>& operands, Accumulators& acc) {
+  Prefetch<S, kTileK, kTileRows> next_sorted;
+  Prefetch<G, kTileK, kTileColumns> next_gathered;
   const auto read = [&](int done) {
     next_sorted.read([&](int row, int column) -> Span<S> {
       if (row >= segment.count - done) return {nullptr, 0};
@@ -36,42 +36,43 @@ __device__ void multiply(const WeightGradParams& p, const Segment& segment, Corn
 
   Product<Operand<S>, false> product;
   read(0);
-  for (int left = segment.count; left > 0; left -= kDepthStep) {
+  for (int left = segment.count; left > 0; left -= kTileK) {
     next_sorted.write_transposed(operands.x);
     next_gathered.write(operands.w);
     __syncthreads();
-    if (left > kDepthStep) read(segment.count - left + kDepthStep);
+    if (left > kTileK) read(segment.count - left + kTileK);
     product.add(operands, p.sorted_width - corner.sorted);
     __syncthreads();
   }
-  product.write(sums);
+  product.write(acc);
 }
 
-__device__ void finish(const WeightGradParams& p, int expert, Corner corner, const Sums& sums) {
+__device__ void finish(const WeightGradParams& p, int expert, Corner corner,
+                       const Accumulators& acc) {
   for (int i = threadIdx.x; i < kTileRows * kTileColumns; i += kThreads) {
     const int row = p.sorted_first ? i / kTileColumns : i % kTileRows;
     const int column = p.sorted_first ? i % kTileColumns : i / kTileRows;
     const int64_t s = corner.sorted + row, g = corner.gathered + column;
     if (s >= p.sorted_width || g >= p.gathered_width) continue;
     const int64_t at = p.sorted_first ? s * p.gathered_width + g : g * p.sorted_width + s;
-    store(p.out, expert * p.matrix_size() + at, sums[row][column]);
+    store(p.out, expert * p.matrix_size() + at, acc[row][column]);
   }
 }
 
 // The grid is (blocks that share a matrix, experts).
 template <class S, class G>
 __global__ __launch_bounds__(kThreads) void weight_grad_kernel(const WeightGradParams p) {
-  __shared__ __align__(32) Sums sums;
-  auto& operands = reinterpret_cast<Operands<Operand<S>, false>&>(sums);
-  static_assert(sizeof operands <= sizeof sums, "the sums take the operands' place");
+  __shared__ __align__(32) Accumulators acc;
+  auto& operands = reinterpret_cast<Operands<Operand<S>, false>&>(acc);
+  static_assert(sizeof operands <= sizeof acc, "the sums take the operands' place");
   await_earlier_kernels();
   const Segment segment = p.segment(blockIdx.y);
   const int64_t across = ceil_div(p.gathered_width, kTileColumns);
   for (int64_t tile = blockIdx.x; tile / across * kTileRows < p.sorted_width; tile += gridDim.x) {
     const Corner corner{int(tile / across * kTileRows), int(tile % across * kTileColumns)};
-    multiply<S, G>(p, segment, corner, operands, sums);
+    multiply<S, G>(p, segment, corner, operands, acc);
     __syncthreads();
-    finish(p, segment.expert, corner, sums);
+    finish(p, segment.expert, corner, acc);
     __syncthreads();
   }
 }

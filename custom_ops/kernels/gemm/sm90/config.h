@@ -13,10 +13,10 @@ constexpr int kLine = 64;
 constexpr int kLineBytes = 128;
 
 constexpr int kGroupThreads = 128;
-constexpr int kMathGroups = 2;  // warpgroups
-constexpr int kProducts = 2;    // of 64 weight columns, in each
-constexpr int kWeightBoxes = kMathGroups * kProducts;
-constexpr int kWeightBoxBytes = kLine * kLineBytes;
+constexpr int kConsumers = 2;      // warpgroups
+constexpr int kConsumerBoxes = 2;  // of 64 weight columns, in each
+constexpr int kWeightBoxes = kConsumers * kConsumerBoxes;
+constexpr int kBoxBytes = kLine * kLineBytes;
 
 constexpr int kMaxRows = 192;  // more would spill the sums
 constexpr int kRowStep = 16;
@@ -37,7 +37,7 @@ MOE_HOST_DEVICE bool has_rows_on_m(const Tile& tile) {
 }
 
 // The depth that a line of x holds.
-constexpr int line_depth(Format format) { return format == Format::kFp8 ? 2 * kLine : kLine; }
+constexpr int line_k(Format format) { return format == Format::kFp8 ? 2 * kLine : kLine; }
 
 // Integer weights come as plain runs of bytes.
 constexpr bool uses_weight_map(Format format) {
@@ -46,12 +46,12 @@ constexpr bool uses_weight_map(Format format) {
 
 // The weights of 64 features by that depth.
 constexpr int box_bytes(Format format) {
-  return kWeightBoxBytes / (format == Format::kInt4 ? 4 : (format == Format::kInt8 ? 2 : 1));
+  return kBoxBytes / (format == Format::kInt4 ? 4 : (format == Format::kInt8 ? 2 : 1));
 }
 
 constexpr int kEdge = 1 << 30;  // see row_map()
 
-constexpr int kSlots = 4;
+constexpr int kStages = 4;
 
 struct KernelParams {
   CUtensorMap weights;
@@ -61,17 +61,17 @@ struct KernelParams {
   Tiling tiling;
   bool gathered;
   int awaited_tiles;  // that the GEMM before has along its features
-  int depth_steps;    // at least kMathGroups: each group stages its output in one step's slot
+  int k_steps;        // at least kMathGroups: each group stages its output in one step's slot
 };
 
 // Where weight box `box` of a tile lies: gate and up of the same features go to one math group.
 struct WeightBox {
-  int first_feature;
+  int first_n;
   int half;
 };
 
-MOE_HOST_DEVICE WeightBox weight_box(bool gated, int feature_tile, int box) {
-  const int index = feature_tile * kWeightBoxes + box;
+MOE_HOST_DEVICE WeightBox weight_box(bool gated, int n_tile, int box) {
+  const int index = n_tile * kWeightBoxes + box;
   return gated ? WeightBox{(index >> 1) * kLine, box & 1} : WeightBox{index * kLine, 0};
 }
 

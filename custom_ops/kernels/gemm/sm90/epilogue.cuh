@@ -3,8 +3,8 @@
 
 #include <cute/arch/copy_sm90.hpp>
 
-#include "kernels/gemm/sm90/wgmma.cuh"
-#include "kernels/quant/rows.cuh"
+#include "kernels/arch/sm90/wgmma.cuh"
+#include "kernels/formats/fp8/rows.cuh"
 
 namespace paddle_moe::sm90 {
 
@@ -26,20 +26,20 @@ struct FastMath {
 };
 
 // `first_box` is the math group's: see weight_box().
-template <class T, int kSums>
+template <class T, int kAcc>
 __device__ __forceinline__ void add_bias(const GemmParams& p, int expert, int first_box,
-                                         float (&sums)[kProducts][kSums]) {
+                                         float (&acc)[kConsumerBoxes][kAcc]) {
   const T* bias = static_cast<const T*>(p.bias.data) + expert * p.columns();
 #pragma unroll
-  for (int product = 0; product < kProducts; ++product) {
+  for (int product = 0; product < kConsumerBoxes; ++product) {
     const WeightBox box = weight_box(is_gated(p.activation), 0, first_box + product);
     float values[2];
     for (int i = 0; i < 2; ++i) {
-      const int feature = box.first_feature + thread_feature() + 8 * i;
-      values[i] = feature < p.features ? float(bias[box.half * p.features + feature]) : 0.f;
+      const int n = box.first_n + accumulator_row() + 8 * i;
+      values[i] = n < p.shape_n ? float(bias[box.half * p.shape_n + n]) : 0.f;
     }
 #pragma unroll
-    for (int i = 0; i < kSums; ++i) sums[product][i] += values[i / 2 % 2];
+    for (int i = 0; i < kAcc; ++i) acc[product][i] += values[i / 2 % 2];
   }
 }
 
@@ -61,18 +61,19 @@ __device__ __forceinline__ void write_rows(uint8_t (*lines)[kLineBytes], Value&&
 
 // Writes a product's activations to the lines from out[product · stride]. Rows past `rows` hold
 // stale sums, which the store clips.
-template <class T, int kSums>
-__device__ __forceinline__ void stage(Activation activation, const float (&sums)[kProducts][kSums],
-                                      int rows, uint8_t (*out)[kLineBytes], int stride) {
+template <class T, int kAcc>
+__device__ __forceinline__ void store_to_shared(Activation activation,
+                                                const float (&acc)[kConsumerBoxes][kAcc], int rows,
+                                                uint8_t (*out)[kLineBytes], int stride) {
   with_activation(activation, [&](auto constant) {
     constexpr Activation kActivation = decltype(constant)::value;
 #pragma unroll
-    for (int row = 0; row < 2 * kSums; row += 16) {
-      if ((row % 32 == 0 || 2 * kSums <= 64) && row >= rows) break;
+    for (int row = 0; row < 2 * kAcc; row += 16) {
+      if ((row % 32 == 0 || 2 * kAcc <= 64) && row >= rows) break;
 #pragma unroll
-      for (int product = 0; product < (is_gated(kActivation) ? 1 : kProducts); ++product) {
+      for (int product = 0; product < (is_gated(kActivation) ? 1 : kConsumerBoxes); ++product) {
         write_rows<T>(out + product * stride + row, [&](int i) {
-          return activate<kActivation, FastMath>(sums[product][row / 2 + i], sums[1][row / 2 + i]);
+          return activate<kActivation, FastMath>(acc[product][row / 2 + i], acc[1][row / 2 + i]);
         });
       }
     }
@@ -81,8 +82,8 @@ __device__ __forceinline__ void stage(Activation activation, const float (&sums)
 
 // Sixteen adjacent features of a staged row. `quarter` counts them along the line.
 template <class T>
-__device__ __forceinline__ LaneValues<T> read_staged(const uint8_t (*lines)[kLineBytes],
-                                                     unsigned row, unsigned quarter) {
+__device__ __forceinline__ LaneValues<T> read_from_shared(const uint8_t (*lines)[kLineBytes],
+                                                          unsigned row, unsigned quarter) {
   const auto* chunks = reinterpret_cast<const uint4*>(lines[row]);
   const uint4 both[] = {chunks[2 * quarter ^ row % 8], chunks[(2 * quarter + 1) ^ row % 8]};
   return reinterpret_cast<const LaneValues<T>&>(both);

@@ -26,7 +26,7 @@ __device__ __forceinline__ void announce_rows(const GemmParams& p, const Tile& t
 // The loader's thread, before it announces a tile.
 __device__ __forceinline__ void await_rows(const KernelParams& p, Shared& shared, int expert) {
   if (!p.gemm.awaited_rows) return;
-  for (Patience patience; !has_passed(shared.earlier_ended, 0); patience.spend()) {
+  for (WaitLimit limit; !has_passed(shared.earlier_ended, 0); limit.spend()) {
     const int all = p.gemm.segments.count(expert) * p.awaited_tiles;
     int finished;
     asm volatile("ld.acquire.gpu.s32 %0, [%1];"

@@ -17,16 +17,16 @@
 
 namespace paddle_moe::sm90 {
 
-template <class T, bool kTransB, Format kFormat, int kSums>
+template <class T, bool kTransB, Format kFormat, int kAcc>
 __device__ __forceinline__ void run_tile(const KernelParams& p, Shared& shared, const Tile& tile,
-                                         int group, SlotCursor& cursor,
-                                         float (&sums)[kProducts][kSums]) {
+                                         int group, StageCursor& cursor,
+                                         float (&acc)[kConsumerBoxes][kAcc]) {
   constexpr bool kFp8 = kFormat == Format::kFp8;
-  multiply<T, kTransB, true, kFormat>(p, shared, group, cursor, tile.rows, sums);
-  const int first_box = tile.feature_tile * kWeightBoxes + group * kProducts;
-  if (p.gemm.bias.data) add_bias<T>(p.gemm, tile.expert, first_box, sums);
-  stage<T>(p.gemm.activation, sums, tile.rows, shared.slots[staging_slot(cursor, group)].out[0],
-           kMaxRows);
+  multiply<T, kTransB, true, kFormat>(p, shared, group, cursor, tile.rows, acc);
+  const int first_box = tile.n_tile * kWeightBoxes + group * kConsumerBoxes;
+  if (p.gemm.bias.data) add_bias<T>(p.gemm, tile.expert, first_box, acc);
+  store_to_shared<T>(p.gemm.activation, acc, tile.rows,
+                     shared.stages[output_stage(cursor, group)].out[0], kMaxRows);
   if (kFp8 && p.gemm.quantized_out.values) store_quantized<T>(p.gemm, shared, tile, cursor);
 }
 
@@ -42,22 +42,22 @@ __global__ __launch_bounds__(kThreads, 1) void gemm_kernel(const __grid_constant
     if (!p.gathered) cute::prefetch_tma_descriptor(&p.x);
     shared.init(gathers, kGroupThreads, weight_arrivals(kFormat));
   }
-  const auto math = [&](int group) {
-    SlotCursor cursor;
-    float sums[kProducts][(kFormat == Format::kFp8 ? kMostFp8RowsOnN : most_rows(kFormat)) / 2] =
-        {};
+  const auto consumer = [&](int group) {
+    StageCursor cursor;
+    float acc[kConsumerBoxes]
+             [(kFormat == Format::kFp8 ? kMostFp8RowsOnN : most_rows(kFormat)) / 2] = {};
     for_each_tile(shared, [&](const Tile& tile) {
       if (has_rows_on_m<kFormat>(tile)) {
         run_tile_with_rows_on_m<T>(p, shared, tile, group, cursor);
       } else {
-        run_tile<T, kTransB, kFormat>(p, shared, tile, group, cursor, sums);
+        run_tile<T, kTransB, kFormat>(p, shared, tile, group, cursor, acc);
       }
-      hand_to_storer(shared, staging_slot(cursor, group));
+      hand_to_storer(shared, output_stage(cursor, group));
     });
   };
   run_roles(
-      shared, p.gemm.awaited_rows != nullptr, math,
-      [&] { run_loader<kTransB, kFormat>(p, shared, NoExtraSteps{}); },
+      shared, p.gemm.awaited_rows != nullptr, consumer,
+      [&] { run_producer<kTransB, kFormat>(p, shared, NoExtraSteps{}); },
       [&] { run_storer<kFormat>(p, shared); },
       [&](int thread) {
         if (gathers) run_gatherer<kFormat>(p, shared, thread, NoExtraSteps{});

@@ -6,78 +6,78 @@
 
 namespace paddle_moe::sm90 {
 
-using Sums = ProductSums[kProducts];
+using Accumulators = MmaAccumulators[kConsumerBoxes];
 
-static_assert(kMathGroups == 2, "the hand-over of staging slots is written for two groups");
+static_assert(kConsumers == 2, "the hand-over of staging slots is written for two groups");
 
 // A group may write to its staging slot once the other has finished reading it.
-__device__ __forceinline__ void allow_staging(uint32_t group) {
-  cutlass::arch::NamedBarrier::arrive(kMathThreads, group);
+__device__ __forceinline__ void allow_output(uint32_t group) {
+  cutlass::arch::NamedBarrier::arrive(kConsumerThreads, group);
 }
 
-__device__ __forceinline__ void await_staging(uint32_t group) {
-  cutlass::arch::NamedBarrier::sync(kMathThreads, group);
+__device__ __forceinline__ void await_output(uint32_t group) {
+  cutlass::arch::NamedBarrier::sync(kConsumerThreads, group);
 }
 
 // A group's wgmma end together, so one thread can speak for all, unless each reads weights itself.
 template <Format kFormat>
-__device__ __forceinline__ void free_slot(Shared& shared, int slot) {
+__device__ __forceinline__ void release_stage(Shared& shared, int stage) {
   if constexpr (!uses_weight_map(kFormat)) {
-    shared.freed[slot].arrive();
+    shared.empty[stage].arrive();
   } else if (threadIdx.x % kGroupThreads == 0) {
-    arrive_for(shared.freed[slot], kGroupThreads);
+    arrive_for(shared.empty[stage], kGroupThreads);
   }
 }
 
 // Calls issue_step(the slot's address, step) for each step. If kStages, it keeps the group's
 // staging slot, and end_tile() must follow.
-template <bool kStages, Format kFormat = Format::kUnquantized, class IssueStep>
-__device__ __forceinline__ void walk_depth(Shared& shared, int group, SlotCursor cursor, int steps,
-                                           IssueStep&& issue_step) {
-  const uint32_t slots = cute::cast_smem_ptr_to_uint(shared.slots);
-  __builtin_assume(steps >= kMathGroups);
+template <bool kHoldsStage, Format kFormat = Format::kUnquantized, class IssueStep>
+__device__ __forceinline__ void mainloop(Shared& shared, int group, StageCursor cursor, int steps,
+                                         IssueStep&& issue_step) {
+  const uint32_t stages = cute::cast_smem_ptr_to_uint(shared.stages);
+  __builtin_assume(steps >= kConsumers);
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, ++cursor.count) {
-    wait(shared.loaded[cursor.index()], cursor.parity());
-    issue_step(slots + cursor.index() * sizeof(Slot), step);
+    wait(shared.full[cursor.index()], cursor.parity());
+    issue_step(stages + cursor.index() * sizeof(Stage), step);
     // While this group waits, the other keeps the tensor cores busy.
     cute::warpgroup_wait<0>();
-    if (!kStages || step < steps - kMathGroups + group) free_slot<kFormat>(shared, cursor.index());
-    if (kStages && group == 1 && step == steps - kMathGroups) allow_staging(0);
+    if (!kHoldsStage || step < steps - kConsumers + group)
+      release_stage<kFormat>(shared, cursor.index());
+    if (kHoldsStage && group == 1 && step == steps - kConsumers) allow_output(0);
   }
 }
 
 // If kStages, the group then owns staging_slot(cursor, group), and has freed the tile's other
 // slots.
-template <bool kStages, Format kFormat = Format::kUnquantized, int kSums>
-__device__ __forceinline__ void end_tile(Shared& shared, int group, SlotCursor& cursor, int steps,
-                                         float (&sums)[kProducts][kSums]) {
+template <bool kHoldsStage, Format kFormat = Format::kUnquantized, int kAcc>
+__device__ __forceinline__ void end_tile(Shared& shared, int group, StageCursor& cursor, int steps,
+                                         float (&acc)[kConsumerBoxes][kAcc]) {
   cursor.count += steps;
-  if (kStages && group == 0) {
-    free_slot<kFormat>(shared, staging_slot(cursor, 1));
-    await_staging(0);
-    allow_staging(1);  // only now, so that group 1 cannot allow this group twice in a row
-  } else if (kStages) {
-    await_staging(1);
+  if (kHoldsStage && group == 0) {
+    release_stage<kFormat>(shared, output_stage(cursor, 1));
+    await_output(0);
+    allow_output(1);  // only now, so that group 1 cannot allow this group twice in a row
+  } else if (kHoldsStage) {
+    await_output(1);
   }
-  for (auto& product : sums) fence_sums(product);
+  for (auto& product : acc) fence_accumulators(product);
 }
 
-template <class T, bool kTransB, bool kStages, Format kFormat = Format::kUnquantized, int kSums>
+template <class T, bool kTransB, bool kHoldsStage, Format kFormat = Format::kUnquantized, int kAcc>
 __device__ __forceinline__ void multiply(const KernelParams& p, Shared& shared, int group,
-                                         SlotCursor& cursor, int rows,
-                                         float (&sums)[kProducts][kSums]) {
-  with_width<kRowStep, kRowStep, 2 * kSums>(rows, [&](auto width) {
+                                         StageCursor& cursor, int rows,
+                                         float (&acc)[kConsumerBoxes][kAcc]) {
+  with_mma_n<kRowStep, kRowStep, 2 * kAcc>(rows, [&](auto width) {
     using Math = StepMath<T, kFormat, decltype(width)::value, kWeightBoxes, 1, kTransB>;
-    Math::begin(sums);
-    walk_depth<kStages, kFormat>(
-        shared, group, cursor, p.depth_steps, [&](uint32_t slot, int step) {
-          constexpr uint32_t kRows = offsetof(Slot, rows), kScales = offsetof(Slot, scales);
-          const Step operands{slot, slot + kRows, 0, slot + kScales};
-          Math::issue_step(operands, group, step == 0, step == p.depth_steps - 1, sums);
-        });
+    Math::begin(acc);
+    mainloop<kHoldsStage, kFormat>(shared, group, cursor, p.k_steps, [&](uint32_t stage, int step) {
+      constexpr uint32_t kRows = offsetof(Stage, rows), kScales = offsetof(Stage, scales);
+      const Step operands{stage, stage + kRows, 0, stage + kScales};
+      Math::issue_step(operands, group, step == 0, step == p.k_steps - 1, acc);
+    });
   });
-  end_tile<kStages, kFormat>(shared, group, cursor, p.depth_steps, sums);
+  end_tile<kHoldsStage, kFormat>(shared, group, cursor, p.k_steps, acc);
 }
 
 }  // namespace paddle_moe::sm90

@@ -3,7 +3,7 @@
 
 #include <cute/arch/copy_sm90_tma.hpp>
 
-#include "kernels/gemm/sm90/barrier.cuh"
+#include "kernels/arch/sm90/barrier.cuh"
 #include "kernels/gemm/sm90/config.h"
 
 namespace paddle_moe::sm90 {
@@ -37,11 +37,11 @@ __device__ __forceinline__ void copy_scale(float& target, const float* source) {
 }
 
 __device__ __forceinline__ void copy_bytes(void* target, const void* source, int bytes,
-                                           Barrier& loaded, uint64_t hint) {
+                                           Barrier& full, uint64_t hint) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
       "[%0], [%1], %2, [%3], %4;" ::"r"(cute::cast_smem_ptr_to_uint(target)),
-      "l"(source), "r"(bytes), "r"(cute::cast_smem_ptr_to_uint(&loaded)), "l"(hint)
+      "l"(source), "r"(bytes), "r"(cute::cast_smem_ptr_to_uint(&full)), "l"(hint)
       : "memory");
 }
 
@@ -65,8 +65,8 @@ class WeightLoader {
   __device__ __forceinline__ WeightLoader(const CUtensorMap& map, const GemmParams& p, int expert,
                                           int tile)
       : map_(map), expert_(expert) {
-    const KernelOrder order{kFormat, p.depth, p.features, p.halves()};
-    last_block_ = order.feature_scales() - 1;
+    const KernelOrder order{kFormat, p.shape_k, p.shape_n, p.halves()};
+    last_block_ = order.k_scales() - 1;
     if constexpr (kIntegers) {
       const int64_t in_stack = int64_t{expert} * order.tiles() + tile;
       values_ = static_cast<const uint8_t*>(p.w.data) + in_stack * order.tile_bytes();
@@ -75,39 +75,38 @@ class WeightLoader {
 #pragma unroll
     for (int i = 0; !kIntegers && i < kBoxes; ++i) {
       boxes_[i] = weight_box(is_gated(p.activation), 0, tile * kBoxes + i);
-      const int feature = min(boxes_[i].first_feature, p.features - 1);
-      scales_[i] =
-          p.w_scales + order.scale_index(expert * order.halves + boxes_[i].half, feature, 0);
+      const int n = min(boxes_[i].first_n, p.shape_n - 1);
+      scales_[i] = p.w_scales + order.scale_index(expert * order.halves + boxes_[i].half, n, 0);
     }
   }
 
   // Makes `loaded` expect `other_bytes` too.
   __device__ __forceinline__ void load(int first_line, uint8_t* boxes, StepScales& scales,
-                                       Barrier& loaded, int other_bytes, uint64_t hint) const {
+                                       Barrier& full, int other_bytes, uint64_t hint) const {
     constexpr int kLineOfBoxes = kBoxes * box_bytes(kFormat);
-    const int block = min(first_line * line_depth(kFormat) / unsigned{kScaleBlock}, last_block_);
-    auto* barrier = reinterpret_cast<uint64_t*>(&loaded);
+    const int block = min(first_line * line_k(kFormat) / unsigned{kScaleBlock}, last_block_);
+    auto* barrier = reinterpret_cast<uint64_t*>(&full);
     if constexpr (kFp8) {
 #pragma unroll
       for (int i = 0; i < kBoxes; ++i) copy_scale(scales.weights[i][0], scales_[i] + block);
       cutlass::arch::cpasync_barrier_arrive_noinc(barrier);
     }
-    loaded.arrive_and_expect_tx(kLines * kLineOfBoxes + kIntegers * sizeof scales.weights +
-                                other_bytes);
+    full.arrive_and_expect_tx(kLines * kLineOfBoxes + kIntegers * sizeof scales.weights +
+                              other_bytes);
     if constexpr (kIntegers) {
-      copy_bytes(boxes, values_ + int64_t{first_line} * kLineOfBoxes, kLines * kLineOfBoxes, loaded,
+      copy_bytes(boxes, values_ + int64_t{first_line} * kLineOfBoxes, kLines * kLineOfBoxes, full,
                  hint);
       copy_bytes(scales.weights, scales_[0] + block * KernelOrder::kTileColumns,
-                 sizeof scales.weights, loaded, hint);
+                 sizeof scales.weights, full, hint);
     } else {
-      constexpr bool kDepthFirst = kTransB || kFp8;
+      constexpr bool kKMajor = kTransB || kFp8;
 #pragma unroll
       for (int i = 0; i < kLines * kBoxes; ++i) {
-        const auto [feature, half] = boxes_[i % kBoxes];
+        const auto [n, half] = boxes_[i % kBoxes];
         const int along = (first_line + i / kBoxes) * kLine;  // the map's elements have two bytes
-        cute::SM90_TMA_LOAD_4D::copy(&map_, barrier, hint, boxes + i * kWeightBoxBytes,
-                                     kDepthFirst ? along : feature, kDepthFirst ? feature : half,
-                                     kDepthFirst ? half : along, expert_);
+        cute::SM90_TMA_LOAD_4D::copy(&map_, barrier, hint, boxes + i * kBoxBytes,
+                                     kKMajor ? along : n, kKMajor ? n : half,
+                                     kKMajor ? half : along, expert_);
       }
     }
   }

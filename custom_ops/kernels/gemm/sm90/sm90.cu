@@ -13,22 +13,23 @@ Status describe_gemm(KernelParams* p, const GemmParams& gemm) {
   p->gathered = gemm.row_tokens != nullptr;
   const int most = most_rows(gemm.format);
   p->tiling = {most, gemm.format == Format::kFp8 ? most : kRowStep,
-               ceil_div(gemm.features, kWeightBoxes * kLine / gemm.halves())};
+               ceil_div(gemm.shape_n, kWeightBoxes * kLine / gemm.halves())};
   p->awaited_tiles = ceil_div(gemm.awaited_columns, kWeightBoxes * kLine);
-  p->depth_steps = std::max(ceil_div(gemm.depth, line_depth(gemm.format)), kMathGroups);
+  p->k_steps = std::max(ceil_div(gemm.shape_k, line_k(gemm.format)), kConsumers);
   const int rows = gemm.segments.rows;
-  const uint64_t depth = described_depth(gemm);
-  return first_failure({weight_map(&p->weights, gemm),
-                        row_map(&p->out, gemm.out.data, rows, gemm.features, gemm.features),
-                        p->gathered ? Status{} : row_map(&p->x, gemm.x.data, rows, depth, depth)});
+  const uint64_t shape_k = described_k(gemm);
+  return first_failure(
+      {weight_map(&p->weights, gemm),
+       row_map(&p->out, gemm.out.data, rows, gemm.shape_n, gemm.shape_n),
+       p->gathered ? Status{} : row_map(&p->x, gemm.x.data, rows, shape_k, shape_k)});
 }
 
 Status describe_halves(CUtensorMap (&maps)[2], const void* z, const TrainingParams& p) {
-  const uint64_t features = p.gemm.features, halves = is_gated(p.activation) ? 2 : 1;
+  const uint64_t shape_n = p.gemm.shape_n, halves = is_gated(p.activation) ? 2 : 1;
   for (uint64_t half = 0; half < halves; ++half) {
-    const char* data = static_cast<const char*>(z) + half * features * kElementBytes;
+    const char* data = static_cast<const char*>(z) + half * shape_n * kElementBytes;
     const Status status =
-        row_map(&maps[half], data, p.gemm.segments.rows, features, halves * features);
+        row_map(&maps[half], data, p.gemm.segments.rows, shape_n, halves * shape_n);
     if (!status.ok()) return status;
   }
   return {};
@@ -67,14 +68,14 @@ Status run_and_keep(const GemmParams& gemm, const Gpu& gpu) {
 bool can_run(const GemmParams& p) {
   const DType dtype = p.out.dtype;
   const bool fp8 = p.format == Format::kFp8, quantized = p.format != Format::kUnquantized;
-  return size_of(dtype) == kElementBytes && !p.split_depth && (fp8 || p.x.dtype == dtype) &&
+  return size_of(dtype) == kElementBytes && !p.split_k && (fp8 || p.x.dtype == dtype) &&
          (quantized || p.w.dtype == dtype) && (!p.bias.data || p.bias.dtype == dtype) &&
-         rows_aligned(p.x.data, int64_t{p.depth} * size_of(p.x.dtype)) &&
+         rows_aligned(p.x.data, int64_t{p.shape_k} * size_of(p.x.dtype)) &&
          rows_aligned(p.w.data, 0) && (fp8 || rows_aligned(p.w_scales, 0)) &&
-         rows_aligned(p.out.data, p.features * kElementBytes);
+         rows_aligned(p.out.data, p.shape_n * kElementBytes);
 }
 
-bool can_run(const InnerGradParams& p) {
+bool can_run(const IntermediateGradParams& p) {
   return can_run(p.gemm) && rows_aligned(p.through.z.data, 0);
 }
 
@@ -94,7 +95,7 @@ Status run(const GemmParams& gemm, const Gpu& gpu) {
   return launch(p, blocks_for(p, gpu), gpu);
 }
 
-Status run(const InnerGradParams& grad, const Gpu& gpu) {
+Status run(const IntermediateGradParams& grad, const Gpu& gpu) {
   TrainingParams p{};
   p.activation = grad.through.activation;
   p.row_weights = grad.through.row_weights;

@@ -40,27 +40,27 @@ Status encode(CUtensorMap* map, const void* base, const Dimension (&innermost_fi
 }
 
 // FP8 is described as pairs, which makes its lines those of the other formats.
-inline uint64_t described_depth(const GemmParams& p) {
-  return p.format == Format::kFp8 ? p.depth / 2 : p.depth;
+inline uint64_t described_k(const GemmParams& p) {
+  return p.format == Format::kFp8 ? p.shape_k / 2 : p.shape_k;
 }
 
 // Experts and halves are dimensions of their own, so that no box runs on into the next one.
 inline Status weight_map(CUtensorMap* map, const GemmParams& p) {
   if (!uses_weight_map(p.format)) return {};
   const void* base = p.w.data;
-  const uint64_t depth = described_depth(p), features = p.features, halves = p.halves();
-  const Dimension experts{static_cast<uint64_t>(p.segments.experts), depth * p.columns(), 1};
+  const uint64_t shape_k = described_k(p), shape_n = p.shape_n, halves = p.halves();
+  const Dimension experts{static_cast<uint64_t>(p.segments.experts), shape_k * p.columns(), 1};
   // Fetching a second line with each costs an H200 up to 7% where the weights' bytes are the limit.
   constexpr auto kOneLine = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   if (p.trans_b || p.format == Format::kFp8) {
     return encode(
         map, base,
-        {{depth, 1, kLine}, {features, depth, kLine}, {halves, features * depth, 1}, experts},
+        {{shape_k, 1, kLine}, {shape_n, shape_k, kLine}, {halves, shape_n * shape_k, 1}, experts},
         p.format == Format::kFp8 ? kOneLine : CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
   }
   return encode(
       map, base,
-      {{features, 1, kLine}, {halves, features, 1}, {depth, halves * features, kLine}, experts},
+      {{shape_n, 1, kLine}, {halves, shape_n, 1}, {shape_k, halves * shape_n, kLine}, experts},
       kOneLine);
 }
 

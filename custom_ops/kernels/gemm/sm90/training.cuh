@@ -20,18 +20,18 @@ __global__ __launch_bounds__(kThreads,
   const bool gathers = p.gathered || p.row_weights;
   if (threadIdx.x == 0) {
     cute::prefetch_tma_descriptor(&p.weights);
-    shared.init(gathers, kMathThreads);
+    shared.init(gathers, kConsumerThreads);
   }
-  const auto math = [&](int group) {
-    SlotCursor cursor;
-    Sums sums = {};
+  const auto consumer = [&](int group) {
+    StageCursor cursor;
+    Accumulators acc = {};
     for_each_tile(shared, [&](const Tile& tile) {
-      multiply<T, kBackward, false>(p, shared, group, cursor, tile.rows, sums);
-      finish_in_pieces<T, kBackward>(p, shared, tile, group, cursor, sums);
+      multiply<T, kBackward, false>(p, shared, group, cursor, tile.rows, acc);
+      finish_in_pieces<T, kBackward>(p, shared, tile, group, cursor, acc);
     });
   };
   run_roles(
-      shared, false, math, [&] { run_loader<kBackward>(p, shared, pieces); },
+      shared, false, consumer, [&] { run_producer<kBackward>(p, shared, pieces); },
       [&] { pieces.run_storer(shared); },
       [&](int thread) {
         if (gathers) run_gatherer(p, shared, thread, pieces);

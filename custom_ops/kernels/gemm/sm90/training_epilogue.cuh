@@ -9,11 +9,11 @@ namespace paddle_moe::sm90 {
 
 // The epilogues work on the sums of a tile's first kRowBox rows. Moving each later box there keeps
 // their code a sixth as long.
-__device__ __forceinline__ void bring_to_front(Sums& sums, int box) {
+__device__ __forceinline__ void bring_to_front(Accumulators& acc, int box) {
 #pragma unroll
   for (int from = 1; from < kMaxRows / kRowBox; ++from) {
     if (from != box) continue;
-    for (ProductSums& product : sums) {
+    for (MmaAccumulators& product : acc) {
       for (int i = 0; i < kRowBox / 2; ++i) {
         product[i] = product[from * kRowBox / 2 + i];
         cute::warpgroup_fence_operand(product[i]);  // or the branches become five times the selects
@@ -23,14 +23,15 @@ __device__ __forceinline__ void bring_to_front(Sums& sums, int box) {
 }
 
 template <class T, Activation kActivation>
-__device__ __forceinline__ void keep_box(const Sums& sums, int group, int box, Slot& slot) {
+__device__ __forceinline__ void keep_box(const Accumulators& acc, int group, int box,
+                                         Stage& stage) {
   constexpr bool kGated = is_gated(kActivation);
 #pragma unroll
   for (int row = 0; row < kRowBox; row += 16) {
 #pragma unroll
-    for (int product = 0; product < (kGated ? 1 : kProducts); ++product) {
-      auto& planes = slot.pieces[group * kProducts + (kGated ? box % 2 : product)];
-      const float *gate = sums[product] + row / 2, *up = sums[1] + row / 2;
+    for (int product = 0; product < (kGated ? 1 : kConsumerBoxes); ++product) {
+      auto& planes = stage.pieces[group * kConsumerBoxes + (kGated ? box % 2 : product)];
+      const float *gate = acc[product] + row / 2, *up = acc[1] + row / 2;
       write_rows<T>(planes[kGate] + row, [&](int i) { return gate[i]; });
       if (kGated) write_rows<T>(planes[kUp] + row, [&](int i) { return up[i]; });
       write_rows<T>(planes[kActivated] + row,
@@ -74,8 +75,8 @@ __device__ __forceinline__ float fold(float low, float high, int lane, int bit) 
 }
 
 template <class T, Activation kActivation>
-__device__ __forceinline__ void differentiate_box(const Sums& sums, int group, bool weighted,
-                                                  Slot& slot) {
+__device__ __forceinline__ void differentiate_box(const Accumulators& acc, int group, bool weighted,
+                                                  Stage& stage) {
   unsigned thread;  // read anew, or what depends on it is kept in registers through the main loop
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
   const unsigned lane = thread % 32;
@@ -83,41 +84,42 @@ __device__ __forceinline__ void differentiate_box(const Sums& sums, int group, b
 #pragma unroll
   for (int row = 0; row < kRowBox; row += 8) {
     const float2 weights =
-        weighted ? reinterpret_cast<const float2&>(slot.row_weights[row + lane % 4 * 2])
+        weighted ? reinterpret_cast<const float2&>(stage.row_weights[row + lane % 4 * 2])
                  : float2{1.f, 1.f};
     float2 dots = {};
 #pragma unroll
-    for (int product = 0; product < kProducts; ++product) {
-      differentiate_rows<T, kActivation>(sums[product] + row / 2, weights, dots,
-                                         slot.pieces[group * kProducts + product], row, thread);
+    for (int product = 0; product < kConsumerBoxes; ++product) {
+      differentiate_rows<T, kActivation>(acc[product] + row / 2, weights, dots,
+                                         stage.pieces[group * kConsumerBoxes + product], row,
+                                         thread);
     }
     __syncwarp();  // or CUDA 12.6 begins the next rows early, and spills
     const float dot = fold(dots.x, dots.y, lane, 4);
     row_dots[row / 16] = row % 16 == 0 ? dot : fold(row_dots[row / 16], dot, lane, 8);
   }
   const float dot = fold(row_dots[0], row_dots[1], lane, 16);
-  slot.warp_dots[thread / 32][lane / 8 * 8 + lane % 4 * 2 + lane / 4 % 2] = dot;
+  stage.warp_dots[thread / 32][lane / 8 * 8 + lane % 4 * 2 + lane / 4 % 2] = dot;
 }
 
 template <class T, bool kBackward>
 __device__ __forceinline__ void finish_in_pieces(const TrainingParams& p, Shared& shared,
-                                                 const Tile& tile, int group, SlotCursor& cursor,
-                                                 Sums& sums) {
+                                                 const Tile& tile, int group, StageCursor& cursor,
+                                                 Accumulators& acc) {
   const bool paired = PieceSteps<kBackward>{p}.paired();
   if (!kBackward && p.gemm.bias.data)
-    add_bias<T>(p.gemm, tile.expert, tile.feature_tile * kWeightBoxes + group * kProducts, sums);
+    add_bias<T>(p.gemm, tile.expert, tile.n_tile * kWeightBoxes + group * kConsumerBoxes, acc);
   const int rows = __shfl_sync(kWholeWarp, tile.rows, 0);  // so that uniform registers can count
 #pragma unroll 1
   for (int box = 0; box * kRowBox < rows; ++box) {
-    bring_to_front(sums, box);
-    wait(shared.loaded[cursor.index()], cursor.parity());
+    bring_to_front(acc, box);
+    wait(shared.full[cursor.index()], cursor.parity());
     with_activation(p.activation, [&](auto activation) {
-      Slot& slot = shared.slots[cursor.index()];
+      Stage& stage = shared.stages[cursor.index()];
       if constexpr (kBackward) {
-        differentiate_box<T, decltype(activation)::value>(sums, group, p.row_weights != nullptr,
-                                                          slot);
+        differentiate_box<T, decltype(activation)::value>(acc, group, p.row_weights != nullptr,
+                                                          stage);
       } else {
-        keep_box<T, decltype(activation)::value>(sums, group, box, slot);
+        keep_box<T, decltype(activation)::value>(acc, group, box, stage);
       }
     });
     if (paired && box % 2 == 0 && (box + 1) * kRowBox < rows) continue;

@@ -7,7 +7,7 @@
 
 namespace paddle_moe::sm90 {
 
-static_assert(kWeightBoxes * kLine == kDotFeatures && kRowBox == 32);
+static_assert(kWeightBoxes * kLine == kDotColumns && kRowBox == 32);
 
 enum Plane { kGate, kUp, kActivated };
 
@@ -21,60 +21,61 @@ struct PieceSteps {
     return (tile.rows + (kRowBox << paired()) - 1) / kRowBox >> paired();
   }
 
-  __device__ __forceinline__ void load(const Tile& tile, int step, Slot& slot,
-                                       Barrier& loaded) const {
-    if constexpr (!kBackward) return loaded.arrive();
+  __device__ __forceinline__ void load(const Tile& tile, int step, Stage& stage,
+                                       Barrier& full) const {
+    if constexpr (!kBackward) return full.arrive();
     constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_FIRST);
     const bool gated = is_gated(p.activation);
     const int size = min(tile.rows - step * kRowBox, kRowBox);
-    loaded.arrive_and_expect_tx(kWeightBoxes * sizeof slot.pieces[0][0] << gated);
+    full.arrive_and_expect_tx(kWeightBoxes * sizeof stage.pieces[0][0] << gated);
 #pragma unroll
     for (int plane = kGate; plane <= kUp; ++plane) {
 #pragma unroll
       for (int piece = 0; piece < kWeightBoxes; ++piece) {
         if (plane == kUp && !gated) break;
-        cute::SM90_TMA_LOAD_4D::copy(&p.z_in[plane], reinterpret_cast<uint64_t*>(&loaded), kHint,
-                                     slot.pieces[piece][plane],
-                                     weight_box(false, tile.feature_tile, piece).first_feature,
-                                     kEdge - size, tile.first_row + step * kRowBox + size, +kEdge);
+        cute::SM90_TMA_LOAD_4D::copy(&p.z_in[plane], reinterpret_cast<uint64_t*>(&full), kHint,
+                                     stage.pieces[piece][plane],
+                                     weight_box(false, tile.n_tile, piece).first_n, kEdge - size,
+                                     tile.first_row + step * kRowBox + size, +kEdge);
       }
     }
   }
 
-  __device__ __forceinline__ void gather(const Tile& tile, int step, Slot& slot, int thread) const {
+  __device__ __forceinline__ void gather(const Tile& tile, int step, Stage& stage,
+                                         int thread) const {
     const int row = step * kRowBox + thread;
     if (!kBackward || !p.row_weights || thread >= kRowBox || row >= tile.rows) return;
     cute::SM80_CP_ASYNC_CACHEALWAYS<float>::copy(p.row_weights[tile.first_row + row],
-                                                 slot.row_weights[thread]);
+                                                 stage.row_weights[thread]);
   }
 
   // One warp.
   __device__ __forceinline__ void run_storer(Shared& shared) const {
-    SlotCursor cursor;
-    StagedSlots staged;
+    StageCursor cursor;
+    OutputStages output_ready;
     for_each_tile(shared, [&](Tile tile) {
-      cursor.count += p.depth_steps;
+      cursor.count += p.k_steps;
       for (int step = 0; step < count(tile); ++step, ++cursor.count) {
-        staged.await(shared, cursor.index());
-        store(tile, step, shared.slots[cursor.index()]);
-        arrive_for(shared.freed[cursor.index()], kMathThreads / 32);
+        output_ready.await(shared, cursor.index());
+        store(tile, step, shared.stages[cursor.index()]);
+        arrive_for(shared.empty[cursor.index()], kConsumerThreads / 32);
       }
       announce_rows(p.gemm, tile);
     });
   }
 
-  __device__ __forceinline__ void store(const Tile& tile, int step, Slot& slot) const {
+  __device__ __forceinline__ void store(const Tile& tile, int step, Stage& stage) const {
     const int lane = threadIdx.x % 32, row = step * kRowBox + lane;
     if (cute::elect_one_sync()) {
 #pragma unroll 1
       for (int piece = 0; piece < kWeightBoxes; ++piece) {
-        const WeightBox box = weight_box(paired(), tile.feature_tile, piece);
+        const WeightBox box = weight_box(paired(), tile.n_tile, piece);
         const int first = ((step << paired()) + box.half) * kRowBox;
         const int size = min(tile.rows - first, kRowBox);
-        if (size <= 0 || box.first_feature >= p.gemm.features) continue;
+        if (size <= 0 || box.first_n >= p.gemm.shape_n) continue;
         const auto put = [&](const CUtensorMap& map, Plane plane) {
-          cute::SM90_TMA_STORE_4D::copy(&map, slot.pieces[piece][plane], box.first_feature,
-                                        kEdge - size, tile.first_row + first + size, +kEdge);
+          cute::SM90_TMA_STORE_4D::copy(&map, stage.pieces[piece][plane], box.first_n, kEdge - size,
+                                        tile.first_row + first + size, +kEdge);
         };
         put(p.z_out[0], kGate);
         if (is_gated(p.activation)) put(p.z_out[1], kUp);
@@ -84,8 +85,8 @@ struct PieceSteps {
     }
     if (kBackward && p.dots && row < tile.rows) {
       float dot = 0.f;
-      for (const auto& dots : slot.warp_dots) dot += dots[lane];
-      p.dots[int64_t{tile.feature_tile} * p.gemm.segments.rows + tile.first_row + row] = dot;
+      for (const auto& dots : stage.warp_dots) dot += dots[lane];
+      p.dots[int64_t{tile.n_tile} * p.gemm.segments.rows + tile.first_row + row] = dot;
     }
     cute::tma_store_wait<0>();
     __syncwarp();

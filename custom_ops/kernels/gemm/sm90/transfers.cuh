@@ -12,8 +12,8 @@ namespace paddle_moe::sm90 {
 // A kernel may pass more slots through the ring after a tile's depth steps: see training.cuh.
 struct NoExtraSteps {
   __device__ int count(const Tile&) const { return 0; }
-  __device__ void load(const Tile&, int, Slot&, Barrier&) const {}
-  __device__ void gather(const Tile&, int, Slot&, int) const {}
+  __device__ void load(const Tile&, int, Stage&, Barrier&) const {}
+  __device__ void gather(const Tile&, int, Stage&, int) const {}
 };
 
 // Calls f(row in tile, coordinate 1, coordinate 2) for each box of a tile's rows. The coordinates
@@ -30,42 +30,42 @@ __device__ __forceinline__ void for_each_row_box(const Tile& tile, F&& f) {
 
 template <bool kTransB, Format kFormat>
 __device__ __forceinline__ void load_step(const KernelParams& p, const Tile& tile, int step,
-                                          Slot& slot, Barrier& loaded) {
+                                          Stage& stage, Barrier& full) {
   const int row_bytes = p.gathered ? 0 : ceil_div(tile.rows, kRowBox) * kRowBox * kLineBytes;
-  WeightLoader<kFormat, kWeightBoxes, 1, kTransB>(p.weights, p.gemm, tile.expert, tile.feature_tile)
-      .load(step, slot.weights[0], slot.scales, loaded, row_bytes, kKeepInL2);
+  WeightLoader<kFormat, kWeightBoxes, 1, kTransB>(p.weights, p.gemm, tile.expert, tile.n_tile)
+      .load(step, stage.weights[0], stage.scales, full, row_bytes, kKeepInL2);
   if (p.gathered) return;
   for_each_row_box(tile, [&](int row, int c1, int c2) {
-    cute::SM90_TMA_LOAD_4D::copy(&p.x, reinterpret_cast<uint64_t*>(&loaded), kKeepInL2,
-                                 slot.rows[row], step * kLine, c1, c2, +kEdge);
+    cute::SM90_TMA_LOAD_4D::copy(&p.x, reinterpret_cast<uint64_t*>(&full), kKeepInL2,
+                                 stage.rows[row], step * kLine, c1, c2, +kEdge);
   });
 }
 
 // One warp. It claims each tile as late as it can, which balances the load between blocks.
 template <bool kTransB, Format kFormat = Format::kUnquantized, class Extra>
-__device__ __forceinline__ void run_loader(const KernelParams& p, Shared& shared,
-                                           const Extra& extra) {
+__device__ __forceinline__ void run_producer(const KernelParams& p, Shared& shared,
+                                             const Extra& extra) {
   Scheduler scheduler;
   int number = blockIdx.x;
-  for (Cursor<kQueuedTiles> queue;; ++queue.count) {
+  for (FixedPipelineState<kQueuedTiles> queue;; ++queue.count) {
     const Tile tile = scheduler.find(p.gemm.segments, p.tiling, number);
     if (cute::elect_one_sync()) {
       if (kFormat != Format::kFp8 && tile.expert >= 0) await_rows(p, shared, tile.expert);
       shared.tiles[queue.index()] = tile;
       shared.announced[queue.index()].arrive();
-      SlotCursor cursor = shared.loader_cursor;
+      StageCursor cursor = shared.producer_cursor;
 #pragma unroll 1
-      for (int step = 0; tile.expert >= 0 && step < p.depth_steps; ++step, ++cursor.count) {
-        wait(shared.freed[cursor.index()], cursor.parity() ^ 1);
-        load_step<kTransB, kFormat>(p, tile, step, shared.slots[cursor.index()],
-                                    shared.loaded[cursor.index()]);
+      for (int step = 0; tile.expert >= 0 && step < p.k_steps; ++step, ++cursor.count) {
+        wait(shared.empty[cursor.index()], cursor.parity() ^ 1);
+        load_step<kTransB, kFormat>(p, tile, step, shared.stages[cursor.index()],
+                                    shared.full[cursor.index()]);
       }
 #pragma unroll 1
       for (int step = 0; step < extra.count(tile); ++step, ++cursor.count) {
-        wait(shared.freed[cursor.index()], cursor.parity() ^ 1);
-        extra.load(tile, step, shared.slots[cursor.index()], shared.loaded[cursor.index()]);
+        wait(shared.empty[cursor.index()], cursor.parity() ^ 1);
+        extra.load(tile, step, shared.stages[cursor.index()], shared.full[cursor.index()]);
       }
-      shared.loader_cursor = cursor;
+      shared.producer_cursor = cursor;
     }
     __syncwarp();
     if (tile.expert < 0) return;
@@ -83,10 +83,10 @@ __device__ __forceinline__ void run_gatherer(const KernelParams& p, Shared& shar
   constexpr int kRowsPerPass = kGatherThreads / 8, kPasses = most_rows(kFormat) / kRowsPerPass;
   constexpr bool kFp8 = kFormat == Format::kFp8;
   static_assert(kRowsPerPass % 8 == 0, "a thread keeps its place in the swizzle pattern");
-  const int chunk = thread % 8, first_row = thread / 8, row_bytes = (kFp8 ? 1 : 2) * p.gemm.depth;
+  const int chunk = thread % 8, first_row = thread / 8, row_bytes = (kFp8 ? 1 : 2) * p.gemm.shape_k;
   const uint32_t first_target =
-      cute::cast_smem_ptr_to_uint(&shared.slots[0].rows[first_row][16 * (chunk ^ first_row % 8)]);
-  SlotCursor cursor;
+      cute::cast_smem_ptr_to_uint(&shared.stages[0].rows[first_row][16 * (chunk ^ first_row % 8)]);
+  StageCursor cursor;
   for_each_tile(shared, [&](Tile tile) {
     // Padding repeats the last row. Counting back from it leaves the compiler no offsets to hold
     // between tiles, and to spill.
@@ -100,15 +100,15 @@ __device__ __forceinline__ void run_gatherer(const KernelParams& p, Shared& shar
     for (int i = 0; i < kPasses; ++i) tokens[i] = token_of(first_row, i * kRowsPerPass);
     const int scaled_token = kFp8 ? token_of(thread, 0) : 0;
 #pragma unroll 1
-    for (int step = 0; step < p.depth_steps; ++step, ++cursor.count) {
+    for (int step = 0; step < p.k_steps; ++step, ++cursor.count) {
       // Past the depth it writes zeros: the weights are zero there, but 0 · stale NaN is not.
       const int offset = step * kLineBytes + 16 * chunk;
       const bool inside = offset < row_bytes;
       const char* x = static_cast<const char*>(p.gemm.x.data) + (inside ? offset : 0);
       // A stride that may change keeps the compiler from holding every row's offset, and spilling.
       const int stride = inside ? row_bytes : 0;
-      const uint32_t target = first_target + cursor.index() * sizeof(Slot);
-      wait(shared.freed[cursor.index()], cursor.parity() ^ 1);
+      const uint32_t target = first_target + cursor.index() * sizeof(Stage);
+      wait(shared.empty[cursor.index()], cursor.parity() ^ 1);
 #pragma unroll
       for (int i = 0; i < kPasses; ++i) {
         if (i * kRowsPerPass / kRowStep * kRowStep >= tile.rows || !p.gathered) continue;
@@ -116,47 +116,47 @@ __device__ __forceinline__ void run_gatherer(const KernelParams& p, Shared& shar
       }
       if constexpr (kFp8) {
         load_row_scale(p.gemm, scaled_token, step,
-                       shared.slots[cursor.index()].scales.rows[thread]);
+                       shared.stages[cursor.index()].scales.rows[thread]);
       }
       cutlass::arch::cpasync_barrier_arrive_noinc(
-          reinterpret_cast<uint64_t*>(&shared.loaded[cursor.index()]));
+          reinterpret_cast<uint64_t*>(&shared.full[cursor.index()]));
     }
 #pragma unroll 1
     for (int step = 0; step < extra.count(tile); ++step, ++cursor.count) {
-      wait(shared.freed[cursor.index()], cursor.parity() ^ 1);
-      extra.gather(tile, step, shared.slots[cursor.index()], thread);
+      wait(shared.empty[cursor.index()], cursor.parity() ^ 1);
+      extra.gather(tile, step, shared.stages[cursor.index()], thread);
       cutlass::arch::cpasync_barrier_arrive_noinc(
-          reinterpret_cast<uint64_t*>(&shared.loaded[cursor.index()]));
+          reinterpret_cast<uint64_t*>(&shared.full[cursor.index()]));
     }
   });
 }
 
-__device__ __forceinline__ void hand_to_storer(Shared& shared, int slot) {
+__device__ __forceinline__ void hand_to_storer(Shared& shared, int stage) {
   cutlass::arch::fence_view_async_shared();
-  shared.staged[slot].arrive();
+  shared.output_ready[stage].arrive();
 }
 
 // The storer's view of the staging barriers.
-struct StagedSlots {
+struct OutputStages {
   uint32_t parities = 0;  // a bit a slot, since slots are not staged in turn
 
-  __device__ void await(Shared& shared, int slot) {
-    wait(shared.staged[slot], parities >> slot & 1);
-    parities ^= 1 << slot;
+  __device__ void await(Shared& shared, int stage) {
+    wait(shared.output_ready[stage], parities >> stage & 1);
+    parities ^= 1 << stage;
   }
 
   // For each math group, has one lane call store(group, its staged slot), and then free the slot in
   // that group's name. `end` is the cursor after the tile's last step.
   template <class Store>
-  __device__ __forceinline__ void store_tile(Shared& shared, SlotCursor end, Store&& store) {
-    for (int group = 0; group < kMathGroups; ++group) {
-      const int slot = staging_slot(end, group);
-      await(shared, slot);
+  __device__ __forceinline__ void store_tile(Shared& shared, StageCursor end, Store&& store) {
+    for (int group = 0; group < kConsumers; ++group) {
+      const int stage = output_stage(end, group);
+      await(shared, stage);
       if (cute::elect_one_sync()) {
-        store(group, shared.slots[slot]);
+        store(group, shared.stages[stage]);
         cute::tma_store_arrive();
         cute::tma_store_wait<0>();
-        arrive_for(shared.freed[slot], kGroupThreads);
+        arrive_for(shared.empty[stage], kGroupThreads);
       }
       __syncwarp();
     }
@@ -167,24 +167,23 @@ struct StagedSlots {
 template <Format kFormat>
 __device__ __forceinline__ void run_storer(const KernelParams& p, Shared& shared) {
   const bool gated = is_gated(p.gemm.activation);
-  SlotCursor cursor;
-  StagedSlots staged;
+  StageCursor cursor;
+  OutputStages output_ready;
   for_each_tile(shared, [&](Tile tile) {
-    cursor.count += p.depth_steps;
-    staged.store_tile(shared, cursor, [&](int group, Slot& slot) {
+    cursor.count += p.k_steps;
+    output_ready.store_tile(shared, cursor, [&](int group, Stage& stage) {
       if (kFormat == Format::kFp8 && p.gemm.quantized_out.values) return;  // already stored
       // A math group has some of the boxes for all rows, or all boxes for some of the rows.
       const bool on_m = has_rows_on_m<kFormat>(tile);
       Tile part = tile;
       if (on_m) part.first_row += group * kLine, part.rows = min(tile.rows - group * kLine, kLine);
-      for (int box = 0; box < (on_m ? kWeightBoxes : kProducts); box += p.gemm.halves()) {
-        const int feature =
-            weight_box(gated, tile.feature_tile, (on_m ? 0 : group * kProducts) + box)
-                .first_feature;
-        if (feature >= p.gemm.features) break;
-        const auto* lines = slot.out[0] + box * (on_m ? kLine : kMaxRows);
+      for (int box = 0; box < (on_m ? kWeightBoxes : kConsumerBoxes); box += p.gemm.halves()) {
+        const int n =
+            weight_box(gated, tile.n_tile, (on_m ? 0 : group * kConsumerBoxes) + box).first_n;
+        if (n >= p.gemm.shape_n) break;
+        const auto* lines = stage.out[0] + box * (on_m ? kLine : kMaxRows);
         for_each_row_box(part, [&](int row, int c1, int c2) {
-          cute::SM90_TMA_STORE_4D::copy(&p.out, lines[row], feature, c1, c2, +kEdge);
+          cute::SM90_TMA_STORE_4D::copy(&p.out, lines[row], n, c1, c2, +kEdge);
         });
       }
     });

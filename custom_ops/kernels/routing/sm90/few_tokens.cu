@@ -10,12 +10,12 @@
 #include <algorithm>
 #include <cute/arch/cluster_sm90.hpp>
 
+#include "kernels/arch/sm80/mma.cuh"
+#include "kernels/arch/sm90/barrier.cuh"
 #include "kernels/common/launch.cuh"
 #include "kernels/common/prefetch.cuh"
 #include "kernels/common/terms.cuh"
-#include "kernels/gemm/sm90/barrier.cuh"
 #include "kernels/gemm/sm90/config.h"
-#include "kernels/gemm/sm90/warp_mma.cuh"
 #include "kernels/routing/sm90/logits.cuh"
 #include "kernels/routing/sm90/score.h"
 

@@ -5,8 +5,8 @@
 // up. So each line's sums begin at zero, and are then added in float32.
 #pragma once
 
+#include "kernels/arch/sm90/wgmma.cuh"
 #include "kernels/common/launch.cuh"
-#include "kernels/gemm/sm90/wgmma.cuh"
 
 namespace paddle_moe::sm90 {
 
@@ -74,10 +74,10 @@ __device__ __forceinline__ void multiply_float_line(const uint8_t* weights, uint
   }
   cute::warpgroup_commit_batch();
   cute::warpgroup_wait<0>();
-  fence_sums(parts);
+  fence_accumulators(parts);
 #pragma unroll
   for (int i = 0; i < kTokens / 2; ++i) sums[i] = fmaf(parts[i], scales[i / 2 % 2], sums[i]);
-  fence_sums(sums);  // or the next line begins first, in more registers
+  fence_accumulators(sums);  // or the next line begins first, in more registers
 }
 
 }  // namespace paddle_moe::sm90

@@ -10,8 +10,8 @@
 #include <cute/arch/copy_sm90_tma.hpp>
 #include <map>
 
+#include "kernels/arch/sm90/barrier.cuh"
 #include "kernels/common/launch.cuh"
-#include "kernels/gemm/sm90/barrier.cuh"
 #include "kernels/gemm/sm90/tensor_maps.cuh"
 #include "kernels/routing/sm90/float_weights.cuh"
 #include "kernels/routing/sm90/score.h"
@@ -79,7 +79,7 @@ __device__ void load_operands(const Params& p, const Work& work, Barriers& barri
   const auto x_hint = static_cast<uint64_t>(p.x_hint);
   uint16_t twins = 0;
   for (int twin = 0; twin < p.shape.twins; ++twin) twins |= 1 << work.rank_of_twin(p, twin);
-  Ring ring{p.slots}, turn{p.shape.twins};
+  PipelineState ring{p.slots}, turn{p.shape.twins};
   for (int step = 0; step < p.steps; ++step, ring.advance(), turn.advance()) {
     uint8_t* w = slots + ring.index * p.shape.slot_bytes();
     uint8_t* x = w + kWeightLines<W> * p.shape.experts() * kLineBytes;
@@ -100,14 +100,14 @@ __device__ void load_operands(const Params& p, const Work& work, Barriers& barri
   }
 }
 
-__device__ uint32_t slot_address(const Params& p, const uint8_t* slots, const Ring& ring) {
+__device__ uint32_t slot_address(const Params& p, const uint8_t* slots, const PipelineState& ring) {
   return cute::cast_smem_ptr_to_uint(slots) % (1 << 18) + ring.index * p.shape.slot_bytes();
 }
 
 template <class T, int kTokens>
 __device__ void multiply(const Params& p, const Work& work, Barriers& barriers, uint8_t* slots,
                          int group, float (&sums)[kTokens / 2]) {
-  Ring ring{p.slots};
+  PipelineState ring{p.slots};
   const int twin = threadIdx.x / 32 % kMostTwins, twin_block = work.rank_of_twin(p, twin);
   const bool tells_twin = twin < p.shape.twins && threadIdx.x % 32 == 0;
   for (float& sum : sums) sum = 0.f, cute::warpgroup_fence_operand(sum);
@@ -115,7 +115,7 @@ __device__ void multiply(const Params& p, const Work& work, Barriers& barriers, 
 #pragma unroll 1
   for (int step = 0; step < p.steps; ++step, ring.advance()) {
     const uint32_t slot = slot_address(p, slots, ring);
-    const uint32_t w = (slot + group * kWeightBoxBytes) / 16,
+    const uint32_t w = (slot + group * kBoxBytes) / 16,
                    x = (slot + p.shape.experts() * kLineBytes) / 16;
     wait(barriers.loaded[ring.index], ring.parity);
     cute::warpgroup_arrive();
@@ -136,12 +136,12 @@ __device__ void multiply(const Params& p, const Work& work, Barriers& barriers, 
 template <class T, int kTokens>
 __device__ void multiply_floats(const Params& p, Barriers& barriers, uint8_t* slots, int group,
                                 float (&sums)[kTokens / 2]) {
-  Ring ring{p.slots};
+  PipelineState ring{p.slots};
   const int line_bytes = p.shape.experts() * kLineBytes;
   for (float& sum : sums) sum = 0.f;
 #pragma unroll 1
   for (int step = 0; step < p.steps; ++step, ring.advance()) {
-    const uint8_t* w = slots + ring.index * p.shape.slot_bytes() + group * kWeightBoxBytes;
+    const uint8_t* w = slots + ring.index * p.shape.slot_bytes() + group * kBoxBytes;
     const uint32_t x = slot_address(p, slots, ring) + 2 * line_bytes;
     wait(barriers.loaded[ring.index], ring.parity);
 #pragma unroll
@@ -198,7 +198,7 @@ __global__ __launch_bounds__(128 * most_groups(kTokens, std::is_same_v<W, float>
       multiply<T, kTokens>(p, work, barriers, slots, group, sums);
     }
     const int expert =
-        work.expert + group * kLine + (kFloats ? float_weights_row() : thread_feature());
+        work.expert + group * kLine + (kFloats ? float_weights_row() : accumulator_row());
     finish<kTokens>(p, work, expert, sums, slots + p.slots * p.shape.slot_bytes(),
                     barriers.received);
   } else {

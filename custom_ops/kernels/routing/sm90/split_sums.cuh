@@ -7,7 +7,7 @@
 
 #include <cute/arch/cluster_sm90.hpp>
 
-#include "kernels/gemm/sm90/barrier.cuh"
+#include "kernels/arch/sm90/barrier.cuh"
 #include "kernels/routing/sm90/logits.cuh"
 #include "kernels/routing/sm90/shape.h"
 

@@ -5,7 +5,7 @@
 
 #include "kernels/common/dtype.cuh"
 #include "kernels/common/launch.cuh"
-#include "kernels/quant/rows.h"
+#include "kernels/formats/fp8/rows.h"
 
 namespace paddle_moe {
 

@@ -1,6 +1,6 @@
 // A warp takes a token. It writes every logit's gradient as if unchosen, then the chosen ones'.
 #include "kernels/common/dtype.cuh"
-#include "kernels/gradients/route_grad.h"
+#include "kernels/routing/route_grad.h"
 #include "kernels/routing/softmax.cuh"
 
 namespace paddle_moe {

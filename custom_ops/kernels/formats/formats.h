@@ -28,22 +28,22 @@ struct KernelOrder {
   static constexpr int kTileColumns = kTileBoxes * kBox;
 
   Format format;
-  int depth;  // in FP8 it includes the padding, if there is any
-  int features;
+  int shape_k;  // in FP8 it includes the padding, if there is any
+  int shape_n;
   int halves;
 
   MOE_HOST_DEVICE int bits() const { return format == Format::kInt4 ? 4 : 8; }
-  MOE_HOST_DEVICE int blocks() const { return ceil_div(depth, kScaleBlock); }
-  MOE_HOST_DEVICE int tiles() const { return ceil_div(features * halves, kTileColumns); }
+  MOE_HOST_DEVICE int blocks() const { return ceil_div(shape_k, kScaleBlock); }
+  MOE_HOST_DEVICE int tiles() const { return ceil_div(shape_n * halves, kTileColumns); }
   MOE_HOST_DEVICE int box_bytes() const { return kBox * kBox * bits() / 8; }
-  MOE_HOST_DEVICE int feature_scales() const { return format == Format::kInt8 ? 1 : blocks(); }
+  MOE_HOST_DEVICE int k_scales() const { return format == Format::kInt8 ? 1 : blocks(); }
   MOE_HOST_DEVICE int64_t tile_bytes() const {
     return int64_t{blocks()} * (kScaleBlock * kTileColumns / 8 * bits());
   }
-  MOE_HOST_DEVICE int64_t tile_scales() const { return int64_t{feature_scales()} * kTileColumns; }
+  MOE_HOST_DEVICE int64_t tile_scales() const { return int64_t{k_scales()} * kTileColumns; }
 
   MOE_HOST_DEVICE int64_t bytes() const {
-    return format == Format::kFp8 ? int64_t{halves} * features * depth : tiles() * tile_bytes();
+    return format == Format::kFp8 ? int64_t{halves} * shape_n * shape_k : tiles() * tile_bytes();
   }
 
   MOE_HOST_DEVICE int64_t scales() const {
@@ -51,34 +51,33 @@ struct KernelOrder {
   }
 
   // Counted over all tiles.
-  MOE_HOST_DEVICE int box(int half, int feature) const { return feature / kBox * halves + half; }
+  MOE_HOST_DEVICE int box(int half, int n) const { return n / kBox * halves + half; }
 
   // In bytes, of the box that holds a weight.
-  MOE_HOST_DEVICE int64_t box_offset(int half, int feature, int k) const {
-    const int index = box(half, feature);
+  MOE_HOST_DEVICE int64_t box_offset(int half, int n, int k) const {
+    const int index = box(half, n);
     return index / kTileBoxes * tile_bytes() +
            int64_t{k / kBox * kTileBoxes + index % kTileBoxes} * box_bytes();
   }
 
   // Where a weight's lowest bit lies.
-  MOE_HOST_DEVICE int64_t bit(int half, int feature, int k) const {
-    if (format == Format::kFp8) return 8 * ((int64_t{half} * features + feature) * depth + k);
+  MOE_HOST_DEVICE int64_t bit(int half, int n, int k) const {
+    if (format == Format::kFp8) return 8 * ((int64_t{half} * shape_n + n) * shape_k + k);
     // A thread widens 16 pairs of adjacent inputs. A pair lies alike in the two halves of a word.
-    const int thread = feature % kBox / 16 * 32 + feature % 8 * 4 + k % 8 / 2;
-    const int pair = k % kBox / 8 * 2 + feature % 16 / 8, word = pair * bits() / 16;
+    const int thread = n % kBox / 16 * 32 + n % 8 * 4 + k % 8 / 2;
+    const int pair = k % kBox / 8 * 2 + n % 16 / 8, word = pair * bits() / 16;
     const int byte = (word / 4 * 128 + thread) * 16 + word % 4 * 4 + k % 2 * 2;
-    return 8 * (box_offset(half, feature, k) + byte) + pair * bits() % 16;
+    return 8 * (box_offset(half, n, k) + byte) + pair * bits() % 16;
   }
 
-  MOE_HOST_DEVICE int64_t scale_index(int half, int feature, int k) const {
+  MOE_HOST_DEVICE int64_t scale_index(int half, int n, int k) const {
     const int block = format == Format::kInt8 ? 0 : k / kScaleBlock;
     if (format == Format::kFp8) {
-      return (int64_t{half} * ceil_div(features, kScaleBlock) + feature / kScaleBlock) * blocks() +
-             block;
+      return (int64_t{half} * ceil_div(shape_n, kScaleBlock) + n / kScaleBlock) * blocks() + block;
     }
-    const int index = box(half, feature);
+    const int index = box(half, n);
     return index / kTileBoxes * tile_scales() + block * kTileColumns + index % kTileBoxes * kBox +
-           feature % kBox;
+           n % kBox;
   }
 };
 

@@ -45,52 +45,52 @@ MOE_WIDTH(112) MOE_WIDTH(128) MOE_WIDTH(144) MOE_WIDTH(160) MOE_WIDTH(176) MOE_W
 
 // One product's sums. Thread t of a warp holds, for each 8 rows j of the tile:
 //   sums[4j + i], i < 4:  feature 16·warp + t/4 + 8·(i/2),  row 8j + 2·(t%4) + i%2
-using ProductSums = float[kMaxRows / 2];
+using MmaAccumulators = float[kMaxRows / 2];
 // clang-format on
 
 // Uses as many of the sums as there are indices.
-template <class Mma, int kSums, size_t... kIndex>
-__device__ __forceinline__ void issue(uint64_t m_side, uint64_t n_side, float (&sums)[kSums],
+template <class Mma, int kAcc, size_t... kIndex>
+__device__ __forceinline__ void issue(uint64_t m_side, uint64_t n_side, float (&acc)[kAcc],
                                       bool accumulate, std::index_sequence<kIndex...>) {
-  Mma::fma(m_side, n_side, sums[kIndex]..., static_cast<gmma::ScaleOut>(accumulate));
+  Mma::fma(m_side, n_side, acc[kIndex]..., static_cast<gmma::ScaleOut>(accumulate));
 }
 
-template <class Mma, int kSums, size_t... kIndex>
+template <class Mma, int kAcc, size_t... kIndex>
 __device__ __forceinline__ void issue(const uint32_t (&m_side)[4], uint64_t n_side,
-                                      float (&sums)[kSums], bool accumulate,
+                                      float (&acc)[kAcc], bool accumulate,
                                       std::index_sequence<kIndex...>) {
-  Mma::fma(m_side[0], m_side[1], m_side[2], m_side[3], n_side, sums[kIndex]...,
+  Mma::fma(m_side[0], m_side[1], m_side[2], m_side[3], n_side, acc[kIndex]...,
            static_cast<gmma::ScaleOut>(accumulate));
 }
 
-template <int kCount, int kSums>
-__device__ __forceinline__ void clear_sums(float (&sums)[kProducts][kSums]) {
+template <int kCount, int kAcc>
+__device__ __forceinline__ void clear_accumulators(float (&acc)[kConsumerBoxes][kAcc]) {
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) sums[0][i] = sums[1][i] = 0.f;
+  for (int i = 0; i < kCount; ++i) acc[0][i] = acc[1][i] = 0.f;
 }
 
 // Keeps the compiler from moving uses of the first kCount sums above a wait for wgmma.
-template <int kCount = kMaxRows / 2, int kSums>
-__device__ __forceinline__ void fence_sums(float (&sums)[kSums]) {
+template <int kCount = kMaxRows / 2, int kAcc>
+__device__ __forceinline__ void fence_accumulators(float (&acc)[kAcc]) {
 #pragma unroll
-  for (int i = 0; i < lesser(kCount, kSums); ++i) cute::warpgroup_fence_operand(sums[i]);
+  for (int i = 0; i < lesser(kCount, kAcc); ++i) cute::warpgroup_fence_operand(acc[i]);
 }
 
 // Calls f with the least multiple of kStep that covers `rows`, as a constant found by bisection.
 template <int kStep, int kLeast = kStep, int kMost = kMaxRows, class F>
-__device__ __forceinline__ void with_width(int rows, F&& f) {
+__device__ __forceinline__ void with_mma_n(int rows, F&& f) {
   constexpr int kMiddle = (kLeast + kMost) / 2 / kStep * kStep;
   if constexpr (kLeast == kMost) {
     f(std::integral_constant<int, kLeast>{});
   } else if (rows <= kMiddle) {
-    with_width<kStep, kLeast, kMiddle>(rows, f);
+    with_mma_n<kStep, kLeast, kMiddle>(rows, f);
   } else {
-    with_width<kStep, kMiddle + kStep, kMost>(rows, f);
+    with_mma_n<kStep, kMiddle + kStep, kMost>(rows, f);
   }
 }
 
 // The first of a thread's two features, within a product.
-__device__ __forceinline__ int thread_feature() {
+__device__ __forceinline__ int accumulator_row() {
   return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
 }
 

@@ -8,7 +8,7 @@
 namespace paddle_moe {
 
 // ⟨g, activation(z)⟩ comes in parts of this many features, which is a Hopper tile's width.
-constexpr int kDotFeatures = 256;
+constexpr int kDotColumns = 256;
 
 // N is `features`, or twice that if the activation is gated. All matrices have z's dtype.
 struct ActivationGradParams {
@@ -20,10 +20,10 @@ struct ActivationGradParams {
   void* y = nullptr;      // like g, which it may be; optional
   float* dots = nullptr;  // [dot_parts(),rows], optional: they sum to the weights' gradient
   int rows = 0;
-  int features = 0;
+  int shape_n = 0;
 
-  MOE_HOST_DEVICE int dot_parts() const { return ceil_div(features, kDotFeatures); }
-  MOE_HOST_DEVICE int64_t columns() const { return int64_t{features} << is_gated(activation); }
+  MOE_HOST_DEVICE int dot_parts() const { return ceil_div(shape_n, kDotColumns); }
+  MOE_HOST_DEVICE int64_t columns() const { return int64_t{shape_n} << is_gated(activation); }
 };
 
 Status run(const ActivationGradParams& params, const Cpu& cpu);

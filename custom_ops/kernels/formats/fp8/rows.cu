@@ -1,5 +1,5 @@
 // Eight lanes take a few blocks, with all their loads in flight.
-#include "kernels/quant/rows.cuh"
+#include "kernels/formats/fp8/rows.cuh"
 
 namespace paddle_moe {
 namespace {

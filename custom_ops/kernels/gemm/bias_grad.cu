@@ -1,7 +1,7 @@
 // A block sums 32 columns of one expert, and each of its warps every kWarps-th row.
 #include "kernels/common/dtype.cuh"
 #include "kernels/common/launch.cuh"
-#include "kernels/gradients/bias_grad.h"
+#include "kernels/gemm/bias_grad.h"
 
 namespace paddle_moe {
 namespace {

@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "kernels/common/target.h"
-#include "kernels/quant/format.h"
+#include "kernels/formats/formats.h"
 
 namespace paddle_moe {
 

@@ -8,7 +8,7 @@ namespace paddle_moe::sm90 {
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
 // For kernel work, PADDLE_MOE_BOUNDED_WAITS makes a wrong wait trap instead of hanging.
-struct Patience {
+struct WaitLimit {
   int tries = 0;
 
   __device__ __forceinline__ void spend() {
@@ -20,7 +20,7 @@ struct Patience {
 
 __device__ __forceinline__ void wait(const Barrier& barrier, uint32_t parity) {
 #ifdef PADDLE_MOE_BOUNDED_WAITS
-  for (Patience patience; !barrier.try_wait(parity);) patience.spend();
+  for (WaitLimit limit; !barrier.try_wait(parity);) limit.spend();
 #else
   barrier.wait(parity);
 #endif
@@ -39,7 +39,7 @@ __device__ __forceinline__ bool has_passed(const Barrier& barrier, uint32_t pari
 }
 
 template <int kSize>
-struct Cursor {
+struct FixedPipelineState {
   uint32_t count = 0;
 
   __device__ int index() const { return count % kSize; }
@@ -47,17 +47,17 @@ struct Cursor {
 };
 
 // A Cursor whose size is known only at run time.
-struct Ring {
-  int slots, index = 0;
+struct PipelineState {
+  int stages, index = 0;
   uint32_t parity = 0;
 
-  __device__ int previous() const { return (index == 0 ? slots : index) - 1; }
+  __device__ int previous() const { return (index == 0 ? stages : index) - 1; }
   __device__ void advance() {
-    if (++index == slots) index = 0, parity ^= 1;
+    if (++index == stages) index = 0, parity ^= 1;
   }
 };
 
 // Named barriers. 0 and 1 hand over the staging slots.
-constexpr uint32_t kAllMathBarrier = 2;
+constexpr uint32_t kConsumersBarrier = 2;
 
 }  // namespace paddle_moe::sm90

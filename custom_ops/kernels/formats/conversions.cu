@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "kernels/common/launch.cuh"
-#include "kernels/quant/conversions.h"
+#include "kernels/formats/conversions.h"
 
 namespace paddle_moe {
 namespace {

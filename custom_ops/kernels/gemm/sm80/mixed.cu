@@ -4,8 +4,8 @@
 // up. So where float32's accuracy is wanted, each few products begin at zero, and are then added in
 // float32.
 #include "kernels/common/launch.cuh"
-#include "kernels/gemm/mixed/mixed.h"
-#include "kernels/gemm/mixed/operand.cuh"
+#include "kernels/gemm/sm80/mixed.h"
+#include "kernels/gemm/sm80/operand.cuh"
 
 namespace paddle_moe::mixed {
 namespace {
@@ -21,7 +21,7 @@ struct Params {
   MutableFloats out;
 };
 
-using Sums = float[kWarpM / 16][kWarpN / 8][4];
+using Accumulators = float[kWarpM / 16][kWarpN / 8][4];
 
 __device__ __forceinline__ void mma(float (&d)[4], const uint32_t (&a)[4], const uint32_t* b) {
 #if __CUDA_ARCH__ >= 800
@@ -37,16 +37,16 @@ __device__ __forceinline__ void mma(float (&d)[4], const uint32_t (&a)[4], const
 template <class A, class B>
 __device__ __forceinline__ void multiply(const typename A::Shared& shared_a,
                                          const typename B::Shared& shared_b, int m, int n, int k,
-                                         Sums& sums) {
+                                         Accumulators& acc) {
   constexpr int kOrders = A::kTerms > B::kTerms ? A::kTerms : B::kTerms, kParts = kWarpM / 16 * 2;
-  constexpr bool kSumsApart = kOrders == kExactTerms<float>;
+  constexpr bool kPromotes = kOrders == kExactTerms<float>;
   uint32_t a[kWarpM / 16][A::kTerms][4];
 #pragma unroll
   for (int row = 0; row < kWarpM / 16; ++row)
     A::template read<false>(shared_a, m + 16 * row, k, a[row]);
 #pragma unroll
   for (int column = 0; column < kWarpN / 16; ++column) {
-    const auto sum = [&](int part) -> auto& { return sums[part / 2][2 * column + part % 2]; };
+    const auto sum = [&](int part) -> auto& { return acc[part / 2][2 * column + part % 2]; };
     uint32_t b[B::kTerms][4];
     B::template read<true>(shared_b, n + 16 * column, k, b);
     float parts[kParts][4] = {};
@@ -57,24 +57,25 @@ __device__ __forceinline__ void multiply(const typename A::Shared& shared_a,
         if (i > order || order - i >= B::kTerms) continue;
 #pragma unroll
         for (int part = 0; part < kParts; ++part)
-          mma(kSumsApart ? parts[part] : sum(part), a[part / 2][i], b[order - i] + part % 2 * 2);
+          mma(kPromotes ? parts[part] : sum(part), a[part / 2][i], b[order - i] + part % 2 * 2);
       }
     }
 #pragma unroll
-    for (int i = 0; kSumsApart && i < 4 * kParts; ++i) sum(i / 4)[i % 4] += parts[i / 4][i % 4];
+    for (int i = 0; kPromotes && i < 4 * kParts; ++i) sum(i / 4)[i % 4] += parts[i / 4][i % 4];
   }
 }
 
 // A tile's results, on their way to whole rows of `out`. The padding spreads them over the banks.
 using Results = float[kTileM][kTileN + 8];
 
-__device__ __forceinline__ void store_sums(const Sums& sums, int m, int n, Results& results) {
+__device__ __forceinline__ void store_sums(const Accumulators& acc, int m, int n,
+                                           Results& results) {
   m += threadIdx.x % 32 / 4, n += threadIdx.x % 4 * 2;
 #pragma unroll
   for (int row = 0; row < kWarpM; row += 8) {
 #pragma unroll
     for (int column = 0; column < kWarpN; column += 8) {
-      const float* two = sums[row / 16][column / 8] + row / 8 % 2 * 2;
+      const float* two = acc[row / 16][column / 8] + row / 8 % 2 * 2;
       reinterpret_cast<float2&>(results[m + row][n + column]) = {two[0], two[1]};
     }
   }
@@ -93,9 +94,9 @@ __device__ void write(const Params& p, const Results& results, int m, int n) {
       static_cast<Out*>(p.out.data) + (int64_t{blockIdx.y} * p.a.size + m) * p.b.size + n + column;
 #pragma unroll 2
   for (int row = threadIdx.x / 32; row < min(p.a.size - m, kTileM); row += kThreads / 32) {
-    const auto sums = reinterpret_cast<const Pack<float, 4>&>(results[row][column]);
+    const auto acc = reinterpret_cast<const Pack<float, 4>&>(results[row][column]);
     Pack<Out, 4> four;
-    for (int i = 0; i < 4; ++i) four.values[i] = sums.values[i] + bias[i];
+    for (int i = 0; i < 4; ++i) four.values[i] = acc.values[i] + bias[i];
     Out* target = out + int64_t{row} * p.b.size;
     if (columns == 4 && p.b.size % 4 == 0) {
       *reinterpret_cast<Pack<Out, 4>*>(target) = four;
@@ -127,7 +128,7 @@ __global__ __launch_bounds__(kThreads,
   B b(p.b, p.k, n, first_k);
   await_earlier_kernels();
 
-  Sums sums = {};
+  Accumulators acc = {};
   int k_left = min(p.split_k, p.k - first_k);
   a.load(k_left), b.load(k_left);
 #pragma unroll 1
@@ -138,10 +139,10 @@ __global__ __launch_bounds__(kThreads,
     a.load(k_left), b.load(k_left);
 #pragma unroll 1
     for (int k = 0; has_work && k < kTileK; k += 16)
-      multiply<A, B>(shared_a, shared_b, warp_m, warp_n, k, sums);
+      multiply<A, B>(shared_a, shared_b, warp_m, warp_n, k, acc);
     __syncthreads();
   }
-  store_sums(sums, warp_m, warp_n, shared.results);
+  store_sums(acc, warp_m, warp_n, shared.results);
   __syncthreads();
   if (p.out.dtype == DType::kFloat32) return write<float>(p, shared.results, m, n);
   write<Out>(p, shared.results, m, n);
@@ -176,7 +177,7 @@ bool can_run(const GemmParams& p, const Gpu& gpu) {
   const bool is_mixed = p.trans_b ? size_of(p.x.dtype) == 2
                                   : p.x.dtype == DType::kFloat32 && size_of(p.out.dtype) == 2;
   return gpu.compiled_for >= 80 && is_plain && is_mixed && p.w.dtype == DType::kFloat32 &&
-         is_aligned(p.x, p.depth) && is_aligned(p.w, p.trans_b ? p.depth : p.features);
+         is_aligned(p.x, p.shape_k) && is_aligned(p.w, p.trans_b ? p.shape_k : p.shape_n);
 }
 
 bool can_run(const WeightGradParams& p, const Gpu& gpu) {
@@ -190,9 +191,9 @@ Status run(const GemmParams& p, const Gpu& gpu) {
   const auto kernel = p.trans_b ? (is_half ? kLogits<half> : kLogits<bfloat16>)
                                 : (is_half ? kInputGradient<half> : kInputGradient<bfloat16>);
   const Params params{{p.x.data, p.segments.rows},
-                      {p.w.data, p.features},
-                      p.depth,
-                      p.split_depth ? p.split_depth : p.depth,
+                      {p.w.data, p.shape_n},
+                      p.shape_k,
+                      p.split_k ? p.split_k : p.shape_k,
                       p.bias,
                       p.out};
   return launch_tiles(kernel, params, p.segments.experts, gpu);

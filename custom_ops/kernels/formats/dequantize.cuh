@@ -11,7 +11,7 @@ namespace paddle_moe::sm90 {
 // float16 that number is 1024. bfloat16 counts evenly to 255 only among its subnormals, from where
 // one multiplication reaches no higher than 1/64.
 template <class T>
-struct Widener {
+struct Dequantizer {
   static constexpr bool kIsHalf = std::is_same_v<T, half>;
   using Two = std::conditional_t<kIsHalf, half2, nv_bfloat162>;
   static constexpr float kUnit = kIsHalf ? 1.f : 1.f / 64;  // what the integer 1 becomes
@@ -61,8 +61,9 @@ class IntegerBox {
   }
 
   __device__ __forceinline__ uint32_t pair(int index) const {
-    return kInt4 ? Widener<T>::widen(words_[index / 4] >> 8 * (index % 4 / 2), 4, 4 * (index % 2))
-                 : Widener<T>::widen(words_[index / 2] >> 8 * (index % 2), 8, 0);
+    return kInt4
+               ? Dequantizer<T>::widen(words_[index / 4] >> 8 * (index % 4 / 2), 4, 4 * (index % 2))
+               : Dequantizer<T>::widen(words_[index / 2] >> 8 * (index % 2), 8, 0);
   }
 
  private:

@@ -1,6 +1,6 @@
 #include "kernels/common/dtype.cuh"
 #include "kernels/common/warp.cuh"
-#include "kernels/gradients/pair_grad.h"
+#include "kernels/rows/pair_grad.h"
 
 namespace paddle_moe {
 namespace {

@@ -2,8 +2,8 @@
 // GPU call for every number below items(), so both give the same bits.
 #pragma once
 
-#include "kernels/quant/rows.h"
-#include "kernels/quant/stored.h"
+#include "kernels/formats/fp8/rows.h"
+#include "kernels/formats/stored.h"
 
 namespace paddle_moe {
 
@@ -33,10 +33,10 @@ struct FindExtremes {
   Floats w;         // [E,in,out]
   float* extremes;  // one a strand
 
-  int64_t items() const { return form.strands(form.features); }
+  int64_t items() const { return form.block_count(form.shape_n); }
 
   MOE_HOST_DEVICE void operator()(int64_t number) const {
-    const Strand s = form.strand(number, form.features);
+    const WeightBlock s = form.block_at(number, form.shape_n);
     codec::with_dtype(w.dtype, [&](auto type) {
       const auto* bits =
           static_cast<const typename decltype(type)::Bits*>(w.data) + form.float_index(s);
@@ -54,15 +54,15 @@ struct FindScales {
   const float* extremes;
   float* scales;
 
-  int64_t items() const { return form.strands(form.features); }
+  int64_t items() const { return form.block_count(form.shape_n); }
 
   MOE_HOST_DEVICE void operator()(int64_t number) const {
-    const Strand s = form.strand(number, form.features);
+    const WeightBlock s = form.block_at(number, form.shape_n);
     if (!form.owns_scale(s)) return;
-    const int features = lesser(form.scale_features(), form.features - s.feature);
+    const int shape_n = lesser(form.scale_n(), form.shape_n - s.n);
     float extreme = 0.f;
     for (int64_t block = 0; block < form.blocks() / form.scale_columns(); ++block) {
-      for (int i = 0; i < features; ++i) {
+      for (int i = 0; i < shape_n; ++i) {
         extreme = more_extreme(extreme, extremes[number + block * form.outputs() + i]);
       }
     }
@@ -76,10 +76,10 @@ struct EncodeWeights {
   const float* scales;
   uint8_t* values;
 
-  int64_t items() const { return form.strands(form.features); }
+  int64_t items() const { return form.block_count(form.shape_n); }
 
   MOE_HOST_DEVICE void operator()(int64_t number) const {
-    const Strand s = form.strand(number, form.features);
+    const WeightBlock s = form.block_at(number, form.shape_n);
     const float scale = scales[form.scale_index(s)];
     codec::with_dtype(w.dtype, [&](auto type) {
       const auto* bits =
@@ -98,16 +98,16 @@ struct QuantizedArrays {
 };
 
 // A strand in kernel order.
-struct OrderedStrand {
+struct OrderedBlock {
   KernelOrder order;
-  Strand s;
+  WeightBlock s;
 
   MOE_HOST_DEVICE int64_t bit(int i) const {
-    return 8 * s.expert * order.bytes() + order.bit(s.half, s.feature, s.first() + i);
+    return 8 * s.expert * order.bytes() + order.bit(s.half, s.n, s.first() + i);
   }
 
   MOE_HOST_DEVICE int64_t scale_index() const {
-    return s.expert * order.scales() + order.scale_index(s.half, s.feature, s.first());
+    return s.expert * order.scales() + order.scale_index(s.half, s.n, s.first());
   }
 };
 
@@ -116,25 +116,25 @@ struct ToKernelOrder {
   StoredForm form;
   QuantizedArrays stored, ordered;
 
-  MOE_HOST_DEVICE int padded_features() const {
-    if (form.format == Format::kFp8) return form.features;
+  MOE_HOST_DEVICE int padded_n() const {
+    if (form.format == Format::kFp8) return form.shape_n;
     return form.kernel_order().tiles() * KernelOrder::kTileColumns / form.halves;
   }
 
-  int64_t items() const { return form.strands(padded_features()); }
+  int64_t items() const { return form.block_count(padded_n()); }
 
   MOE_HOST_DEVICE void operator()(int64_t number) const {
-    const Strand s = form.strand(number, padded_features());
-    const OrderedStrand target{form.kernel_order(), s};
+    const WeightBlock s = form.block_at(number, padded_n());
+    const OrderedBlock target{form.kernel_order(), s};
     if (form.owns_scale(s)) {
       ordered.scales[target.scale_index()] =
-          s.feature < form.features ? stored.scales[form.scale_index(s)] : 0.f;
+          s.n < form.shape_n ? stored.scales[form.scale_index(s)] : 0.f;
     }
     // In int4, features f and f + 8 share their bytes, which the former writes.
     if (target.bit(0) % 8 != 0) return;
     const int64_t first = form.byte_index(s), length = form.length(s);
     const auto code = [&](int64_t later, int i) {
-      if (s.feature + later >= form.features || i >= length) return uint8_t{0};
+      if (s.n + later >= form.shape_n || i >= length) return uint8_t{0};
       return form.code(stored.values + first + later * form.row_bytes(), i);
     };
     const int size = form.format == Format::kFp8 ? fp8_width(length) : kScaleBlock;
@@ -149,11 +149,11 @@ struct ToStoredForm {
   StoredForm form;
   QuantizedArrays ordered, stored;
 
-  int64_t items() const { return form.strands(form.features); }
+  int64_t items() const { return form.block_count(form.shape_n); }
 
   MOE_HOST_DEVICE void operator()(int64_t number) const {
-    const Strand s = form.strand(number, form.features);
-    const OrderedStrand source{form.kernel_order(), s};
+    const WeightBlock s = form.block_at(number, form.shape_n);
+    const OrderedBlock source{form.kernel_order(), s};
     if (form.owns_scale(s)) {
       stored.scales[form.scale_index(s)] = ordered.scales[source.scale_index()];
     }
@@ -167,11 +167,11 @@ struct DecodeWeights {
   QuantizedArrays ordered;
   MutableFloats w;  // [E,in,out]
 
-  int64_t items() const { return form.strands(form.features); }
+  int64_t items() const { return form.block_count(form.shape_n); }
 
   MOE_HOST_DEVICE void operator()(int64_t number) const {
-    const Strand s = form.strand(number, form.features);
-    const OrderedStrand source{form.kernel_order(), s};
+    const WeightBlock s = form.block_at(number, form.shape_n);
+    const OrderedBlock source{form.kernel_order(), s};
     const float scale = ordered.scales[source.scale_index()];
     codec::with_dtype(w.dtype, [&](auto type) {
       auto* bits = static_cast<typename decltype(type)::Bits*>(w.data) + form.float_index(s);
