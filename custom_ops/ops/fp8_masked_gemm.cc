@@ -50,14 +50,16 @@ std::vector<Tensor> forward(const Tensor& x, const Tensor& x_scales, const Tenso
   const bool fuses = !is_gated(activation) || shape_n % kScaleBlock == 0;
   Tensor z = fuses ? y : device.empty(with_last(x.shape(), columns), dtype);
   const Rows rows = plan.run(device, z);
-  GemmParams gemm{{address(x), DType::kFloat8E4m3}, nullptr, {address(w)}, true, floats(bias)};
-  gemm.activation = fuses ? activation : Activation::kNone;
+  GemmParams gemm{{address(x), DType::kFloat8E4m3},
+                  nullptr,
+                  {address(w), DType::kFloat8E4m3, true, kBlockScaledFormat, address(w_scales)},
+                  floats(bias)};
+  gemm.activation = fuses ? activation : Activation{};
   gemm.out = writable(z);
   gemm.segments = rows.segments;
   gemm.tile_counter = rows.tile_counters;
   gemm.shape_k = last_size(x), gemm.shape_n = last_size(z);
-  gemm.format = Format::kFp8;
-  gemm.w_scales = float32s(w_scales), gemm.x_scales = float32s(x_scales);
+  gemm.x_scales = float32s(x_scales);
   device.launch(gemm);
   // The activation's gradient kernel also gives its value. The gradient lands in z, unused.
   if (!fuses) {

@@ -58,9 +58,9 @@ std::vector<Tensor> backward(const Tensor& x, const Tensor& w, const Tensor& cou
   check_gradient(device, dy, grouped_gemm_shape(x.shape(), w.shape(), training.own), x.dtype());
   const GivenPlan plan(device, x, counts, w.shape()[0]);
   Tensor dz = dy, dx, dw, dbias;
-  if (activation != Activation::kNone) {
+  if (!activation.is_identity()) {
     dz = device.empty(with_last(x.shape(), w.shape()[trans_b ? 1 : 2]), x.dtype());
-    multiply_rows(device, plan, x, w, trans_b, training.given(kBias, bias), Activation::kNone, dz);
+    multiply_rows(device, plan, x, w, trans_b, training.given(kBias, bias), Activation{}, dz);
     const auto [rows, shape_n] = check_matrix("y", dy);
     if (rows > 0)
       device.launch(ActivationGradParams{floats(dz), address(dy), nullptr, activation, address(dz),

@@ -19,10 +19,11 @@ std::vector<Tensor> forward(const Tensor& x, const IntOptions&, const FloatOptio
   const Tensor values = device.empty(shapes[0], DataType::UINT8);
   const Tensor scales = device.empty(shapes[1], DataType::FLOAT32);
   if (rows == 0) return {values, scales};
-  const bool pads = fp8_width(width) != width;
-  const Tensor padded = pads ? device.empty({rows, fp8_width(width)}, DataType::UINT8) : values;
+  const bool pads = quantized_width(width) != width;
+  const Tensor padded =
+      pads ? device.empty({rows, quantized_width(width)}, DataType::UINT8) : values;
   device.launch(QuantizeRowsParams{floats(x), {uint8s(padded), float32s(scales)}, rows, width});
-  if (pads) device.launch(Conversion{TrimRows{uint8s(padded), uint8s(values), rows, width}});
+  if (pads) device.launch(TrimRowsParams{uint8s(padded), uint8s(values), rows, width});
   return {values, scales};
 }
 

@@ -12,13 +12,12 @@ inline QuantizedShapes weight_options(const IntOptions& ints) {
 }
 
 inline std::vector<Tensor> values_and_scales(const Device& device, const Sizes& values,
-                                             const Sizes& scales) {
-  return {device.empty(values.shape(), DataType::UINT8),
-          device.empty(scales.shape(), DataType::FLOAT32)};
+                                             const Sizes& scales, DataType scale_dtype) {
+  return {device.empty(values.shape(), DataType::UINT8), device.empty(scales.shape(), scale_dtype)};
 }
 
 inline QuantizedArrays arrays(const Tensor& values, const Tensor& scales) {
-  return {uint8s(values), float32s(scales)};
+  return {uint8s(values), address(scales)};
 }
 
 }  // namespace paddle_moe
@@ -30,27 +29,23 @@ namespace paddle_moe::quantize_weight {
 void check_finite(const Device& device, const Tensor& scales, const QuantizedShapes& shapes) {
   if (device.is_gpu() && !checks_device_faults()) return;
   const Tensor host = on_host(scales);
-  const float *begin = float32s(host), *end = begin + host.numel();
-  const float* bad = std::find_if(begin, end, [](float scale) { return std::isnan(scale); });
-  if (bad == end) return;
+  const int64_t bad = first_nan_scale(shapes.format, address(host), host.numel());
+  if (bad == host.numel()) return;
   if (shapes.stack == kUnstacked) refuse("w must be finite, got NaN or infinity");
-  refuse("w must be finite, got NaN or infinity in expert ",
-         (bad - begin) / (host.numel() / shapes.stack));
+  refuse("w must be finite, got NaN or infinity in expert ", bad / (host.numel() / shapes.stack));
 }
 
 std::vector<Tensor> forward(const Tensor& w, const IntOptions& ints, const FloatOptions&) {
   const Device device("w", w);
   const QuantizedShapes shapes = weight_options(ints);
-  const StoredForm& form = shapes.form;
+
   check_floats("w", w);
   check_shape("w", w, shapes.unquantized(), "[E, in, out] or [in, out]");
-  const auto stored = values_and_scales(device, shapes.stored_values(), shapes.stored_scales());
-  const Tensor extremes = device.empty({form.block_count(form.shape_n)}, DataType::FLOAT32);
-  const auto [values, scales] = arrays(stored[0], stored[1]);
-  device.launch(Conversion{FindExtremes{form, floats(w), float32s(extremes)}});
-  device.launch(Conversion{FindScales{form, float32s(extremes), scales}});
+  const auto stored = values_and_scales(device, shapes.stored_values(), shapes.stored_scales(),
+                                        shapes.scale_dtype());
+  shapes.convert(device, Conversion::kQuantize, {address(w), kernel_dtype(w.dtype())},
+                 arrays(stored[0], stored[1]), {});
   check_finite(device, stored[1], shapes);
-  device.launch(Conversion{EncodeWeights{form, floats(w), scales, values}});
   return stored;
 }
 
@@ -59,7 +54,9 @@ std::vector<Shape> infer_shapes(const Shape&, const IntOptions& ints, const Floa
   return {shapes.stored_values().shape(), shapes.stored_scales().shape()};
 }
 
-std::vector<DataType> infer_dtypes(const DataType&) { return {DataType::UINT8, DataType::FLOAT32}; }
+std::vector<DataType> infer_dtypes(const DataType&, const IntOptions& ints, const FloatOptions&) {
+  return {DataType::UINT8, weight_options(ints).scale_dtype()};
+}
 
 }  // namespace paddle_moe::quantize_weight
 
@@ -70,16 +67,18 @@ std::vector<Tensor> forward(const Tensor& values, const Tensor& scales, const In
                             const FloatOptions&) {
   const Device device("values", values);
   const QuantizedShapes shapes = weight_options(ints);
-  if (shapes.form.format == Format::kFp8) {
+  if (shapes.layout.has_float8_codes) {
     check_e4m3("values", values);
   } else {
     check_dtype("values", values, {DataType::UINT8, DataType::INT8});
   }
   check_shape("values", values, shapes.stored_values(), "of the stored form");
-  check_scales(device, "scales", scales, shapes.stored_scales(), "of the stored form");
-  const auto ordered = values_and_scales(device, shapes.values(), shapes.scales());
-  device.launch(Conversion{
-      ToKernelOrder{shapes.form, arrays(values, scales), arrays(ordered[0], ordered[1])}});
+  check_scales(device, "scales", scales, shapes.stored_scales(), "of the stored form",
+               shapes.scale_dtype());
+  const auto ordered =
+      values_and_scales(device, shapes.values(), shapes.scales(), shapes.scale_dtype());
+  shapes.convert(device, Conversion::kOrder, {}, arrays(values, scales),
+                 arrays(ordered[0], ordered[1]));
   return ordered;
 }
 
@@ -89,8 +88,9 @@ std::vector<Shape> infer_shapes(const Shape&, const Shape&, const IntOptions& in
   return {shapes.values().shape(), shapes.scales().shape()};
 }
 
-std::vector<DataType> infer_dtypes(const DataType& values, const DataType&) {
-  return quantize_weight::infer_dtypes(values);
+std::vector<DataType> infer_dtypes(const DataType& values, const DataType&, const IntOptions& ints,
+                                   const FloatOptions& reals) {
+  return quantize_weight::infer_dtypes(values, ints, reals);
 }
 
 }  // namespace paddle_moe::order_weight
@@ -103,9 +103,10 @@ std::vector<Tensor> forward(const Tensor& values, const Tensor& scales, const In
   const Device device("values", values);
   const QuantizedShapes shapes = weight_options(ints);
   shapes.check_kernel_order(device, "values", values, "scales", scales);
-  const auto stored = values_and_scales(device, shapes.stored_values(), shapes.stored_scales());
-  device.launch(
-      Conversion{ToStoredForm{shapes.form, arrays(values, scales), arrays(stored[0], stored[1])}});
+  const auto stored = values_and_scales(device, shapes.stored_values(), shapes.stored_scales(),
+                                        shapes.scale_dtype());
+  shapes.convert(device, Conversion::kStore, {}, arrays(stored[0], stored[1]),
+                 arrays(values, scales));
   return stored;
 }
 
@@ -127,7 +128,7 @@ std::vector<Tensor> forward(const Tensor& values, const Tensor& scales, const In
   const QuantizedShapes shapes = weight_options(ints);
   shapes.check_kernel_order(device, "values", values, "scales", scales);
   Tensor w = device.empty(shapes.unquantized().shape(), dtype_option(ints, 5));
-  device.launch(Conversion{DecodeWeights{shapes.form, arrays(values, scales), writable(w)}});
+  shapes.convert(device, Conversion::kDequantize, writable(w), {}, arrays(values, scales));
   return {w};
 }
 

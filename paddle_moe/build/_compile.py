@@ -69,11 +69,17 @@ class Compilation:
         if not path.exists() or path.read_bytes() != contents:
             write_file(path, contents)
 
+    def _defines(self) -> list[str]:
+        """Tells every source which back ends the build has: see kernels/common/backend.h."""
+        built = {"CUDA": self.toolchain.cuda, "SM90": HOPPER in self.toolchain.architectures}
+        return [f"-DPADDLE_MOE_WITH_{name}" for name, is_built in built.items() if is_built]
+
     def _command(self, source: str) -> list[str] | None:
         """How to compile a kernel source, or None if this build leaves it out."""
         cxx, cuda, archs = self.toolchain.cxx, self.toolchain.cuda, self.toolchain.architectures
         if source.endswith(".cc"):
-            return [*cxx.command, *_COMMON_FLAGS, "-fPIC", "-fopenmp", "-fvisibility=hidden"]
+            flags = [*_COMMON_FLAGS, *self._defines(), "-fPIC", "-fopenmp", "-fvisibility=hidden"]
+            return [*cxx.command, *flags]
         hopper_only = _is_hopper_only(source)
         if not source.endswith(".cu") or cuda is None or (hopper_only and HOPPER not in archs):
             return None
@@ -82,7 +88,7 @@ class Compilation:
             *cuda.nvcc.command,
             *_COMMON_FLAGS,
             *([hopper_target] if hopper_only else portable_targets(archs)),
-            *(["-DPADDLE_MOE_WITH_SM90"] if HOPPER in archs else []),
+            *self._defines(),
             *([f"-I{find_cutlass()}"] if hopper_only else []),
             f"-ccbin={cxx.command[-1]}",
             "--expt-relaxed-constexpr",
@@ -120,13 +126,12 @@ class Compilation:
         unit = "".join(f'#include "{name}"\n' for name in ops) + stamp.as_cxx()
         self._write("bindings.cc", unit.encode())
         cuda = self.toolchain.cuda
-        defines = ["-DPADDLE_MOE_WITH_CUDA"] if cuda else []
         extension = {
             "sources": ["bindings.cc", *(["ops/support/stream.cc"] if cuda else [])],
             "include_dirs": [str(self.workspace), *(cuda.include_dirs if cuda else ())],
             "library_dirs": cuda.library_dirs if cuda else [],
             "extra_objects": objects,
-            "extra_compile_args": ["-std=c++17", "-O2", "-g0", *defines],
+            "extra_compile_args": ["-std=c++17", "-O2", "-g0", *self._defines()],
             # Our own CUDA runtime, linked in, need not match the one Paddle was built with.
             "extra_link_args": ["-fopenmp", *(["-lcudart_static", "-ldl", "-lrt"] if cuda else [])],
         }

@@ -191,7 +191,7 @@ def test_jit_load(exported, case):
 def test_ops_linked_into_a_program_register_themselves(tmp_path):
     """The recipe that docs/export.md gives a C++ predictor: no Python, and no `load_ops()`."""
     build, library = build_library(archs="cpu").parent, tmp_path / "ops.so"
-    sources = [each.relative_to(SOURCES) for each in SOURCES.glob("kernels/cpu/*.cc")]
+    sources = [each.relative_to(SOURCES) for each in SOURCES.glob("kernels/*/*.cc")]
     command = [*find_cxx().command, "-std=c++17", "-w", "-shared", "-fPIC", "-fopenmp"]
     command += [build / "bindings.cc", *(build / f"objects/{each}.o" for each in sources)]
     command += [f"-I{each}" for each in (build, paddle.sysconfig.get_include())]

@@ -1,29 +1,25 @@
-// The activations, once, for every back end.
+// The activations and their derivatives, once, for every back end.
 #pragma once
 
 #include <cmath>
-#include <type_traits>
 
-#include "kernels/common/arithmetic.h"
+#include "kernels/common/type_list.h"
 
 namespace paddle_moe {
 
-// Exported models store these numbers: only append.
-enum class Activation {
-  kNone,
-  kSwiglu,
-  kGeglu,
-  kClampedSwiglu,
-  kGelu,
-  kGeluTanh,
-  kRelu,
-  kSilu,
-  kCount
+// Only some activations read the two parameters.
+struct Activation {
+  int code = 0;  // the place in activations::All
+  float alpha = 1.702f;
+  float limit = 7.f;
+
+  MOE_HOST_DEVICE bool is_identity() const { return code == 0; }
 };
 
-MOE_HOST_DEVICE constexpr bool is_gated(Activation a) {
-  return a == Activation::kSwiglu || a == Activation::kGeglu || a == Activation::kClampedSwiglu;
-}
+// An activation's value, and its derivatives by its two inputs.
+struct Slopes {
+  float value, by_x, by_up;
+};
 
 struct ExactMath {
   MOE_HOST_DEVICE static float sigmoid(float x) { return 1.f / (1.f + expf(-x)); }
@@ -31,87 +27,129 @@ struct ExactMath {
   MOE_HOST_DEVICE static float exp(float x) { return expf(x); }
 };
 
-constexpr float kSwigluLimit = 7.f;
+// Each activation has value(x, up) and slopes(x, up), and only a gated one reads `up`. Math is
+// ExactMath, or a back end's approximations.
+namespace activations {
 
-// `up` counts only in gated activations. Comparisons stand in for fminf and fmaxf, which hide NaN.
-template <Activation kActivation, class Math = ExactMath>
-MOE_HOST_DEVICE float activate(float x, float up) {
-  if constexpr (kActivation == Activation::kSwiglu) {
-    return x * Math::sigmoid(x) * up;
-  } else if constexpr (kActivation == Activation::kGeglu) {
-    return x * Math::normal_cdf(x) * up;
-  } else if constexpr (kActivation == Activation::kClampedSwiglu) {
-    x = x > kSwigluLimit ? kSwigluLimit : x;
-    up = up > kSwigluLimit ? kSwigluLimit : (up < -kSwigluLimit ? -kSwigluLimit : up);
-    return x * Math::sigmoid(1.702f * x) * (up + 1.f);
-  } else if constexpr (kActivation == Activation::kGelu) {
-    return x * Math::normal_cdf(x);
-  } else if constexpr (kActivation == Activation::kGeluTanh) {
-    return x * Math::sigmoid(1.59576912f * x * (1.f + 0.044715f * x * x));  // 1 + tanh z = 2σ(2z)
-  } else if constexpr (kActivation == Activation::kRelu) {
-    return x < 0.f ? 0.f : x;
-  } else if constexpr (kActivation == Activation::kSilu) {
-    return x * Math::sigmoid(x);
-  } else {
-    return x;
-  }
-}
-
-// An activation's value, and its derivatives by its two inputs.
-struct Slopes {
-  float value, by_x, by_up;
+struct Ungated : Activation {
+  static constexpr bool kGated = false;
 };
 
-// Of x · σ(z), where z has the derivative `slope`.
-template <class Math>
-MOE_HOST_DEVICE Slopes times_sigmoid(float x, float z, float slope) {
-  const float sigmoid = Math::sigmoid(z), value = x * sigmoid;
-  return {value, sigmoid + slope * (value - value * sigmoid), 0.f};
+struct Gated : Activation {
+  static constexpr bool kGated = true;
+};
+
+// These use comparisons, because fminf and fmaxf would hide a NaN.
+MOE_HOST_DEVICE float at_most(float x, float limit) { return x > limit ? limit : x; }
+MOE_HOST_DEVICE float clip(float x, float limit) {
+  return fabsf(x) > limit ? copysignf(limit, x) : x;
 }
 
-template <Activation kActivation, class Math = ExactMath>
-MOE_HOST_DEVICE Slopes differentiate(float x, float up) {
-  if constexpr (kActivation == Activation::kSwiglu || kActivation == Activation::kGeglu) {
-    constexpr auto kGate =
-        kActivation == Activation::kSwiglu ? Activation::kSilu : Activation::kGelu;
-    const Slopes gate = differentiate<kGate, Math>(x, 0.f);
-    return {gate.value * up, gate.by_x * up, gate.value};
-  } else if constexpr (kActivation == Activation::kClampedSwiglu) {
-    const bool x_clamped = x > kSwigluLimit, up_clamped = fabsf(up) > kSwigluLimit;
-    x = x_clamped ? kSwigluLimit : x;
-    up = (up_clamped ? copysignf(kSwigluLimit, up) : up) + 1.f;
-    const Slopes gate = times_sigmoid<Math>(x, 1.702f * x, 1.702f);
-    return {gate.value * up, x_clamped ? 0.f : gate.by_x * up, up_clamped ? 0.f : gate.value};
-  } else if constexpr (kActivation == Activation::kGelu) {
+// The slopes of x · σ(z), where z has the derivative `dz`.
+template <class Math>
+MOE_HOST_DEVICE Slopes times_sigmoid(float x, float z, float dz) {
+  const float sigmoid = Math::sigmoid(z), value = x * sigmoid;
+  return {value, sigmoid + dz * (value - value * sigmoid), 0.f};
+}
+
+// The slopes of gate · up. A clamped input has no gradient.
+MOE_HOST_DEVICE Slopes times_up(Slopes gate, float up, bool gate_clamped = false,
+                                bool up_clamped = false) {
+  return {gate.value * up, gate_clamped ? 0.f : gate.by_x * up, up_clamped ? 0.f : gate.value};
+}
+
+struct Identity : Ungated {
+  MOE_HOST_DEVICE float value(float x, float) const { return x; }
+  MOE_HOST_DEVICE Slopes slopes(float x, float) const { return {x, 1.f, 0.f}; }
+};
+
+struct Relu : Ungated {
+  MOE_HOST_DEVICE float value(float x, float) const { return x < 0.f ? 0.f : x; }
+  MOE_HOST_DEVICE Slopes slopes(float x, float) const {
+    return {value(x, 0.f), x > 0.f ? 1.f : 0.f, 0.f};
+  }
+};
+
+template <class Math>
+struct Silu : Ungated {
+  MOE_HOST_DEVICE float value(float x, float) const { return x * Math::sigmoid(x); }
+  MOE_HOST_DEVICE Slopes slopes(float x, float) const { return times_sigmoid<Math>(x, x, 1.f); }
+};
+
+template <class Math>
+struct Gelu : Ungated {
+  MOE_HOST_DEVICE float value(float x, float) const { return x * Math::normal_cdf(x); }
+  MOE_HOST_DEVICE Slopes slopes(float x, float) const {
     const float cdf = Math::normal_cdf(x);
     return {x * cdf, cdf + x * 0.39894228f * Math::exp(-0.5f * x * x), 0.f};
-  } else if constexpr (kActivation == Activation::kGeluTanh) {
+  }
+};
+
+// It uses 1 + tanh z = 2σ(2z).
+template <class Math>
+struct GeluTanh : Ungated {
+  MOE_HOST_DEVICE float value(float x, float) const {
+    return x * Math::sigmoid(1.59576912f * x * (1.f + 0.044715f * x * x));
+  }
+  MOE_HOST_DEVICE Slopes slopes(float x, float) const {
     const float cubic = 0.044715f * x * x;
     return times_sigmoid<Math>(x, 1.59576912f * x * (1.f + cubic),
                                1.59576912f * (1.f + 3.f * cubic));
-  } else if constexpr (kActivation == Activation::kRelu) {
-    return {x < 0.f ? 0.f : x, x > 0.f ? 1.f : 0.f, 0.f};
-  } else if constexpr (kActivation == Activation::kSilu) {
-    return times_sigmoid<Math>(x, x, 1.f);
-  } else {
-    return {x, 1.f, 0.f};
   }
+};
+
+// Gate(x) · up
+template <class Gate>
+struct Glu : Gated {
+  MOE_HOST_DEVICE float value(float x, float up) const { return Gate{}.value(x, 0.f) * up; }
+  MOE_HOST_DEVICE Slopes slopes(float x, float up) const {
+    return times_up(Gate{}.slopes(x, 0.f), up);
+  }
+};
+
+// gpt-oss's: g · σ(alpha · g) · (clip(up) + 1), where g = min(x, limit).
+template <class Math>
+struct ClampedSwiglu : Gated {
+  MOE_HOST_DEVICE float value(float x, float up) const {
+    const float g = at_most(x, limit);
+    return g * Math::sigmoid(alpha * g) * (clip(up, limit) + 1.f);
+  }
+  MOE_HOST_DEVICE Slopes slopes(float x, float up) const {
+    const float g = at_most(x, limit);
+    return times_up(times_sigmoid<Math>(g, alpha * g, alpha), clip(up, limit) + 1.f, x > limit,
+                    fabsf(up) > limit);
+  }
+};
+
+// Exported models store the places in this list, so only append.
+template <class Math>
+using All = TypeList<Identity, Glu<Silu<Math>>, Glu<Gelu<Math>>, ClampedSwiglu<Math>, Gelu<Math>,
+                     GeluTanh<Math>, Relu, Silu<Math>>;
+
+template <class... Functions>
+constexpr unsigned gated_codes(TypeList<Functions...>) {
+  unsigned codes = 0, bit = 1;
+  ((codes |= Functions::kGated * bit, bit *= 2), ...);
+  return codes;
 }
 
-// Calls f with `activation` as a compile-time constant, so that the branch stays out of f's loops.
-#ifdef __CUDACC__
-#pragma nv_exec_check_disable
-#endif
-template <int kCandidate = 0, class F>
-MOE_HOST_DEVICE void with_activation(Activation activation, F&& f) {
-  constexpr auto kThis = static_cast<Activation>(kCandidate);
-  if constexpr (kThis != Activation::kCount) {
-    if (activation == kThis) {
-      f(std::integral_constant<Activation, kThis>{});
-    } else {
-      with_activation<kCandidate + 1>(activation, f);
-    }
-  }
+}  // namespace activations
+
+constexpr int kActivationCount = activations::All<ExactMath>::kSize;
+constexpr unsigned kGatedCodes = activations::gated_codes(activations::All<ExactMath>{});
+
+MOE_HOST_DEVICE bool is_gated(const Activation& activation) {
+  return kGatedCodes >> activation.code & 1;
+}
+
+// Calls f with the activation as a value of its own type, so that the choice stays out of f's
+// loops.
+template <class Math = ExactMath, class F>
+MOE_HOST_DEVICE void with_activation(const Activation& activation, F&& f) {
+  with_type_at(activations::All<Math>{}, activation.code, [&](auto function) {
+    function.alpha = activation.alpha, function.limit = activation.limit;
+    f(function);
+  });
 }
 
 }  // namespace paddle_moe

@@ -20,6 +20,12 @@ auto with_type(DType dtype, F&& f) {
   return f(float{});
 }
 
+// The same for float16 and bfloat16 alone.
+template <class F>
+auto with_half_type(DType dtype, F&& f) {
+  return dtype == DType::kFloat16 ? f(half{}) : f(bfloat16{});
+}
+
 // The same with FP8, whose conversions saturate.
 template <class F>
 auto with_row_type(DType dtype, F&& f) {

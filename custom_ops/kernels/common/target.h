@@ -34,6 +34,15 @@ struct Gpu {
   bool overlaps_launches;  // see launch.cuh
 };
 
+// Either of the two, for kernels that have several back ends.
+struct Target {
+  Target(const Cpu& host) : cpu(host) {}
+  Target(const Gpu& card) : gpu(&card) {}
+
+  Cpu cpu{};
+  const Gpu* gpu = nullptr;
+};
+
 // CUDA graphs capture overlapped launches only since 12.3. Code for an older card does not wait for
 // the launch before, so it must not overlap either. Versions are as CUDA numbers them.
 constexpr bool can_overlap_launches(int compiled_for, int toolkit, int driver) {

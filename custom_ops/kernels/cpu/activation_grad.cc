@@ -15,11 +15,11 @@ Status run(const ActivationGradParams& p, const Cpu&) {
       cpu::read(p.z, row * p.columns(), p.columns(), z.data());
       cpu::read({p.g, p.z.dtype}, row * p.shape_n, p.shape_n, g.data());
       const float weight = p.row_weights ? p.row_weights[row] : 1.f;
-      with_activation(p.activation, [&](auto activation) {
+      with_activation(p.activation, [&](auto function) {
         for (int64_t part = 0, i = 0; part < p.dot_parts(); ++part) {
           float dot = 0.f;
           for (; i < lesser<int64_t>((part + 1) * kDotColumns, p.shape_n); ++i) {
-            const Slopes at = differentiate<decltype(activation)::value>(z[i], z[up + i]);
+            const Slopes at = function.slopes(z[i], z[up + i]);
             dot += g[i] * at.value;
             z[up + i] = weight * g[i] * at.by_up;
             z[i] = weight * g[i] * at.by_x;  // last, because without a gate `up` is 0

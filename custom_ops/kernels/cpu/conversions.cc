@@ -1,17 +1,19 @@
-#include "kernels/formats/conversions.h"
-
 #include "kernels/cpu/parallel.h"
+#include "kernels/formats/conversion_steps.h"
 
 namespace paddle_moe {
+namespace {
 
-template <class Step>
-Status run(const Conversion<Step>& conversion, const Cpu&) {
-  return cpu::parallel_for(conversion.step.items(), 2048, [&](int64_t begin, int64_t end) {
-    const Step step = conversion.step;  // a copy, which stores of bytes cannot alias
+const auto for_each = [](const auto& given, int64_t count) {
+  return cpu::parallel_for(count, 2048, [&](int64_t begin, int64_t end) {
+    const auto step = given;  // Stores of bytes cannot alias a copy, so it stays in registers.
     for (int64_t i = begin; i < end; ++i) step(i);
   });
-}
+};
 
-MOE_INSTANTIATE_CONVERSIONS(Cpu);
+}  // namespace
+
+Status run(const ConversionParams& p, const Cpu&) { return conversion::convert(p, for_each); }
+Status run(const TrimRowsParams& p, const Cpu&) { return for_each(p, p.count()); }
 
 }  // namespace paddle_moe

@@ -1,35 +1,53 @@
 // A thread takes a tile: it gathers the rows, calls the BLAS, and applies bias and activation.
-#include "kernels/gemm/gemm.h"
-
 #include <vector>
 
 #include "kernels/cpu/floats.h"
 #include "kernels/cpu/parallel.h"
-#include "kernels/cpu/widen.h"
+#include "kernels/gemm/backends.h"
 #include "kernels/gemm/tiling.h"
 
-namespace paddle_moe {
+namespace paddle_moe::cpu {
 namespace {
 
 constexpr int kTileRows = 256;
-// Other weights than float32 are widened this many features at a time, which keeps them in cache.
+// Weights become float32 this many columns at a time, which keeps them in cache.
 constexpr int kConvertedColumns = 128;
 
-// A tile's `size` features from `first`; if gated, their gate columns and then their up columns.
+// A tile has `size` columns from `first` in each half, with the gate's before the up's.
 struct Columns {
   int64_t first, size;
 };
 
-bool is_quantized(const GemmParams& p) { return p.format != Format::kUnquantized; }
 bool needs_converting(const GemmParams& p) {
-  return is_quantized(p) || p.w.dtype != DType::kFloat32;
+  return p.w.is_quantized() || p.w.dtype != DType::kFloat32;
 }
 
 void read_token(const GemmParams& p, int64_t token, float* x) {
-  cpu::read(p.x, token * p.shape_k, p.shape_k, x);
-  if (p.format != Format::kFp8) return;
+  read(p.x, token * p.shape_k, p.shape_k, x);
+  if (!p.x_scales) return;
   const float* scales = p.x_scales + token * ceil_div(p.shape_k, kScaleBlock);
   for (int k = 0; k < p.shape_k; ++k) x[k] *= scales[k / kScaleBlock];
+}
+
+// Writes [columns.size,K].
+template <class F>
+void dequantize(const GemmParams& p, int expert, int half, Columns columns, float* target) {
+  const typename F::Order order{p.shape()};
+  const auto* values =
+      static_cast<const uint8_t*>(p.w.values) + expert * order.value_axes().count();
+  const auto* scales =
+      static_cast<const typename F::Scale*>(p.w.scales) + expert * order.scale_axes().count();
+  float numbers[1 << F::kBits];
+  for (int code = 0; code < 1 << F::kBits; ++code) numbers[code] = F::decode(code);
+  for (int n = columns.first; n < columns.first + columns.size; ++n) {
+    for (int k = 0; k < p.shape_k; k += kSliceK) {
+      uint8_t codes[kSliceK];
+      order.read_slice(values, half, n, k, codes);
+      const float factor = F::factor(scales[order.scale_index(half, n, k)]);
+      for (int i = 0; i < lesser(p.shape_k - k, kSliceK); ++i)
+        *target++ = factor * numbers[codes[i]];
+    }
+  }
 }
 
 std::vector<float> weights_as_floats(const GemmParams& p, int expert, Columns columns) {
@@ -37,13 +55,17 @@ std::vector<float> weights_as_floats(const GemmParams& p, int expert, Columns co
   std::vector<float> w(width * p.shape_k);
   for (int64_t half = 0; half < p.halves(); ++half) {
     const int64_t from = half * p.shape_n + columns.first, to = half * columns.size;
-    if (is_quantized(p)) {
-      cpu::dequantize(p, expert, half, columns.first, columns.size, &w[to * p.shape_k]);
-    } else if (p.trans_b) {
-      cpu::read(p.w, base + from * p.shape_k, columns.size * p.shape_k, &w[to * p.shape_k]);
+    if (p.w.is_quantized()) {
+      with_quantized_format(p.w.format, [&](auto format) {
+        dequantize<decltype(format)>(p, expert, half, columns, &w[to * p.shape_k]);
+      });
+    } else if (p.w.transposed) {
+      read({p.w.values, p.w.dtype}, base + from * p.shape_k, columns.size * p.shape_k,
+           &w[to * p.shape_k]);
     } else {
       for (int k = 0; k < p.shape_k; ++k) {
-        cpu::read(p.w, base + k * p.columns() + from, columns.size, &w[k * width + to]);
+        read({p.w.values, p.w.dtype}, base + k * p.columns() + from, columns.size,
+             &w[k * width + to]);
       }
     }
   }
@@ -59,33 +81,33 @@ void multiply(const GemmParams& p, const Cpu& cpu, const Tile& tile, Columns col
   }
   if (needs_converting(p)) converted = weights_as_floats(p, tile.expert, columns);
   const float* w = converted.empty()
-                       ? static_cast<const float*>(p.w.data) + tile.expert * p.columns() * shape_k
+                       ? static_cast<const float*>(p.w.values) + tile.expert * p.columns() * shape_k
                        : converted.data();
-  cpu.matmul(x.data(), w, acc.data(), tile.rows, width, shape_k, p.trans_b || is_quantized(p));
+  cpu.matmul(x.data(), w, acc.data(), tile.rows, width, shape_k,
+             p.w.transposed || p.w.is_quantized());
 
   for (int64_t half = 0; p.bias.data && half < p.halves(); ++half) {
-    cpu::read(p.bias, tile.expert * p.columns() + half * p.shape_n + columns.first, columns.size,
-              &bias[half * columns.size]);
+    read(p.bias, tile.expert * p.columns() + half * p.shape_n + columns.first, columns.size,
+         &bias[half * columns.size]);
   }
-  with_activation(p.activation, [&](auto activation) {
+  with_activation(p.activation, [&](auto function) {
     const int64_t up = width - columns.size;
     for (int64_t i = 0; i < tile.rows; ++i) {
       float* row = &acc[i * width];
       for (int64_t j = 0; p.bias.data && j < width; ++j) row[j] += bias[j];
       for (int64_t half = 0; p.pre_activation && half < p.halves(); ++half) {
-        cpu::write(row + half * up, columns.size, {p.pre_activation, p.out.dtype},
-                   (tile.first_row + i) * p.columns() + half * p.shape_n + columns.first);
+        write(row + half * up, columns.size, {p.pre_activation, p.out.dtype},
+              (tile.first_row + i) * p.columns() + half * p.shape_n + columns.first);
       }
-      for (int64_t j = 0; j < columns.size; ++j)
-        row[j] = activate<decltype(activation)::value>(row[j], row[up + j]);
-      cpu::write(row, columns.size, p.out, (tile.first_row + i) * p.shape_n + columns.first);
+      for (int64_t j = 0; j < columns.size; ++j) row[j] = function.value(row[j], row[up + j]);
+      write(row, columns.size, p.out, (tile.first_row + i) * p.shape_n + columns.first);
     }
   });
 }
 
 }  // namespace
 
-Status run(const GemmParams& p, const Cpu& cpu) {
+Status run_gemm(const GemmParams& p, const Cpu& cpu) {
   const int tile_n = needs_converting(p) ? kConvertedColumns : p.shape_n;
   const Tiling tiling{kTileRows, 1, ceil_div(p.shape_n, tile_n)};
   std::vector<Tile> tiles;
@@ -95,13 +117,10 @@ Status run(const GemmParams& p, const Cpu& cpu) {
       tiles.push_back(tiling.tile(e, start, count, i));
     }
   }
-  const Status status = cpu::parallel_for(tiles.size(), 1, [&](int64_t index, int64_t) {
+  return parallel_for(tiles.size(), 1, [&](int64_t index, int64_t) {
     const int first = tiles[index].n_tile * tile_n;
     multiply(p, cpu, tiles[index], {first, lesser(tile_n, p.shape_n - first)});
   });
-  if (!status.ok() || !p.quantized_out.values) return status;
-  const Floats out{p.out.data, p.out.dtype};
-  return run(QuantizeRowsParams{out, p.quantized_out, p.segments.rows, p.shape_n}, cpu);
 }
 
-}  // namespace paddle_moe
+}  // namespace paddle_moe::cpu

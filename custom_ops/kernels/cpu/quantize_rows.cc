@@ -1,6 +1,6 @@
 #include "kernels/cpu/floats.h"
 #include "kernels/cpu/parallel.h"
-#include "kernels/formats/fp8/rows.h"
+#include "kernels/formats/quantized_rows.h"
 
 namespace paddle_moe {
 
@@ -13,10 +13,10 @@ Status run(const QuantizeRowsParams& p, const Cpu&) {
       float values[kScaleBlock] = {}, greatest = 0.f;
       cpu::read(p.x, row * p.width + first, size, values);
       for (float value : values) greatest = fabsf(value) > greatest ? fabsf(value) : greatest;
-      const float factor = 1.f / (p.out.scales[block] = fp8_scale(greatest));
+      const float factor = 1.f / (p.out.scales[block] = row_scale_for(greatest));
       for (float& value : values) value *= factor;
-      cpu::write(values, fp8_width(size), {p.out.values, DType::kFloat8E4m3},
-                 row * fp8_width(p.width) + first);
+      cpu::write(values, quantized_width(size), {p.out.values, DType::kFloat8E4m3},
+                 row * quantized_width(p.width) + first);
     }
   });
 }

@@ -1,7 +1,8 @@
-// Everything after the router's product, for few tokens, in two launches. Only Hopper has it.
+// Everything after the router's GEMM, for few tokens, in two launches. Only Hopper has it.
 #pragma once
 
-#include "kernels/formats/formats.h"
+#include "kernels/common/activation.h"
+#include "kernels/formats/weights.h"
 #include "kernels/routing/route.h"
 
 namespace paddle_moe {
@@ -10,10 +11,9 @@ namespace paddle_moe {
 struct DecodeExperts {
   int experts = 0;
   int intermediate = 0;
-  Activation activation = Activation::kNone;
-  Floats w_in, w_out, b_in, b_out;
-  const float* in_scales = nullptr;
-  const float* out_scales = nullptr;
+  Activation activation;
+  Weights w_in, w_out;
+  Floats b_in, b_out;
 };
 
 struct DecodeParams {
@@ -22,7 +22,7 @@ struct DecodeParams {
   int tokens = 0;
   int hidden = 0;
   int top_k = 0;
-  Format format = Format::kUnquantized;
+
   Integers expert_ids;  // [T,K]
   Floats weights;       // [T,K]
   RouteParams route{};  // if it has logits, in float32, it first writes those two
@@ -32,9 +32,10 @@ struct DecodeParams {
   void* scratch = nullptr;
 };
 
-// Whether the card, the build and the sizes suit the decode path.
-bool suits(const DecodeParams& params, const Gpu& gpu);
-size_t scratch_bytes(const DecodeParams& params, const Gpu& gpu);
-Status run(const DecodeParams& params, const Gpu& gpu);
+// Whether the card, the build, the sizes and the formats suit the decode path. The other two are
+// only for a call that does.
+bool suits(const DecodeParams& params, const Target& target);
+size_t scratch_bytes(const DecodeParams& params, const Target& target);
+Status run(const DecodeParams& params, const Target& target);
 
 }  // namespace paddle_moe

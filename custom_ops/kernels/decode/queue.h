@@ -1,7 +1,7 @@
 // The decode kernel's queue of tasks. Plain integer arithmetic, which the tests run on the CPU.
 //
-// A batch is some of one expert's rows, and a task is one batch by one tile of features by one
-// split of the depth. A task needs only tasks of lower numbers, so a block waits only for what
+// A batch is some of one expert's rows, and a task is one batch by one tile of N by one
+// split of K. A task needs only tasks of lower numbers, so a block waits only for what
 // running blocks have claimed.
 #pragma once
 
@@ -23,15 +23,15 @@ MOE_HOST_DEVICE int quotient(int a, int b) {
 #endif
 }
 
-// How a stack of experts is cut into tasks.
+// How a stack of experts is divided into tasks.
 struct Partition {
-  // Of each gemm.
+  // Each array has an entry for each of the two GEMMs.
   int tiles[2];
-  int steps[2];  // of its depth
+  int steps[2];  // along K
   int splits[2];
   int split_steps[2];
 
-  int split_tiles;  // the tiles of the first gemm that make one split's input in the second
+  int split_tiles;  // the tiles of the first GEMM that make one split's input in the second
 
   MOE_HOST_DEVICE int tasks(int gemm) const { return tiles[gemm] * splits[gemm]; }
 };
@@ -49,7 +49,7 @@ struct Task {
   int first_row, rows;  // among its expert's pairs, in their order
   int tile, split;
   int first_step, end_step;
-  int counter;  // of `ready`: a first gemm adds one to it, and a second awaits `awaited`
+  int counter;  // of `ready`: a first GEMM adds one to it, and a second awaits `awaited`
   int awaited;
 };
 
@@ -88,8 +88,8 @@ struct Queue {
               siblings = quotient(batch.count + batch_rows - 1, batch_rows);
     number -= first_batch * partition.tasks(gemm);
     const int place = quotient(number, siblings), index = number - place * siblings;
-    // A tile's splits are adjacent in the first gemm, where the last adds them up. In the second
-    // the splits whose input is ready first come first.
+    // In the first GEMM a tile's splits are adjacent, because the last adds them up. In the second
+    // GEMM the splits come in the order in which their inputs become ready.
     const int minor = gemm ? partition.tiles[1] : partition.splits[0];
     const int high = quotient(place, minor), low = place - high * minor;
     const int tile = gemm ? low : high, split = gemm ? high : low;

@@ -28,17 +28,16 @@ __global__ void activation_grad_kernel(const ActivationGradParams p) {
   __syncwarp();
   const float weight = p.row_weights ? p.row_weights[row] : 1.f;
   float dot = 0.f;
-  with_activation(p.activation, [&](auto activation) {
-    constexpr Activation kActivation = decltype(activation)::value;
+  with_activation(p.activation, [&](auto function) {
 #pragma unroll
     for (int i = 0; i < kLaneColumns; ++i) {
       const int n = first + 32 * i;
       if (n >= p.shape_n) break;
-      const Slopes at = differentiate<kActivation>(gates[i], ups[i]);
+      const Slopes at = function.slopes(gates[i], ups[i]);
       const float g = grads[i];
       T* dz = static_cast<T*>(p.dz) + row * p.columns() + n;
       dz[0] = weight * g * at.by_x;
-      if (is_gated(kActivation)) dz[up] = weight * g * at.by_up;
+      if (function.kGated) dz[up] = weight * g * at.by_up;
       if (p.y) static_cast<T*>(p.y)[row * p.shape_n + n] = weight * at.value;
       dot += g * at.value;
     }

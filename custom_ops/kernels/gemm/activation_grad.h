@@ -7,15 +7,15 @@
 
 namespace paddle_moe {
 
-// ⟨g, activation(z)⟩ comes in parts of this many features, which is a Hopper tile's width.
+// ⟨g, activation(z)⟩ comes in parts of this many columns, which is a Hopper tile's width.
 constexpr int kDotColumns = 256;
 
-// N is `features`, or twice that if the activation is gated. All matrices have z's dtype.
+// N is `shape_n`, or twice that if the activation is gated. All matrices have z's dtype.
 struct ActivationGradParams {
   Floats z;                            // [rows,N]
-  const void* g = nullptr;             // [rows,features]
+  const void* g = nullptr;             // [rows,shape_n]
   const float* row_weights = nullptr;  // [rows]; if absent, 1
-  Activation activation = Activation::kNone;
+  Activation activation;
   void* dz = nullptr;     // like z, which it may be
   void* y = nullptr;      // like g, which it may be; optional
   float* dots = nullptr;  // [dot_parts(),rows], optional: they sum to the weights' gradient

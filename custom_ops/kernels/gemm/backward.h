@@ -1,4 +1,4 @@
-// The two products that only the backward needs.
+// The two GEMMs that only the backward needs.
 #pragma once
 
 #include "kernels/gemm/activation_grad.h"
@@ -9,18 +9,11 @@ namespace paddle_moe {
 // g = dy[token of row] · w_outᵀ, and with it the activation's gradient. On Hopper g never leaves
 // the registers; elsewhere it passes through `gemm.out`.
 struct IntermediateGradParams {
-  GemmParams gemm;               // with trans_b, and no bias or activation
+  GemmParams gemm;               // with transposed weights, and no bias or activation
   ActivationGradParams through;  // whose g is gemm.out, as is y if it is wanted
 };
 
-template <class Target>
-Status run_in_turn(const IntermediateGradParams& params, const Target& target) {
-  const Status status = run(params.gemm, target);
-  return status.ok() ? run(params.through, target) : status;
-}
-
-inline Status run(const IntermediateGradParams& p, const Cpu& cpu) { return run_in_turn(p, cpu); }
-Status run(const IntermediateGradParams& params, const Gpu& gpu);
+Status run(const IntermediateGradParams& params, const Target& target);
 
 // An expert and its rows.
 struct alignas(16) Segment {
@@ -50,7 +43,7 @@ struct WeightGradParams {
   bool sorted_first = false;  // out is [E,sorted_width,gathered_width] instead
   void* scratch = nullptr;    // scratch_bytes()
 
-  // A dense product has neither of the first two: its "expert" s is the s-th run of `split_rows`
+  // A dense GEMM has neither of the first two: its "expert" s is the s-th run of `split_rows`
   // rows, which run() sets.
   const Segment* order = nullptr;
   int32_t* tile_counter = nullptr;  // zero

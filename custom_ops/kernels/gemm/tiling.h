@@ -17,7 +17,7 @@ struct Tiling {
   int row_step;  // a tile costs as much as the next multiple of this
   int n_tiles;
 
-  // Tiles sweep the features over a band of this many row tiles, which then stays in L2.
+  // Tiles sweep along N over a band of this many row tiles, which then stays in L2.
   static constexpr int kBandTiles = 16;
 
   MOE_HOST_DEVICE int row_tiles(int count) const { return ceil_div(count, max_rows); }

@@ -21,8 +21,8 @@ struct ScoreParams {
 
   GemmParams as_gemm() const {
     const Segments all_tokens{nullptr, nullptr, 1, tokens};
-    return {x,      nullptr,    w,       true,   bias,   Activation::kNone,
-            logits, all_tokens, nullptr, hidden, experts};
+    return {x,      nullptr, unquantized(w, true), bias, {}, logits, all_tokens, nullptr,
+            hidden, experts};
   }
 };
 

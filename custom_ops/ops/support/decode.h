@@ -10,18 +10,15 @@ inline DecodeExperts for_decode(const FeedForward& matrices, int experts) {
   return {experts,
           matrices.inner(),
           matrices.activation,
-          floats(matrices.w_in),
-          floats(matrices.w_out),
+          matrices.in_weights(),
+          matrices.out_weights(),
           floats(matrices.b_in),
-          floats(matrices.b_out),
-          matrices.in_scales(),
-          matrices.out_scales()};
+          floats(matrices.b_out)};
 }
 
 // Without the routing.
 inline DecodeParams for_decode(const Tensor& x, int top_k, const FeedForward& experts) {
-  DecodeParams params{floats(x),        nullptr, every_token(x).rows,
-                      experts.hidden(), top_k,   experts.format()};
+  DecodeParams params{floats(x), nullptr, every_token(x).rows, experts.hidden(), top_k};
   params.routed = for_decode(experts, experts.stack());
   return params;
 }
@@ -35,20 +32,11 @@ inline DecodeParams selecting(DecodeParams params, const RouteParams& route) {
 }
 
 inline bool suits_decode(const Device& device, const DecodeParams& params) {
-#ifdef PADDLE_MOE_WITH_CUDA
-  return device.is_gpu() && params.tokens > 0 && suits(params, device.gpu());
-#else
-  return false;
-#endif
+  return suits(params, device.target());
 }
 
-// Only for a call that suits the path.
 inline size_t decode_scratch_bytes(const Device& device, const DecodeParams& params) {
-#ifdef PADDLE_MOE_WITH_CUDA
-  return scratch_bytes(params, device.gpu());
-#else
-  return 0;
-#endif
+  return scratch_bytes(params, device.target());
 }
 
 // Returns y. It allocates the scratch, unless that is given.
@@ -60,9 +48,7 @@ inline Tensor run_decode(const Device& device, const Tensor& x, DecodeParams par
     scratch = device.scratch(decode_scratch_bytes(device, params));
     params.scratch = scratch->ptr();
   }
-#ifdef PADDLE_MOE_WITH_CUDA
-  check(run(params, device.gpu()));
-#endif
+  check(run(params, device.target()));
   return y;
 }
 

@@ -80,13 +80,8 @@ class Device {
   const Gpu& gpu() const { return gpu_; }
   bool is_gpu() const { return place_.GetType() == phi::AllocationType::GPU; }
 
-  bool allows_hopper() const {
-#ifdef PADDLE_MOE_WITH_CUDA
-    return is_gpu() && paddle_moe::allows_hopper(gpu_);
-#else
-    return false;
-#endif
-  }
+  Target target() const { return is_gpu() ? Target(gpu_) : Target(Cpu{paddle_matmul}); }
+  bool allows_hopper() const { return paddle_moe::allows_hopper(target()); }
 
   void check_here(const char* name, const Tensor& tensor) const {
     if (place_of(name, tensor) != place_) {
@@ -127,10 +122,7 @@ class Device {
 
   template <class Params>
   void launch(const Params& params) const {
-#ifdef PADDLE_MOE_WITH_CUDA
-    if (is_gpu()) return check(run(params, gpu_));
-#endif
-    check(run(params, Cpu{paddle_matmul}));
+    check(run_on(target(), params));
   }
 
  private:

@@ -9,8 +9,8 @@ namespace paddle_moe {
 
 inline Activation activation_option(const std::vector<int>& options, size_t index) {
   const int code = option(options, index, 0);
-  check_range("the activation's code", code, 0, static_cast<int>(Activation::kCount) - 1);
-  return static_cast<Activation>(code);
+  check_range("the activation's code", code, 0, kActivationCount - 1);
+  return {code};
 }
 
 inline void check_like_x(const Device& device, const char* name, const Tensor& tensor,
@@ -64,12 +64,12 @@ struct FeedForward {
   int hidden() const { return is_quantized() ? quantization.hidden : last_size(w_out); }
   int inner() const { return is_quantized() ? quantization.inner : last_size(w_out, 1); }
   int columns() const { return inner() * halves(); }
-  const float* in_scales() const {
-    return is_quantized() ? float32s(*quantization.in_scales) : nullptr;
+  Weights weights(const Tensor& values, const Tensor* scales) const {
+    return {address(values), kernel_dtype(values.dtype()), false, format(),
+            is_quantized() ? address(*scales) : nullptr};
   }
-  const float* out_scales() const {
-    return is_quantized() ? float32s(*quantization.out_scales) : nullptr;
-  }
+  Weights in_weights() const { return weights(w_in, quantization.in_scales); }
+  Weights out_weights() const { return weights(w_out, quantization.out_scales); }
 
   // Checks stacked experts, and returns their number.
   int check_stacked(const Device& device, const Tensor& x) const {
@@ -89,18 +89,17 @@ struct FeedForward {
 
   // In FP8, either product still needs take_fp8().
   GemmParams first_product(const RowsOf& x, const Rows& rows, Tensor& out) const {
-    GemmParams p{floats(x.matrix),     x.row_tokens, floats(w_in),  false,
-                 floats(b_in),         activation,   writable(out), rows.segments,
-                 rows.tile_counter(0), hidden(),     inner()};
-    p.format = format(), p.w_scales = in_scales();
+    GemmParams p{floats(x.matrix), x.row_tokens,  in_weights(),         floats(b_in), activation,
+                 writable(out),    rows.segments, rows.tile_counter(0), hidden(),     inner()};
+
     return p;
   }
 
   GemmParams second_product(const Tensor& activated, const Rows& rows, Tensor& out) const {
-    GemmParams p{floats(activated),    nullptr,           floats(w_out), false,
-                 floats(b_out),        Activation::kNone, writable(out), rows.segments,
-                 rows.tile_counter(1), inner(),           hidden()};
-    p.format = format(), p.w_scales = out_scales();
+    GemmParams p{floats(activated), nullptr,       out_weights(), floats(b_out),
+                 Activation{},      writable(out), rows.segments, rows.tile_counter(1),
+                 inner(),           hidden()};
+
     return p;
   }
 
@@ -111,7 +110,7 @@ struct FeedForward {
     Tensor outputs = device.empty({count, hidden()}, x.dtype());
     if (kept) *kept = device.empty({count, columns()}, x.dtype());
     if (count == 0) return outputs;
-    const bool fp8 = format() == Format::kFp8;
+    const bool fp8 = quantizes_input(format());
     const RowsOf x_rows =
         fp8 ? RowsOf{x, rows.tokens} : rows_for_products(device, x, rows, inner());
     GemmParams first = first_product(x_rows, rows, activated);
@@ -132,9 +131,9 @@ struct FeedForward {
   void run_fp8(const Device& device, int tokens, GemmParams first, GemmParams second) const {
     const Fp8Buffer x(device, tokens, hidden()), activated(device, first.segments.rows, inner());
     device.launch(QuantizeRowsParams{first.x, x.rows, tokens, hidden()});
-    first.take_fp8(x.rows);
+    first.take_quantized(x.rows);
     first.quantized_out = activated.rows;
-    second.take_fp8(activated.rows);
+    second.take_quantized(activated.rows);
     device.launch(first);
     device.launch(second);
   }

@@ -66,7 +66,7 @@ class FeedForwardBackward {
  private:
   void recompute(const FeedForward& experts) {
     GemmParams first = experts.first_product(x_, rows_, dz_);
-    first.activation = Activation::kNone, first.shape_n = experts.columns();
+    first.activation = Activation{}, first.shape_n = experts.columns();
     if (rows_.segments.rows > 0) device_.launch(first);
   }
 
@@ -84,7 +84,7 @@ class FeedForwardBackward {
       grads->weights = device_.empty({through.dot_parts(), rows}, DataType::FLOAT32);
       through.dots = float32s(grads->weights);
     }
-    GemmParams inner{floats(dy.matrix), dy.row_tokens, floats(experts.w_out), true};
+    GemmParams inner{floats(dy.matrix), dy.row_tokens, unquantized(floats(experts.w_out), true)};
     inner.out = writable(activated);
     inner.segments = rows_.segments;
     inner.tile_counter = rows_.tile_counter(1);

@@ -1,7 +1,7 @@
 // Activations in FP8, as tensors.
 #pragma once
 
-#include "kernels/formats/fp8/rows.h"
+#include "kernels/formats/quantized_rows.h"
 #include "ops/support/device.h"
 
 namespace paddle_moe {
@@ -14,23 +14,25 @@ inline void check_e4m3(const char* name, const Tensor& values) {
 }
 
 inline void check_scales(const Device& device, const char* name, const Tensor& scales,
-                         const Sizes& shape, const char* layout) {
+                         const Sizes& shape, const char* layout,
+                         DataType dtype = DataType::FLOAT32) {
   device.check_here(name, scales);
-  check_dtype(name, scales, {DataType::FLOAT32});
+  check_dtype(name, scales, {dtype});
   check_shape(name, scales, shape, layout);
 }
 
 // Memory for at least one row, in one allocation.
 struct Fp8Buffer {
   Fp8Buffer(const Device& device, int64_t count, int width) {
-    const int64_t bytes = count * fp8_width(width), scales = count * ceil_div(width, kScaleBlock);
+    const int64_t bytes = count * quantized_width(width),
+                  scales = count * ceil_div(width, kScaleBlock);
     storage = device.empty({bytes + scales * int64_t{sizeof(float)}}, DataType::UINT8);
     rows.values = uint8s(storage);
     rows.scales = reinterpret_cast<float*>(rows.values + bytes);
   }
 
   Tensor storage;
-  Fp8Rows rows;
+  QuantizedRows rows;
 };
 
 }  // namespace paddle_moe

@@ -62,9 +62,9 @@ inline void multiply_rows(const Device& device, const GivenPlan& plan, const Ten
                           Activation activation, Tensor& y) {
   if (x.numel() == 0) return;
   const Rows rows = plan.run(device, y);
-  device.launch(GemmParams{floats(x), nullptr, floats(w), trans_b, floats(bias), activation,
-                           writable(y), rows.segments, rows.tile_counters, RowsOf{x}.width(),
-                           RowsOf{y}.width()});
+  device.launch(GemmParams{floats(x), nullptr, unquantized(floats(w), trans_b), floats(bias),
+                           activation, writable(y), rows.segments, rows.tile_counters,
+                           RowsOf{x}.width(), RowsOf{y}.width()});
 }
 
 inline Shape grouped_gemm_shape(const Shape& x, const Shape& w, const IntOptions& ints) {

@@ -54,8 +54,15 @@ inline void input_gradient(const Device& device, Tensor& dx, const Tensor& dz, c
                            bool trans_b, const Segments& segments, int32_t* tile_counter,
                            const GemmParams& source = {}) {
   if (segments.rows == 0) return;
-  GemmParams params{floats(dz),        nullptr,      floats(w), !trans_b,     {},
-                    Activation::kNone, writable(dx), segments,  tile_counter, RowsOf{dz}.width(),
+  GemmParams params{floats(dz),
+                    nullptr,
+                    unquantized(floats(w), !trans_b),
+                    {},
+                    Activation{},
+                    writable(dx),
+                    segments,
+                    tile_counter,
+                    RowsOf{dz}.width(),
                     RowsOf{dx}.width()};
   params.follow(source);
   device.launch(params);

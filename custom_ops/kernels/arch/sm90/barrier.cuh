@@ -1,13 +1,15 @@
-// Barriers in shared memory, and a role's place in a ring of them.
+// Barriers in shared memory, and a role's position in a pipeline of stages.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
+
+#include "kernels/common/launch.cuh"
 
 namespace paddle_moe::sm90 {
 
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
-// For kernel work, PADDLE_MOE_BOUNDED_WAITS makes a wrong wait trap instead of hanging.
+// While you work on a kernel, PADDLE_MOE_BOUNDED_WAITS makes a wrong wait trap instead of hang.
 struct WaitLimit {
   int tries = 0;
 
@@ -18,35 +20,40 @@ struct WaitLimit {
   }
 };
 
+// CUTLASS's own wait would add a sleep, and under CUDA 12 a wait for all earlier loads.
 __device__ __forceinline__ void wait(const Barrier& barrier, uint32_t parity) {
-#ifdef PADDLE_MOE_BOUNDED_WAITS
   for (WaitLimit limit; !barrier.try_wait(parity);) limit.spend();
-#else
-  barrier.wait(parity);
-#endif
 }
 
-// In the name of `count` threads.
+// This does not wait, so it can be asked well before its answer is needed.
+__device__ __forceinline__ bool has_passed(const Barrier& barrier, uint32_t parity) {
+  return barrier.test_wait(parity);
+}
+
+// One thread arrives in the name of `count` threads.
 __device__ __forceinline__ void arrive_for(Barrier& barrier, int count) {
   asm volatile(
       "mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(cute::cast_smem_ptr_to_uint(&barrier)),
       "r"(count));
 }
 
-// Does not wait, and so can be asked well before its answer is needed.
-__device__ __forceinline__ bool has_passed(const Barrier& barrier, uint32_t parity) {
-  return barrier.test_wait(parity);
+// The thread arrives once its cp.async copies have landed.
+__device__ __forceinline__ void arrive_after_copies(Barrier& barrier) {
+  cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&barrier));
 }
 
-template <int kSize>
+// Shows the compiler that a warp's lanes agree, so that it may use uniform registers.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
+
+template <int kStages>
 struct FixedPipelineState {
   uint32_t count = 0;
 
-  __device__ int index() const { return count % kSize; }
-  __device__ uint32_t parity() const { return count / kSize % 2; }
+  __device__ int index() const { return count % kStages; }
+  __device__ uint32_t parity() const { return count / kStages % 2; }
 };
 
-// A Cursor whose size is known only at run time.
+// The same for a number of stages that is known only at run time.
 struct PipelineState {
   int stages, index = 0;
   uint32_t parity = 0;
@@ -56,8 +63,5 @@ struct PipelineState {
     if (++index == stages) index = 0, parity ^= 1;
   }
 };
-
-// Named barriers. 0 and 1 hand over the staging slots.
-constexpr uint32_t kConsumersBarrier = 2;
 
 }  // namespace paddle_moe::sm90

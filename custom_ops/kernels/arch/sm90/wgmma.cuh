@@ -1,29 +1,29 @@
-// wgmma with the width as a template argument.
+// wgmma with N as a template argument.
 #pragma once
 
 #include <cute/arch/mma_sm90_desc.hpp>
 #include <cute/arch/mma_sm90_gmma.hpp>
-// CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED would bring the same widths at 7 times the compile time.
+// CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED would bring the same sizes, but compiles 7 times longer.
 #include <cute/arch/mma_sm90_gmma_ext.hpp>
 #include <utility>
 
+#include "kernels/arch/sm90/layout.h"
 #include "kernels/common/terms.cuh"
-#include "kernels/gemm/sm90/config.h"
 
 namespace paddle_moe::sm90 {
 
 namespace gmma = cute::SM90::GMMA;
 
-template <class T, int kWidth, gmma::Major kMSide, gmma::Major kNSide = gmma::Major::K>
+template <class T, int kN, gmma::Major kMSide, gmma::Major kNSide = gmma::Major::K>
 struct Instruction;
 
-template <class T, int kWidth>
-struct FromRegisters;  // the M side
+template <class T, int kN>
+struct FromRegisters;  // Its M side comes from registers.
 
-template <int kWidth>
-struct Fp8Instruction;
+template <int kN>
+struct E4m3Instruction;
 
-#define MOE_WIDTH(N)                                                             \
+#define MOE_MMA_N(N)                                                             \
   template <gmma::Major kMSide, gmma::Major kNSide>                              \
   struct Instruction<half, N, kMSide, kNSide>                                    \
       : gmma::MMA_64x##N##x16_F32F16F16_SS<kMSide, kNSide> {};                   \
@@ -37,18 +37,20 @@ struct Fp8Instruction;
   struct FromRegisters<bfloat16, N>                                              \
       : gmma::MMA_64x##N##x16_F32BF16BF16_RS<gmma::Major::K, gmma::Major::K> {}; \
   template <>                                                                    \
-  struct Fp8Instruction<N> : gmma::MMA_64x##N##x32_F32E4M3E4M3_SS_TN<> {};
+  struct E4m3Instruction<N> : gmma::MMA_64x##N##x32_F32E4M3E4M3_SS_TN<> {};
 // clang-format off
-MOE_WIDTH(16)  MOE_WIDTH(32)  MOE_WIDTH(48)  MOE_WIDTH(64)  MOE_WIDTH(80)  MOE_WIDTH(96)
-MOE_WIDTH(112) MOE_WIDTH(128) MOE_WIDTH(144) MOE_WIDTH(160) MOE_WIDTH(176) MOE_WIDTH(192)
-#undef MOE_WIDTH
+MOE_MMA_N(16)  MOE_MMA_N(32)  MOE_MMA_N(48)  MOE_MMA_N(64)  MOE_MMA_N(80)  MOE_MMA_N(96)
+MOE_MMA_N(112) MOE_MMA_N(128) MOE_MMA_N(144) MOE_MMA_N(160) MOE_MMA_N(176) MOE_MMA_N(192)
+#undef MOE_MMA_N
+    // clang-format on
 
-// One product's sums. Thread t of a warp holds, for each 8 rows j of the tile:
-//   sums[4j + i], i < 4:  feature 16·warp + t/4 + 8·(i/2),  row 8j + 2·(t%4) + i%2
-using MmaAccumulators = float[kMaxRows / 2];
-// clang-format on
+    // Thread t of a warp holds these accumulators of an MMA, for each j below N / 8 and i below 4:
+    //   acc[4j + i]:  m = accumulator_row() + 8·(i / 2),  n = 8j + 2·(t % 4) + i % 2
+    __device__ __forceinline__ int accumulator_row() {
+  return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
+}
 
-// Uses as many of the sums as there are indices.
+// These use as many of the accumulators as there are indices.
 template <class Mma, int kAcc, size_t... kIndex>
 __device__ __forceinline__ void issue(uint64_t m_side, uint64_t n_side, float (&acc)[kAcc],
                                       bool accumulate, std::index_sequence<kIndex...>) {
@@ -63,38 +65,27 @@ __device__ __forceinline__ void issue(const uint32_t (&m_side)[4], uint64_t n_si
            static_cast<gmma::ScaleOut>(accumulate));
 }
 
-template <int kCount, int kAcc>
-__device__ __forceinline__ void clear_accumulators(float (&acc)[kConsumerBoxes][kAcc]) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) acc[0][i] = acc[1][i] = 0.f;
-}
-
-// Keeps the compiler from moving uses of the first kCount sums above a wait for wgmma.
-template <int kCount = kMaxRows / 2, int kAcc>
+// Keeps the compiler from moving uses of the first kCount accumulators above a wait for wgmma.
+template <int kCount = kMostMmaN / 2, int kAcc>
 __device__ __forceinline__ void fence_accumulators(float (&acc)[kAcc]) {
 #pragma unroll
   for (int i = 0; i < lesser(kCount, kAcc); ++i) cute::warpgroup_fence_operand(acc[i]);
 }
 
-// Calls f with the least multiple of kStep that covers `rows`, as a constant found by bisection.
-template <int kStep, int kLeast = kStep, int kMost = kMaxRows, class F>
-__device__ __forceinline__ void with_mma_n(int rows, F&& f) {
+// Calls f with the least multiple of kStep that covers `n`, as a constant found by bisection.
+template <int kStep, int kLeast, int kMost, class F>
+__device__ __forceinline__ void with_mma_n(int n, F&& f) {
   constexpr int kMiddle = (kLeast + kMost) / 2 / kStep * kStep;
   if constexpr (kLeast == kMost) {
     f(std::integral_constant<int, kLeast>{});
-  } else if (rows <= kMiddle) {
-    with_mma_n<kStep, kLeast, kMiddle>(rows, f);
+  } else if (n <= kMiddle) {
+    with_mma_n<kStep, kLeast, kMiddle>(n, f);
   } else {
-    with_mma_n<kStep, kMiddle + kStep, kMost>(rows, f);
+    with_mma_n<kStep, kMiddle + kStep, kMost>(n, f);
   }
 }
 
-// The first of a thread's two features, within a product.
-__device__ __forceinline__ int accumulator_row() {
-  return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
-}
-
-// 32 bytes of depth lie along a line, in the descriptors' units of 16 bytes.
+// One MMA takes 32 bytes of K. This is that step along a line, in the descriptors' units.
 constexpr int kAlongLine = 32 / 16;
 
 // Describes swizzled lines in shared memory, from an address in units of 16 bytes. An MN-major

@@ -51,7 +51,7 @@ struct Terms {
   }
 };
 
-// A warp sums 128 features of a token at a time. A block comes here only when the queue is empty,
+// A warp sums 128 columns of a token at a time. A block comes here only when the queue is empty,
 // so all that it waits for has been claimed.
 template <class T>
 __device__ __forceinline__ void combine(const ExpertsParams& p, const Memory& memory) {
@@ -63,7 +63,7 @@ __device__ __forceinline__ void combine(const ExpertsParams& p, const Memory& me
   const int tasks = queue.tasks(kSharedStack, 1) + queue.tasks(kRoutedStack, 1);
   if (blockIdx.x >= pieces) return;
 
-  // As much as can be comes before the wait, which every warp must join.
+  // As much work as possible comes before the wait, which every warp must join.
   bool waited = p.parts_are_zeroed;
   for (int piece = uniform(threadIdx.x / 32) * gridDim.x + blockIdx.x; piece < pieces || !waited;
        piece += blockDim.x / 32 * gridDim.x) {

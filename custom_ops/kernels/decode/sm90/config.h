@@ -1,9 +1,12 @@
 // The decode kernels' fixed sizes and their arguments.
 #pragma once
 
-#include "kernels/decode/decode.h"
+#include <cuda.h>
+
+#include "kernels/arch/sm90/layout.h"
 #include "kernels/decode/queue.h"
-#include "kernels/gemm/sm90/config.h"
+#include "kernels/decode/sm90/decode.h"
+#include "kernels/gemm/gemm.h"
 
 namespace paddle_moe::sm90::decode {
 
@@ -14,42 +17,42 @@ constexpr int kMostWidth = 1 << 16;  // H and I, so that there are fewer than 2�
 constexpr int kMostFirstSplits = 4;
 constexpr int kMostStages = 10;
 
-// A kernel's format and tile. Quantised tiles need two math groups: FP8 for a whole block of
-// activations, and integers to widen the weights in time. Unquantised weights stream fastest in
-// such tiles too, but with few experts at work only narrow ones are enough to go round.
-enum class Variant { kNarrow, kWide, kFp8, kInt8, kInt4 };
+// A task's tile of the weights, and how much of K one step takes.
+struct TileShape {
+  int consumers, step_k, weight_bits;
 
-constexpr Format format_of(Variant variant) {
-  return variant == Variant::kNarrow ? Format::kUnquantized : Format(int(variant) - 1);
+  constexpr int columns() const { return consumers * 2 * kLine; }
+  constexpr int step_bytes() const { return columns() * step_k * weight_bits / 8; }
+};
+
+// A quantised tile needs two consumers: to make a whole block of quantised activations, or to
+// dequantise the weights in time.
+constexpr TileShape wide_tile(int weight_bits) {
+  return {2, weight_bits < 16 ? kScaleBlock : kLine, weight_bits};
 }
-static_assert(format_of(Variant::kInt4) == Format::kInt4);
 
-constexpr int consumers(Variant variant) { return variant == Variant::kNarrow ? 1 : 2; }
-constexpr int tile_boxes(Variant variant) { return consumers(variant) * kConsumerBoxes; }
-constexpr int step_k(Variant variant) { return variant == Variant::kWide ? kLine : kScaleBlock; }
-constexpr int step_lines(Variant variant) { return step_k(variant) / line_k(format_of(variant)); }
-
-constexpr int step_weight_bytes(Variant variant) {
-  return tile_boxes(variant) * step_lines(variant) * box_bytes(format_of(variant));
-}
+// Unquantised weights stream fastest in wide tiles too. But when few experts are at work, only
+// narrow tiles give every SM a task.
+constexpr TileShape narrow_tile() { return {1, 2 * kLine, 16}; }
 
 // Each has a 128-byte line to itself.
 struct Counters {
   alignas(128) int32_t claimed;   // tasks
-  alignas(128) int32_t finished;  // tasks of the second products
+  alignas(128) int32_t finished;  // tasks of the second GEMMs
 };
 
+// The first GEMM reads tokens and writes a row for each pair, which the second reads.
 struct Gemm {
-  CUtensorMap weights;
-  GemmParams gemm;  // the first reads tokens and writes a row a pair, which the second reads
+  alignas(128) CUtensorMap weights;  // CUDA 12 would align it to only 64 bytes.
+  GemmParams params;
 };
 
 struct Stack {
   Gemm gemms[2];
   int choices;
-  int first_part;       // its first row of `parts`
-  uint4* partial_sums;  // [pairs,splits − 1,N/4] of the first product, zeroed
-  int32_t* ready;       // [batches,splits]: the tiles of the first product that have been written
+  int first_part;        // its first row of `parts`
+  uint4* split_results;  // [pairs,splits − 1,N/4] of the first GEMM, zeroed
+  int32_t* ready;        // [batches,splits]: the tiles of the first GEMM that have been written
 };
 
 struct ExpertsParams {
@@ -59,13 +62,13 @@ struct ExpertsParams {
   Floats weights;
   const float* gate_logits;  // [T], optional
   float* parts;              // [pairs,splits,H] for each stack
-  bool parts_are_zeroed;     // then each shows that it has been written, and nothing counts them
+  bool parts_are_zeroed;     // Then a part that is not zero has been written, and none is counted.
   void* y;
   Counters* counters;
   int tokens, hidden, experts;
   int batch_rows;
   int stages, stage_bytes;
-  int windows[2];  // of each product: the steps that may be on their way at once
+  int windows[2];  // for each GEMM, the steps that may be in flight at once
 };
 
 struct PrepareParams {
@@ -74,15 +77,21 @@ struct PrepareParams {
   RouteParams route;   // if it has logits
   Floats shared_gate;  // if given, `gate_logits` gets x · gate
   float* gate_logits;
-  Fp8Rows quantized_x;  // if given
+  QuantizedRows quantized_x;  // if given
   uint4* zeroed;
   int zeroed_size;
 };
 
 Status launch_prepare(const PrepareParams& params, const Gpu& gpu);
 
-// It sets the number and size of the slots.
-template <class T, Variant kVariant>
-Status launch_experts(ExpertsParams& params, const Gpu& gpu);
+// The arguments of both launches, apart from the weights' descriptors and the stages.
+struct Launches {
+  Launches(const DecodeParams& params, const Gpu& gpu);
+
+  PrepareParams prepare{};
+  ExpertsParams experts{};
+  TileShape tile;
+  size_t scratch_bytes;
+};
 
 }  // namespace paddle_moe::sm90::decode

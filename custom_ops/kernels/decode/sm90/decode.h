@@ -3,10 +3,13 @@
 
 #include "kernels/decode/decode.h"
 
-namespace paddle_moe::sm90 {
+namespace paddle_moe::sm90::decode {
 
-bool suits(const DecodeParams& params);
+bool can_run(const DecodeParams& params);
 size_t scratch_bytes(const DecodeParams& params, const Gpu& gpu);
-Status run(const DecodeParams& params, const Gpu& gpu);
 
-}  // namespace paddle_moe::sm90
+// instances/sm90 compiles this for each format. It is hidden, so that a missing one fails to link.
+template <class Format>
+[[gnu::visibility("hidden")]] Status run(const DecodeParams& params, const Gpu& gpu);
+
+}  // namespace paddle_moe::sm90::decode

@@ -1,54 +1,50 @@
-// The persistent decode kernel: plan, both products of the routed and the shared experts, combine.
+// The persistent decode kernel: the plan, both GEMMs of the routed and the shared experts, and the
+// combine.
 //
 // Every block makes the same plan for itself, and then claims tasks from one queue (queue.h). The
-// weights stream on from the first product into the second without a pause.
+// weights stream on from the first GEMM into the second without a pause.
 //
-//   one or two math groups   math.cuh
-//   one warp, the loader     transfers.cuh: claims tasks, finds their pairs, loads their weights
+//   one or two consumers     consumer.cuh
+//   one warp, the producer   producer.cuh: claims tasks, finds their pairs and loads their weights
 //   one warp, the publisher  publisher.cuh
-//   two gatherer warps       transfers.cuh: rows of x or of the activations
+//   two gatherer warps       producer.cuh: copy rows of x or of the activations
 #pragma once
 
 #include <algorithm>
 
 #include "kernels/decode/sm90/combine.cuh"
-#include "kernels/decode/sm90/math.cuh"
+#include "kernels/decode/sm90/consumer.cuh"
 #include "kernels/decode/sm90/plan.cuh"
-#include "kernels/decode/sm90/transfers.cuh"
+#include "kernels/decode/sm90/producer.cuh"
 
 namespace paddle_moe::sm90::decode {
 
-template <class T, Variant kVariant>
-__global__ __launch_bounds__(block_threads(kVariant),
+template <class Config>
+__global__ __launch_bounds__(Config::kThreads,
                              1) void experts_kernel(const __grid_constant__ ExpertsParams p) {
-  constexpr int kThreads = block_threads(kVariant),
-                kConsumerWarps = consumer_threads(kVariant) / 32;
+  constexpr int kThreads = Config::kThreads, kConsumerWarps = Config::kConsumerThreads / 32;
   extern __shared__ __align__(1024) uint8_t bytes[];
   const Memory memory(p, bytes);
   const int warp = uniform(threadIdx.x / 32);
 
-  if (warp < 4 && cute::elect_one_sync()) {
-    Shared& shared = memory.shared;
-    Barrier* barriers =
-        warp == 0 ? shared.announced
-                  : (warp == 1 ? shared.full : (warp == 2 ? shared.gathered : shared.empty));
-    constexpr int kLoads = weight_arrivals(format_of(kVariant));
-    const int arrivals =
-        warp == 0 ? 32 : (warp == 1 ? kLoads : (warp == 2 ? kGatherThreads : kConsumerWarps));
-#pragma unroll
-    for (int i = 0; i < kQueuedTasks; ++i) {
-      if (warp == 0 || i < kMostStages) barriers[i].init(arrivals);
-    }
-    if (warp == 1) shared.update_full.init(consumer_threads(kVariant));
-    if (warp == 2) shared.update_empty.init(32);
+  // Each warp takes one branch, because CUDA 12 puts a fence in each.
+  Shared& shared = memory.shared;
+  if (warp == 0 && cute::elect_one_sync()) {
+    for (Barrier& barrier : shared.announced) barrier.init(32);
+    shared.update_empty.init(32);
+    shared.update_full.init(Config::kConsumerThreads);
+  } else if (warp > 0 && warp < 4 && cute::elect_one_sync()) {
+    Barrier* barriers = warp == 1 ? shared.full : (warp == 2 ? shared.gathered : shared.empty);
+    const int arrivals = warp == 1 ? Config::Format::kArrivals
+                                   : (warp == 2 ? Config::kGatherThreads : kConsumerWarps);
+    for (int i = 0; i < kMostStages; ++i) barriers[i].init(arrivals);
   }
-  if (uses_weight_map(format_of(kVariant)) && warp == kConsumerWarps && cute::elect_one_sync()) {
+  if (!Config::Format::kDequantizes && warp == kConsumerWarps && cute::elect_one_sync()) {
     for (int stack = p.partitions[kSharedStack].splits[1] ? 0 : 1; stack < kStacks; ++stack) {
-      for (const Gemm& product : p.stacks[stack].gemms)
-        cute::prefetch_tma_descriptor(&product.weights);
+      for (const Gemm& gemm : p.stacks[stack].gemms) cute::prefetch_tma_descriptor(&gemm.weights);
     }
   }
-  int* counts = reinterpret_cast<int*>(memory.pipeline);
+  int* counts = reinterpret_cast<int*>(memory.stages);
   for (int e = threadIdx.x; !has_few_pairs(p) && e < p.experts; e += kThreads) counts[e] = 0;
   cutlass::arch::fence_barrier_init();
   __syncthreads();
@@ -61,28 +57,52 @@ __global__ __launch_bounds__(block_threads(kVariant),
     plan_few_pairs(p, memory);
   }
   if (warp < kConsumerWarps) {
-    run_consumer<T, kVariant>(p, memory, warp / 4);
+    run_consumer<Config>(p, memory, warp / 4);
   } else if (warp == kConsumerWarps) {
-    run_producer<kVariant>(p, memory, claimed);
+    run_producer<Config>(p, memory, claimed);
   } else if (warp == kConsumerWarps + 1) {
-    Publisher{memory.shared}.run(&p.counters->finished);
+    Publisher{shared}.run(&p.counters->finished);
   } else {
-    run_gatherer<kVariant>(p, memory, threadIdx.x % kGatherThreads);
+    run_gatherer<Config>(p, memory, threadIdx.x % Config::kGatherThreads);
   }
-  combine<T>(p, memory);
+  combine<typename Config::Element>(p, memory);
 }
 
-template <class T, Variant kVariant>
-Status launch_experts(ExpertsParams& p, const Gpu& gpu) {
+template <class Config>
+Status launch_both(Launches& launches, const Gpu& gpu) {
+  ExpertsParams& p = launches.experts;
+  for (Stack& stack : p.stacks) {
+    for (auto& [map, gemm] : stack.gemms) {
+      if (!gemm.w.values) continue;
+      const Status status =
+          Config::Format::describe(&map, gemm.w, gemm.shape(), gemm.segments.experts);
+      if (!status.ok()) return status;
+    }
+  }
+  if (const Status status = launch_prepare(launches.prepare, gpu); !status.ok()) return status;
+
   constexpr int kForNextLaunch = 4 * 1024;
   const int after_stages = Memory::bytes_after_stages(p);
-  p.stage_bytes = StageLayout<kVariant>::bytes(p);
+  p.stage_bytes = Config::stage_bytes(p);
   p.stages =
       std::min((kHopperSharedBytes - kForNextLaunch - after_stages) / p.stage_bytes, kMostStages);
   for (int& window : p.windows) window = std::min(window, p.stages);
-  const Grid grid{dim3(gpu.sm_count), block_threads(kVariant),
+  const Grid grid{dim3(gpu.sm_count), Config::kThreads,
                   size_t(p.stages) * p.stage_bytes + after_stages};
-  return launch("Hopper decode", experts_kernel<T, kVariant>, grid, gpu, p);
+  return launch("Hopper decode", experts_kernel<Config>, grid, gpu, p);
+}
+
+template <class Format>
+Status run(const DecodeParams& params, const Gpu& gpu) {
+  Launches launches(params, gpu);
+  return with_half_type(params.x.dtype, [&](auto type) {
+    using T = decltype(type);
+    if constexpr (Format::kBits == 16) {
+      if (launches.tile.consumers == 1)
+        return launch_both<KernelConfig<T, Format, true>>(launches, gpu);
+    }
+    return launch_both<KernelConfig<T, Format>>(launches, gpu);
+  });
 }
 
 }  // namespace paddle_moe::sm90::decode

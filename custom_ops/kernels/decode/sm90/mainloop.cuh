@@ -1,11 +1,7 @@
-// A math group's walk along the depth of one task. It frees each slot but the last.
+// A consumer's walk along K in one task. It releases each stage but the last.
 #pragma once
 
-#include <cute/arch/copy_sm75.hpp>
-
-#include "kernels/arch/sm80/mma.cuh"
-#include "kernels/decode/sm90/shared.cuh"
-#include "kernels/gemm/sm90/step_math.cuh"
+#include "kernels/decode/sm90/pipeline.cuh"
 
 namespace paddle_moe::sm90::decode {
 
@@ -16,14 +12,14 @@ __device__ __forceinline__ void release_stage(Shared& shared, int stage) {
   if (threadIdx.x % 32 == 0) shared.empty[stage].arrive();
 }
 
-template <class T, Variant kVariant>
+template <class Config>
 struct Mainloop {
-  static constexpr Format kFormat = format_of(kVariant);
+  using Format = typename Config::Format;
 
   const ExpertsParams& p;
   const Memory& memory;
   PipelineState& pipeline;
-  int group, steps;
+  int consumer, steps;
 
   __device__ __forceinline__ bool has_arrived() const {
     return has_passed(memory.shared.full[pipeline.index], pipeline.parity) &
@@ -31,84 +27,81 @@ struct Mainloop {
   }
 
   __device__ __forceinline__ Step await_step(bool arrived = false) const {
-    using Layout = StageLayout<kVariant>;
-    const uint32_t stage =
-        cute::cast_smem_ptr_to_uint(memory.pipeline) + pipeline.index * p.stage_bytes;
+    const uint32_t stage = shared_address(memory.stages) + pipeline.index * p.stage_bytes;
     if (!arrived) {
       wait(memory.shared.full[pipeline.index], pipeline.parity);
       wait(memory.shared.gathered[pipeline.index], pipeline.parity);
     }
-    return {stage, stage + Layout::kRows, uint32_t(Layout::line_bytes(p)),
-            stage + Layout::scales(p)};
+    return {stage, stage + Config::kRowsAt, uint32_t(Config::line_bytes(p)),
+            stage + Config::scales_at(p)};
   }
 
-  template <int kWidth>
+  template <int kN>
   __device__ __forceinline__ void with_wgmma(Accumulators& acc) const {
-    using Math = StepMath<T, kFormat, kWidth, tile_boxes(kVariant), step_lines(kVariant)>;
-    // A narrow product is mostly latency, which the next step's may overlap if they need no
-    // registers.
-    constexpr int kUnfinished = kVariant == Variant::kNarrow;
-    Math::begin(acc);
-    clear_accumulators<kWidth / 2>(acc);
+    using Mma = typename Format::template Mma<kN, Config::kBoxes, Config::kLines>;
+    // A lone consumer's step is mostly latency, so it issues the next step before this one ends.
+    constexpr int kUnfinished = Config::kConsumers == 1;
+    Mma::begin(acc);
+    clear_accumulators<kN / 2>(acc);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, pipeline.advance()) {
-      Math::issue_step(await_step(), group, step == 0, step == steps - 1, acc);
+      Step operands = await_step();
+      operands.is_first = step == 0, operands.is_last = step == steps - 1;
+      Mma::issue_step(operands, consumer, acc);
       cute::warpgroup_wait<kUnfinished>();
       if (kUnfinished ? step > 0 : step < steps - 1) {
         release_stage(memory.shared, kUnfinished ? pipeline.previous() : pipeline.index);
       }
     }
     cute::warpgroup_wait<0>();
-    for (auto& product : acc) fence_accumulators<kWidth / 2>(product);
+    for (auto& of_box : acc) fence_accumulators<kN / 2>(of_box);
   }
 
-  // With few rows, widening integers is all the work, and wgmma would hold it up. Each warp goes
-  // its own way with mma.sync, and reads a line's weights while it widens the line before.
-  template <int kWidth>
-  __device__ __forceinline__ void with_mma(Accumulators& acc) const {
-    static_assert(step_lines(kVariant) == 2);
-    constexpr int kUsed = kWidth / 2;
-    Boxes lines[2];
+  // With few rows, dequantising is all the work, and wgmma would only hold it up. So each warp
+  // works alone, with mma.sync, and reads a line's weights while it dequantises the line before.
+  template <int kN>
+  __device__ __forceinline__ void with_mma_sync(Accumulators& acc) const {
+    static_assert(Config::kLines == 2);
+    constexpr int kUsed = kN / 2;
+    typename Format::Fragments lines[2][kConsumerBoxes];
     Step operands = await_step();
-    read_boxes(operands, 0, lines[0]);
+    read_weights(operands, 0, lines[0]);
     clear_accumulators<kUsed>(acc);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       const Step current = operands;
       float scales[kConsumerBoxes][2], parts[kConsumerBoxes][kUsed] = {};
-      uint32_t rows[kWidth / 8][8];
+      uint32_t rows[kN / 8][8];
       read_rows(current, 0, rows);
-      read_boxes(current, 1, lines[1]);
-      read_weight_scales<T>(current, group, scales);
+      read_weights(current, 1, lines[1]);
+      Format::read_step_scales(current, consumer, scales);
       const int stage = pipeline.index;
       const bool is_last = step == steps - 1;
-      if (!is_last) pipeline.advance();  // the last step is read again, for nothing
+      if (!is_last) pipeline.advance();  // After the last step it reads that one again, unused.
       const bool arrived = has_arrived();
       multiply_line(lines[0], rows, parts);
       read_rows(current, 1, rows);
       __syncwarp();
       if (!is_last && threadIdx.x % 32 == 0) memory.shared.empty[stage].arrive();
       operands = await_step(arrived);
-      read_boxes(operands, 0, lines[0]);
+      read_weights(operands, 0, lines[0]);
       multiply_line(lines[1], rows, parts);
 #pragma unroll
       for (int n = 0; n < kConsumerBoxes * kUsed; ++n) {
-        const int product = n / kUsed, i = n % kUsed;
-        acc[product][i] = fmaf(parts[product][i], scales[product][i / 2 % 2], acc[product][i]);
+        const int box = n / kUsed, i = n % kUsed;
+        acc[box][i] = fmaf(parts[box][i], scales[box][i / 2 % 2], acc[box][i]);
       }
     }
     pipeline.advance();
   }
 
  private:
-  using Boxes = IntegerBox<T, kFormat>[kConsumerBoxes];
-
-  __device__ __forceinline__ void read_boxes(const Step& step, int line, Boxes& boxes) const {
+  template <class Fragments>
+  __device__ __forceinline__ void read_weights(const Step& step, int line,
+                                               Fragments (&boxes)[kConsumerBoxes]) const {
 #pragma unroll
-    for (int product = 0; product < kConsumerBoxes; ++product) {
-      const int index = line * tile_boxes(kVariant) + group * kConsumerBoxes + product;
-      boxes[product].read(&at_shared<uint4>(step.boxes + index * box_bytes(kFormat)));
-    }
+    for (int box = 0; box < kConsumerBoxes; ++box)
+      boxes[box].read(step, line, consumer * kConsumerBoxes + box);
   }
 
   template <int kEights>
@@ -120,49 +113,43 @@ struct Mainloop {
       const uint32_t address = step.rows + line * step.line_bytes +
                                (n / 2 * 8 + lane % 8) * kLineBytes +
                                16 * ((n % 2 * 4 + lane / 8) ^ lane % 8);
-      uint32_t* four = rows[n / 2] + n % 2 * 4;
-      cute::SM75_U32x4_LDSM_N::copy(at_shared<cute::uint128_t>(address), four[0], four[1], four[2],
-                                    four[3]);
+      load_matrices(address, rows[n / 2] + n % 2 * 4);
     }
   }
 
-  template <int kEights>
+  template <class Fragments, int kEights>
   __device__ __forceinline__ static void multiply_line(
-      const Boxes& boxes, const uint32_t (&rows)[kEights][8],
+      const Fragments (&boxes)[kConsumerBoxes], const uint32_t (&rows)[kEights][8],
       float (&parts)[kConsumerBoxes][4 * kEights]) {
-    using Mma = WarpMma<T>;
 #pragma unroll
     for (int n = 0; n < 4 * kConsumerBoxes; ++n) {
-      const int k = n / kConsumerBoxes, product = n % kConsumerBoxes;
+      const int k = n / kConsumerBoxes, box = n % kConsumerBoxes;
       uint32_t w[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) w[i] = boxes[product].pair(4 * k + i);
+      for (int i = 0; i < 4; ++i) w[i] = boxes[box].pair(4 * k + i);
 #pragma unroll
-      for (int j = 0; j < kEights; ++j) {
-        float* d = parts[product] + 4 * j;
-        Mma::fma(d[0], d[1], d[2], d[3], w[0], w[1], w[2], w[3], rows[j][2 * k], rows[j][2 * k + 1],
-                 d[0], d[1], d[2], d[3]);
-      }
+      for (int j = 0; j < kEights; ++j)
+        warp_mma<typename Config::Element>(parts[box] + 4 * j, w, rows[j] + 2 * k);
     }
   }
 };
 
-template <class T, Variant kVariant>
+template <class Config>
 __device__ __forceinline__ void multiply(const ExpertsParams& p, const Memory& memory,
-                                         const Task& task, int group, PipelineState& pipeline,
+                                         const Task& task, int consumer, PipelineState& pipeline,
                                          Accumulators& acc) {
   const int rows = uniform(task.rows), steps = uniform(task.end_step - task.first_step);
   __builtin_assume(steps > 0);
-  const Mainloop<T, kVariant> mainloop{p, memory, pipeline, group, steps};
-  constexpr int kMostMmaRows = uses_weight_map(format_of(kVariant)) ? 0 : 16;
-  if constexpr (kMostMmaRows > 0) {
-    if (rows <= kMostMmaRows) {
-      return with_mma_n<8, 8, kMostMmaRows>(
-          rows, [&](auto width) { mainloop.template with_mma<decltype(width)::value>(acc); });
+  const Mainloop<Config> mainloop{p, memory, pipeline, consumer, steps};
+  constexpr int kMostSyncRows = Config::Format::kDequantizes ? 16 : 0;
+  if constexpr (kMostSyncRows > 0) {
+    if (rows <= kMostSyncRows) {
+      return with_mma_n<8, 8, kMostSyncRows>(
+          rows, [&](auto n) { mainloop.template with_mma_sync<decltype(n)::value>(acc); });
     }
   }
-  with_mma_n<kRowStep, kMostMmaRows + kRowStep, kMostBatchRows>(
-      rows, [&](auto width) { mainloop.template with_wgmma<decltype(width)::value>(acc); });
+  with_mma_n<kMmaNStep, kMostSyncRows + kMmaNStep, kMostBatchRows>(
+      rows, [&](auto n) { mainloop.template with_wgmma<decltype(n)::value>(acc); });
 }
 
 }  // namespace paddle_moe::sm90::decode

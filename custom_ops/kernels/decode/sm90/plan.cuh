@@ -3,7 +3,7 @@
 
 #include <cub/block/block_scan.cuh>
 
-#include "kernels/decode/sm90/shared.cuh"
+#include "kernels/decode/sm90/pipeline.cuh"
 
 namespace paddle_moe::sm90::decode {
 
@@ -17,7 +17,7 @@ __device__ __forceinline__ bool has_few_pairs(const ExpertsParams& p) {
   return Memory::pairs(p) <= min(p.batch_rows, 32);
 }
 
-// By the loader's warp. The others see the result once it has announced a task.
+// The producer's warp calls this. The others see the result once it has announced a task.
 __device__ __forceinline__ void plan_few_pairs(const ExpertsParams& p, const Memory& memory) {
   const int lane = threadIdx.x % 32, expert = expert_of(p, lane);
   const unsigned earlier = (1u << lane) - 1, same = __match_any_sync(kWholeWarp, expert);
@@ -30,7 +30,7 @@ __device__ __forceinline__ void plan_few_pairs(const ExpertsParams& p, const Mem
   __syncwarp();
 }
 
-// By the whole block. `counts` [E] lies in the ring, and is zero.
+// The whole block calls this. `counts` [E] lies in the stages, and is zero.
 template <int kThreads>
 __device__ __forceinline__ void plan_pairs(const ExpertsParams& p, const Memory& memory,
                                            int* counts) {
@@ -61,7 +61,7 @@ __device__ __forceinline__ void plan_pairs(const ExpertsParams& p, const Memory&
     }
   }
   if (threadIdx.x == kThreads - 1) memory.shared.routed_batches = next;
-  cutlass::arch::fence_view_async_shared();  // TMA fills the ring next
+  cutlass::arch::fence_view_async_shared();  // TMA fills the stages next.
   __syncthreads();
 }
 

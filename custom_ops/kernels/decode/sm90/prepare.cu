@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "kernels/decode/sm90/config.h"
-#include "kernels/formats/fp8/rows.cuh"
+#include "kernels/formats/quantized_rows.cuh"
 #include "kernels/routing/route.cuh"
 
 namespace paddle_moe::sm90::decode {
@@ -14,7 +14,8 @@ constexpr int kSlab = kThreads * kLaneValues;
 // The grid is (tokens, jobs).
 enum Job { kRoute, kGate, kQuantize };
 
-// The whole block fetches the token's logits at once; the warp that routes would wait for each 32.
+// The whole block fetches the token's logits at once. The routing warp alone would fetch 32 at a
+// time.
 __device__ void route(RouteParams p, float* memory) {
   const int token = blockIdx.x;
   float *logits = memory, *bias = memory + p.experts;
@@ -60,7 +61,7 @@ template <class T>
 __global__ __launch_bounds__(kThreads, 8) void prepare_kernel(const PrepareParams p) {
   extern __shared__ float memory[];
   const T* x = static_cast<const T*>(p.x.data) + int64_t{blockIdx.x} * p.hidden;
-  let_next_kernel_start();  // it reads nothing before its own wait
+  let_next_kernel_start();  // That kernel reads nothing before its own wait.
   await_earlier_kernels();
   const int block = blockIdx.y * gridDim.x + blockIdx.x;
   for (int i = block * kThreads + threadIdx.x; i < p.zeroed_size;

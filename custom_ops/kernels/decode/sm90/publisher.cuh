@@ -1,16 +1,16 @@
 // How blocks tell each other that results are in global memory.
 #pragma once
 
-#include "kernels/decode/sm90/shared.cuh"
+#include "kernels/decode/sm90/pipeline.cuh"
 
 namespace paddle_moe::sm90::decode {
 
-// The fence takes a microsecond, so a warp of its own waits for it, and not the math groups.
+// The fence takes a microsecond, so a warp of its own waits for it, and not the consumers.
 struct Publisher {
   Shared& shared;
   uint32_t parity = 0;
 
-  // By all math threads: adds to the counter once what they have written can be seen.
+  // All consumer threads call this. The counter grows once what they have written can be seen.
   __device__ __forceinline__ void request(int32_t* counter, int amount) {
     parity ^= 1;
     wait(shared.update_empty, parity);
@@ -18,7 +18,7 @@ struct Publisher {
     shared.update_full.arrive();
   }
 
-  // By the warp, up to the request for `last`.
+  // The publisher's warp calls this. It returns after the request for the counter `last`.
   __device__ __forceinline__ void run(const int32_t* last) {
     for (CounterUpdate update{}; update.counter != last; parity ^= 1) {
       wait(shared.update_full, parity);
@@ -41,7 +41,8 @@ __device__ __forceinline__ void await_count(const int32_t* counter, int wanted) 
   }
 }
 
-// Small results need no counter and no fence: their memory is zeroed, and they are never zero bits.
+// Small results need no counter and no fence. Their memory is zeroed, and a zero is written as −0,
+// so any other bits show that a result has arrived.
 __device__ __forceinline__ uint32_t never_zero(float value) {
   return __float_as_uint(value == 0.f ? -0.f : value);
 }

@@ -1,4 +1,5 @@
-// How a call is cut up, by rules on its shape and the card. They are fitted on an H100 and an H200.
+// How a call is divided into tasks, by rules on its shape and the card. The rules were fitted on an
+// H100 and an H200.
 //
 // One SM takes in only about 55 bytes a nanosecond, and less if its neighbours are busy, so the
 // memory is used in full only while most SMs have a task.
@@ -9,6 +10,7 @@
 
 #include "kernels/common/launch.cuh"
 #include "kernels/decode/sm90/config.h"
+#include "kernels/formats/formats.h"
 
 namespace paddle_moe::sm90::decode {
 
@@ -28,16 +30,16 @@ class Tuning {
   Tuning(const DecodeParams& p, const Gpu& gpu) : p_(p), sms_(gpu.sm_count) {
     const float idle = std::pow(1.f - float(p.top_k) / p.routed.experts, float(p.tokens));
     busy_experts_ = std::max<int>(std::lround(p.routed.experts * (1.f - idle)), 1);
-    variant_ = Variant(static_cast<int>(p.format) + 1);
+    tile_ = wide_tile(with_format(p.routed.w_in.format, [](auto f) { return decltype(f)::kBits; }));
     // Wide tiles stream 3% faster, but end less evenly.
     constexpr int kLeastWideStepsPerSm = 56;
-    if (variant_ == Variant::kWide &&
+    if (!p.routed.w_in.is_quantized() &&
         int64_t{first_tasks()} * steps(p.hidden) < kLeastWideStepsPerSm * sms_) {
-      variant_ = Variant::kNarrow;
+      tile_ = narrow_tile();
     }
   }
 
-  Variant variant() const { return variant_; }
+  TileShape tile() const { return tile_; }
 
   Partition partition(const DecodeExperts& stack) const {
     if (stack.experts == 0) return {};
@@ -47,52 +49,53 @@ class Tuning {
     partition.split_steps[1] = second_split_steps(stack);
     for (int i = 0; i < 2; ++i)
       partition.splits[i] = ceil_div(partition.steps[i], partition.split_steps[i]);
-    partition.split_tiles = partition.split_steps[1] * step_k(variant_) / tile_n(stack);
+    partition.split_tiles = partition.split_steps[1] * tile_.step_k / tile_n(stack);
     return partition;
   }
 
-  // The steps that a block may have on their way. Any more than the memory's latency calls for
-  // delay every fence and counter, on which a short call's second product waits.
-  int window(int product) const {
+  // The steps that a block may have in flight. More than the memory's latency needs would delay
+  // every fence and counter, and the second GEMM of a short call waits for those.
+  int window(int gemm) const {
     const int64_t second_bytes =
         int64_t{busy_experts_} * second_tiles() * steps(p_.routed.intermediate) * step_bytes();
     const int short_kilobytes = p_.tokens * p_.top_k <= 16 ? 400 : 192;  // of each SM
     const bool is_short = second_bytes <= int64_t{sms_} * short_kilobytes * 1024;
-    return (product == 0 ? 96 : (is_short ? 32 : 64)) * 1024 / step_bytes();
+    return (gemm == 0 ? 96 : (is_short ? 32 : 64)) * 1024 / step_bytes();
   }
 
  private:
-  int step_bytes() const { return step_weight_bytes(variant_); }
-  int steps(int shape_k) const { return ceil_div(shape_k, step_k(variant_)); }
-  int tile_columns() const { return tile_boxes(variant_) * kLine; }
+  int step_bytes() const { return tile_.step_bytes(); }
+  int steps(int shape_k) const { return ceil_div(shape_k, tile_.step_k); }
+
   int tile_n(const DecodeExperts& stack) const {
-    return tile_columns() / (is_gated(stack.activation) ? 2 : 1);
+    return tile_.columns() / (is_gated(stack.activation) ? 2 : 1);
   }
   int first_tiles(const DecodeExperts& stack) const {
     return ceil_div(stack.intermediate, tile_n(stack));
   }
-  int second_tiles() const { return ceil_div(p_.hidden, tile_columns()); }
+  int second_tiles() const { return ceil_div(p_.hidden, tile_.columns()); }
   int first_tasks() const {
     return busy_experts_ * first_tiles(p_.routed) + first_tiles(p_.shared);
   }
 
-  // Only where many SMs would idle: into one round of tasks, or if they are long into two,
-  // or three where two would leave many idle still.
+  // The first GEMM is split only where many SMs would idle. The splits make one round of tasks if
+  // those are short. Otherwise they make two rounds, or three if two would still leave many SMs
+  // idle.
   int first_splits() const {
     const int tasks = first_tasks();
-    if (p_.tokens > kRowStep || 4 * tasks > 3 * sms_) return 1;
+    if (p_.tokens > kMmaNStep || 4 * tasks > 3 * sms_) return 1;
     const bool is_one_round = 2 * tasks <= sms_ || steps(p_.hidden) <= 8;
     const int rounds = is_one_round ? 1 : (3 * tasks <= 2 * sms_ ? 2 : 3);
     return std::clamp(std::min(rounds * sms_ / tasks, steps(p_.hidden) / 2), 1, kMostFirstSplits);
   }
 
-  // Each SM gets one task, which arrives while it waits for the activations. If that would not fit
-  // its shared memory it gets two, so that all end nearer together.
+  // Each SM gets one task, whose weights arrive while it waits for the activations. If they would
+  // not fit its shared memory it gets two tasks, so that all SMs end closer together.
   int second_split_steps(const DecodeExperts& stack) const {
     constexpr int kLeastTaskBytes = 64 * 1024;
     const int all = steps(stack.intermediate),
               most = std::max(all / (kLeastTaskBytes / step_bytes()), 1);
-    const int multiple = ceil_div(tile_n(stack), step_k(variant_));  // a tile feeds one split
+    const int multiple = ceil_div(tile_n(stack), tile_.step_k);  // a tile feeds one split
     const auto steps_for = [&](int tasks_per_sm) {
       const int splits =
           std::clamp(tasks_per_sm * sms_ / (busy_experts_ * second_tiles()), 1, most);
@@ -104,7 +107,7 @@ class Tuning {
   const DecodeParams& p_;
   int sms_;
   int busy_experts_;  // if tokens choose at random
-  Variant variant_;
+  TileShape tile_;
 };
 
 }  // namespace paddle_moe::sm90::decode

@@ -1,7 +1,7 @@
 // How operands reach shared memory.
 #pragma once
 
-#include "kernels/gemm/portable/products.cuh"
+#include "kernels/gemm/portable/mma.cuh"
 
 namespace paddle_moe::portable {
 

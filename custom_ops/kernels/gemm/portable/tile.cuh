@@ -1,4 +1,4 @@
-// What the forward kernels share. A block multiplies 64 rows by 128 columns of w: 128 features, or
+// What the forward kernels share. A block multiplies 64 rows by 128 columns of w: 128 outputs, or
 // the gate and up of 64.
 #pragma once
 
@@ -10,7 +10,7 @@
 namespace paddle_moe::portable {
 
 struct Column {
-  int half, n;  // the feature may lie past the last
+  int half, n;  // n may lie past the last column.
 };
 
 __device__ inline Column column_of(const GemmParams& p, const Tile& tile, int in_tile) {
@@ -30,9 +30,8 @@ __device__ Span<X> row_span(const GemmParams& p, const Tile& tile, int row, int 
 }
 
 __device__ inline void finish(const GemmParams& p, const Tile& tile, const Accumulators& acc) {
-  with_activation(p.activation, [&](auto activation) {
-    constexpr Activation kActivation = decltype(activation)::value;
-    constexpr int kTileN = is_gated(kActivation) ? kTileColumns / 2 : kTileColumns;
+  with_activation(p.activation, [&](auto function) {
+    constexpr int kTileN = decltype(function)::kGated ? kTileColumns / 2 : kTileColumns;
     const int column = threadIdx.x % kTileN, n = tile.n_tile * kTileN + column;
     if (n >= p.shape_n) return;
     const auto bias = [&](int half) {
@@ -40,21 +39,21 @@ __device__ inline void finish(const GemmParams& p, const Tile& tile, const Accum
                  ? load(p.bias, tile.expert * p.columns() + half * p.shape_n + n)
                  : 0;
     };
-    const float gate_bias = bias(0), up_bias = is_gated(kActivation) ? bias(1) : 0.f;
+    const float gate_bias = bias(0), up_bias = function.kGated ? bias(1) : 0.f;
     for (int row = threadIdx.x / kTileN; row < tile.rows; row += kThreads / kTileN) {
       const float gate = acc[row][column] + gate_bias;
-      const float up = is_gated(kActivation) ? acc[row][column + kTileN] + up_bias : 0.f;
+      const float up = function.kGated ? acc[row][column + kTileN] + up_bias : 0.f;
       const int64_t out_row = p.out_row(tile.expert, tile.first_row + row);
-      store(p.out, out_row * p.shape_n + n, activate<kActivation>(gate, up));
+      store(p.out, out_row * p.shape_n + n, function.value(gate, up));
       if (!p.pre_activation) continue;
       const MutableFloats z{p.pre_activation, p.out.dtype};
       store(z, out_row * p.columns() + n, gate);
-      if (is_gated(kActivation)) store(z, out_row * p.columns() + p.shape_n + n, up);
+      if (function.kGated) store(z, out_row * p.columns() + p.shape_n + n, up);
     }
   });
 }
 
-// A kernel's body. multiply(tile, sums) may keep its operands in `sums` until it fills them.
+// A kernel's body. multiply(tile, acc) may keep its operands in `acc` until it fills them.
 template <class Multiply>
 __device__ void compute_tiles(const GemmParams& p, const Tiling& tiling, Multiply&& multiply) {
   __shared__ __align__(32) Accumulators acc;

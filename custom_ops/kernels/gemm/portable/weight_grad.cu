@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "kernels/common/launch.cuh"
-#include "kernels/gemm/portable/portable.h"
+#include "kernels/gemm/backends.h"
 #include "kernels/gemm/portable/prefetch.cuh"
 
 namespace paddle_moe::portable {
@@ -34,17 +34,17 @@ __device__ void multiply(const WeightGradParams& p, const Segment& segment, Corn
     });
   };
 
-  Product<Operand<S>, false> product;
+  Mma<Operand<S>, false> mma;
   read(0);
   for (int left = segment.count; left > 0; left -= kTileK) {
     next_sorted.write_transposed(operands.x);
     next_gathered.write(operands.w);
     __syncthreads();
     if (left > kTileK) read(segment.count - left + kTileK);
-    product.add(operands, p.sorted_width - corner.sorted);
+    mma.add(operands, p.sorted_width - corner.sorted);
     __syncthreads();
   }
-  product.write(acc);
+  mma.write(acc);
 }
 
 __device__ void finish(const WeightGradParams& p, int expert, Corner corner,
@@ -64,7 +64,7 @@ template <class S, class G>
 __global__ __launch_bounds__(kThreads) void weight_grad_kernel(const WeightGradParams p) {
   __shared__ __align__(32) Accumulators acc;
   auto& operands = reinterpret_cast<Operands<Operand<S>, false>&>(acc);
-  static_assert(sizeof operands <= sizeof acc, "the sums take the operands' place");
+  static_assert(sizeof operands <= sizeof acc, "the accumulators take the operands' place");
   await_earlier_kernels();
   const Segment segment = p.segment(blockIdx.y);
   const int64_t across = ceil_div(p.gathered_width, kTileColumns);
@@ -79,7 +79,7 @@ __global__ __launch_bounds__(kThreads) void weight_grad_kernel(const WeightGradP
 
 }  // namespace
 
-Status run(const WeightGradParams& p, const Gpu& gpu) {
+Status run_weight_grad(const WeightGradParams& p, const Gpu& gpu) {
   const int64_t tiles =
       int64_t{ceil_div(p.sorted_width, kTileRows)} * ceil_div(p.gathered_width, kTileColumns);
   const Grid grid{dim3(std::min<int64_t>(tiles, 1 << 20), p.segments.experts), kThreads};

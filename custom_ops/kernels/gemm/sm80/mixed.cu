@@ -1,13 +1,13 @@
 // out [M,N] = A · B + bias, as a sum of the products of the operands' bfloat16 terms.
 //
-// Tensor cores cut their sums off rather than round them, and over a long K that error would pile
-// up. So where float32's accuracy is wanted, each few products begin at zero, and are then added in
-// float32.
+// Tensor cores truncate their accumulators rather than round them, and over a long K that error
+// would pile up. So where float32's accuracy is wanted, each few products begin at zero, and are
+// then added in float32.
 #include "kernels/common/launch.cuh"
-#include "kernels/gemm/sm80/mixed.h"
+#include "kernels/gemm/backends.h"
 #include "kernels/gemm/sm80/operand.cuh"
 
-namespace paddle_moe::mixed {
+namespace paddle_moe::sm80 {
 namespace {
 
 constexpr int kTileM = 64, kTileN = 128;
@@ -22,15 +22,6 @@ struct Params {
 };
 
 using Accumulators = float[kWarpM / 16][kWarpN / 8][4];
-
-__device__ __forceinline__ void mma(float (&d)[4], const uint32_t (&a)[4], const uint32_t* b) {
-#if __CUDA_ARCH__ >= 800
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"
-      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
-#endif
-}
 
 // A warp's part of 16 values of K. Terms i and j give a product of order i + j. The smallest go
 // first, and those below the last term of the more exact operand are left out.
@@ -57,7 +48,8 @@ __device__ __forceinline__ void multiply(const typename A::Shared& shared_a,
         if (i > order || order - i >= B::kTerms) continue;
 #pragma unroll
         for (int part = 0; part < kParts; ++part)
-          mma(kPromotes ? parts[part] : sum(part), a[part / 2][i], b[order - i] + part % 2 * 2);
+          warp_mma<bfloat16>(kPromotes ? parts[part] : sum(part), a[part / 2][i],
+                             b[order - i] + part % 2 * 2);
       }
     }
 #pragma unroll
@@ -68,8 +60,8 @@ __device__ __forceinline__ void multiply(const typename A::Shared& shared_a,
 // A tile's results, on their way to whole rows of `out`. The padding spreads them over the banks.
 using Results = float[kTileM][kTileN + 8];
 
-__device__ __forceinline__ void store_sums(const Accumulators& acc, int m, int n,
-                                           Results& results) {
+__device__ __forceinline__ void store_results(const Accumulators& acc, int m, int n,
+                                              Results& results) {
   m += threadIdx.x % 32 / 4, n += threadIdx.x % 4 * 2;
 #pragma unroll
   for (int row = 0; row < kWarpM; row += 8) {
@@ -142,7 +134,7 @@ __global__ __launch_bounds__(kThreads,
       multiply<A, B>(shared_a, shared_b, warp_m, warp_n, k, acc);
     __syncthreads();
   }
-  store_sums(acc, warp_m, warp_n, shared.results);
+  store_results(acc, warp_m, warp_n, shared.results);
   __syncthreads();
   if (p.out.dtype == DType::kFloat32) return write<float>(p, shared.results, m, n);
   write<Out>(p, shared.results, m, n);
@@ -165,33 +157,14 @@ template <class T>
 constexpr auto kWeightGradient =
     gemm_kernel<Operand<float, kTileM, false>, Operand<T, kTileN, false>, float>;
 
-bool is_aligned(Floats matrix, int width) {
-  return rows_aligned(matrix.data, int64_t{width} * size_of(matrix.dtype));
-}
-
 }  // namespace
 
-bool can_run(const GemmParams& p, const Gpu& gpu) {
-  const bool is_plain = !p.segments.counts && !p.row_tokens && !p.pre_activation &&
-                        p.activation == Activation::kNone && p.format == Format::kUnquantized;
-  const bool is_mixed = p.trans_b ? size_of(p.x.dtype) == 2
-                                  : p.x.dtype == DType::kFloat32 && size_of(p.out.dtype) == 2;
-  return gpu.compiled_for >= 80 && is_plain && is_mixed && p.w.dtype == DType::kFloat32 &&
-         is_aligned(p.x, p.shape_k) && is_aligned(p.w, p.trans_b ? p.shape_k : p.shape_n);
-}
-
-bool can_run(const WeightGradParams& p, const Gpu& gpu) {
-  return gpu.compiled_for >= 80 && !p.order && !p.row_tokens && p.sorted_first &&
-         p.sorted.dtype == DType::kFloat32 && size_of(p.gathered.dtype) == 2 &&
-         is_aligned(p.sorted, p.sorted_width) && is_aligned(p.gathered, p.gathered_width);
-}
-
-Status run(const GemmParams& p, const Gpu& gpu) {
-  const bool is_half = (p.trans_b ? p.x.dtype : p.out.dtype) == DType::kFloat16;
-  const auto kernel = p.trans_b ? (is_half ? kLogits<half> : kLogits<bfloat16>)
-                                : (is_half ? kInputGradient<half> : kInputGradient<bfloat16>);
+Status run_gemm(const GemmParams& p, const Gpu& gpu) {
+  const bool is_half = (p.w.transposed ? p.x.dtype : p.out.dtype) == DType::kFloat16;
+  const auto kernel = p.w.transposed ? (is_half ? kLogits<half> : kLogits<bfloat16>)
+                                     : (is_half ? kInputGradient<half> : kInputGradient<bfloat16>);
   const Params params{{p.x.data, p.segments.rows},
-                      {p.w.data, p.shape_n},
+                      {p.w.values, p.shape_n},
                       p.shape_k,
                       p.split_k ? p.split_k : p.shape_k,
                       p.bias,
@@ -199,7 +172,7 @@ Status run(const GemmParams& p, const Gpu& gpu) {
   return launch_tiles(kernel, params, p.segments.experts, gpu);
 }
 
-Status run(const WeightGradParams& p, const Gpu& gpu) {
+Status run_weight_grad(const WeightGradParams& p, const Gpu& gpu) {
   const auto kernel =
       p.gathered.dtype == DType::kFloat16 ? kWeightGradient<half> : kWeightGradient<bfloat16>;
   const Params params{{p.sorted.data, p.sorted_width},
@@ -211,4 +184,4 @@ Status run(const WeightGradParams& p, const Gpu& gpu) {
   return launch_tiles(kernel, params, p.segments.experts, gpu);
 }
 
-}  // namespace paddle_moe::mixed
+}  // namespace paddle_moe::sm80

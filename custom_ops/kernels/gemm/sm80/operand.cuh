@@ -1,9 +1,10 @@
 // One operand's way from global memory, through bfloat16 terms in shared memory, into fragments.
 #pragma once
 
+#include "kernels/arch/sm80/instructions.cuh"
 #include "kernels/common/terms.cuh"
 
-namespace paddle_moe::mixed {
+namespace paddle_moe::sm80 {
 
 constexpr int kThreads = 128;
 constexpr int kTileK = 32;
@@ -86,18 +87,10 @@ class Operand {
     first += kIsB ? outer : inner, k += kIsB ? inner : outer;
 #pragma unroll
     for (int term = 0; term < kTerms; ++term) {
-      const uint32_t address = __cvta_generic_to_shared(
-          &shared.terms[term][(kKMajor ? first : k) + lane % 8][kKMajor ? k : first]);
-      uint32_t (&f)[4] = fragments[term];
-      if constexpr (kKMajor) {
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(f[0]), "=r"(f[1]), "=r"(f[2]), "=r"(f[3])
-                     : "r"(address));
-      } else {
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(f[0]), "=r"(f[1]), "=r"(f[2]), "=r"(f[3])
-                     : "r"(address));
-      }
+      load_matrices<!kKMajor>(
+          shared_address(
+              &shared.terms[term][(kKMajor ? first : k) + lane % 8][kKMajor ? k : first]),
+          fragments[term]);
     }
   }
 
@@ -118,4 +111,4 @@ class Operand {
   uint4 chunks_[kPasses];
 };
 
-}  // namespace paddle_moe::mixed
+}  // namespace paddle_moe::sm80

@@ -1,73 +1,223 @@
-// The persistent, warp-specialised grouped GEMM.
+// The one persistent, warp-specialised GEMM kernel of the Hopper back end.
 //
-// Weights lie on wgmma's M side and rows on its N side, whose width each tile picks, so an expert
-// is padded to kRowStep rows rather than 128. A tile is 256 weight columns by up to kMaxRows rows.
+// It swaps A and B: weights lie on wgmma's M side and rows on its N side, whose size each tile
+// picks. So an expert is padded to 16 rows rather than to 128.
 //
-//   warps 0-7    two math groups   mainloop.cuh, step_math.cuh, epilogue.cuh
-//   warp 8       the loader        transfers.cuh: claims tiles; weights and sorted rows by TMA
-//   warp 9       the storer        transfers.cuh
-//   warp 10      the watcher       handover.cuh: learns when the launch before has ended
-//   warps 12-15  the gatherers     transfers.cuh: rows by token, with cp.async
+//   warps 0-7    two consumers   multiply as the Format says, and finish as the Epilogue says
+//   warp 8       the producer    claims tiles, and loads by TMA as the Loader says
+//   warp 9       the storer      stores the consumers' output by TMA
+//   warp 10      the watcher     learns when the launch before has ended
+//   warps 12-15  the gatherers   copy rows by their tokens, with cp.async
 //
-// One assert or printf in here makes ptxas serialise every wgmma.
+// Two gatherer warps would be too few: beside running wgmma, a warp issues only one copy in about
+// 55 cycles. One assert or printf in here makes ptxas serialise every wgmma.
 #pragma once
 
-#include "kernels/gemm/sm90/fp8.cuh"
-#include "kernels/gemm/sm90/transfers.cuh"
+#include <cutlass/arch/reg_reconfig.h>
+
+#include "kernels/gemm/backends.h"
+#include "kernels/gemm/sm90/activation_epilogue.cuh"
+#include "kernels/gemm/sm90/quantizing_epilogue.cuh"
 
 namespace paddle_moe::sm90 {
 
-template <class T, bool kTransB, Format kFormat, int kAcc>
-__device__ __forceinline__ void run_tile(const KernelParams& p, Shared& shared, const Tile& tile,
-                                         int group, StageCursor& cursor,
-                                         float (&acc)[kConsumerBoxes][kAcc]) {
-  constexpr bool kFp8 = kFormat == Format::kFp8;
-  multiply<T, kTransB, true, kFormat>(p, shared, group, cursor, tile.rows, acc);
-  const int first_box = tile.n_tile * kWeightBoxes + group * kConsumerBoxes;
-  if (p.gemm.bias.data) add_bias<T>(p.gemm, tile.expert, first_box, acc);
-  store_to_shared<T>(p.gemm.activation, acc, tile.rows,
-                     shared.stages[output_stage(cursor, group)].out[0], kMaxRows);
-  if (kFp8 && p.gemm.quantized_out.values) store_quantized<T>(p.gemm, shared, tile, cursor);
-}
-
-template <class T, bool kTransB, Format kFormat>
-__global__ __launch_bounds__(kThreads, 1) void gemm_kernel(const __grid_constant__ KernelParams p) {
-  extern __shared__ __align__(1024) uint8_t memory[];
-  Shared& shared = *reinterpret_cast<Shared*>(memory);
-  const bool gathers = p.gathered || kFormat == Format::kFp8;
-
-  if (threadIdx.x == 0) {
-    if (uses_weight_map(kFormat)) cute::prefetch_tma_descriptor(&p.weights);
-    cute::prefetch_tma_descriptor(&p.out);
-    if (!p.gathered) cute::prefetch_tma_descriptor(&p.x);
-    shared.init(gathers, kGroupThreads, weight_arrivals(kFormat));
-  }
-  const auto consumer = [&](int group) {
-    StageCursor cursor;
-    float acc[kConsumerBoxes]
-             [(kFormat == Format::kFp8 ? kMostFp8RowsOnN : most_rows(kFormat)) / 2] = {};
-    for_each_tile(shared, [&](const Tile& tile) {
-      if (has_rows_on_m<kFormat>(tile)) {
-        run_tile_with_rows_on_m<T>(p, shared, tile, group, cursor);
-      } else {
-        run_tile<T, kTransB, kFormat>(p, shared, tile, group, cursor, acc);
-      }
-      hand_to_storer(shared, output_stage(cursor, group));
-    });
+template <class Config, class Loader, class Epilogue>
+__device__ __forceinline__ void run_producer(Pipeline<Config>& pipeline, const Loader& loader,
+                                             const Epilogue& epilogue) {
+  Scheduler scheduler;
+  int number = blockIdx.x;
+  const auto claim = [&] {
+    if (threadIdx.x % 32 == 0 && loader.tile_counter())
+      number = atomicAdd(loader.tile_counter(), 1);
   };
-  run_roles(
-      shared, p.gemm.awaited_rows != nullptr, consumer,
-      [&] { run_producer<kTransB, kFormat>(p, shared, NoExtraSteps{}); },
-      [&] { run_storer<kFormat>(p, shared); },
-      [&](int thread) {
-        if (gathers) run_gatherer<kFormat>(p, shared, thread, NoExtraSteps{});
-      });
+  for (typename Pipeline<Config>::QueueCursor queue;; ++queue.count) {
+    const typename Config::Work tile = loader.find(scheduler, number);
+    if (Loader::kClaimsEarly && tile.expert >= 0) claim();
+    if (cute::elect_one_sync()) {
+      if (tile.expert >= 0) loader.await_inputs(tile, pipeline.earlier_ended);
+      pipeline.tiles[queue.index()] = tile;
+      pipeline.announced[queue.index()].arrive();
+      auto cursor = pipeline.producer_cursor;
+#pragma unroll 1
+      for (int step = 0; tile.expert >= 0 && step < loader.steps(tile); ++step, ++cursor.count)
+        loader.load(tile, step, pipeline.await_empty(cursor), pipeline.full[cursor.index()]);
+#pragma unroll 1
+      for (int step = 0; step < epilogue.steps(tile); ++step, ++cursor.count)
+        epilogue.load(tile, step, pipeline.await_empty(cursor), pipeline.full[cursor.index()]);
+      pipeline.producer_cursor = cursor;
+    }
+    __syncwarp();
+    if (tile.expert < 0) return;
+    if (!Loader::kClaimsEarly) claim();
+    number = uniform(number) + gridDim.x;
+  }
 }
 
-template <class T, bool kTransB, Format kFormat>
-Status launch_gemm(const KernelParams& params, int blocks, const Gpu& gpu) {
-  const Grid grid{dim3(blocks), kThreads, sizeof(Shared)};
-  return launch("Hopper grouped GEMM", gemm_kernel<T, kTransB, kFormat>, grid, gpu, params);
+template <class Config, class Loader, class Epilogue>
+__device__ __forceinline__ void run_gatherer(Pipeline<Config>& pipeline, const Loader& loader,
+                                             const Epilogue& epilogue, int thread) {
+  typename Config::Cursor cursor;
+  for (typename Pipeline<Config>::QueueCursor queue;;) {
+    const typename Config::Work tile = pipeline.next_tile(queue);
+    if (tile.expert < 0) return;
+    loader.gather(tile, pipeline, cursor, thread);
+#pragma unroll 1
+    for (int step = 0; step < epilogue.steps(tile); ++step, ++cursor.count) {
+      epilogue.gather(tile, step, pipeline.await_empty(cursor), thread);
+      arrive_after_copies(pipeline.full[cursor.index()]);
+    }
+  }
+}
+
+template <class Config, class Loader, class Epilogue>
+__device__ __forceinline__ void run_storer(Pipeline<Config>& pipeline, const Loader& loader,
+                                           const Epilogue& epilogue) {
+  Storer<Config> storer{pipeline};
+  for (typename Pipeline<Config>::QueueCursor queue;;) {
+    const typename Config::Work tile = pipeline.next_tile(queue);
+    if (tile.expert < 0) return;
+    storer.cursor.count += loader.steps(tile);
+    epilogue.store(tile, storer);
+  }
+}
+
+// A consumer's walk along K.
+template <class Format, class Config, bool kKeepsOutputStage>
+struct Mainloop {
+  using Stage = typename Config::Stage;
+  static constexpr int kConsumers = Config::kConsumers;
+
+  Pipeline<Config>& pipeline;
+  int consumer, steps, shape_k;
+
+  template <class Mma, class Accumulators>
+  __device__ __forceinline__ void run(typename Config::Cursor cursor, Accumulators& acc) const {
+    const uint32_t stages = shared_address(pipeline.stages);
+    Mma::begin(acc);
+    __builtin_assume(steps >= kConsumers);
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, ++cursor.count) {
+      pipeline.await_full(cursor);
+      const uint32_t stage = stages + cursor.index() * sizeof(Stage);
+      Mma::issue_step({stage, stage + Stage::kRowsAt, 0, stage + Stage::kScalesAt, step == 0,
+                       step == steps - 1, shape_k - step * Format::kLineK},
+                      consumer, acc);
+      cute::warpgroup_wait<0>();  // Meanwhile the other consumer keeps the tensor cores busy.
+      if (!kKeepsOutputStage || step < steps - kConsumers + consumer)
+        pipeline.template release<Format::kDequantizes>(cursor.index());
+      if (kKeepsOutputStage && consumer == 1 && step == steps - kConsumers)
+        pipeline.allow_output(0);
+    }
+  }
+
+  // If it keeps one, the consumer then owns its output stage, and has released all others.
+  template <class Accumulators>
+  __device__ __forceinline__ void end(typename Config::Cursor& cursor, Accumulators& acc) const {
+    cursor.count += steps;
+    if (kKeepsOutputStage && consumer == 0) {
+      pipeline.template release<Format::kDequantizes>(pipeline.output_stage(cursor, 1));
+      pipeline.await_output(0);
+      pipeline.allow_output(1);  // Any earlier, and consumer 1 could allow this one twice in a row.
+    } else if (kKeepsOutputStage) {
+      pipeline.await_output(1);
+    }
+    for (auto& of_box : acc) fence_accumulators(of_box);
+  }
+};
+
+// The most rows that a tile has on the N side. With more, they lie on M.
+template <class Format>
+constexpr int most_swapped_rows() {
+  if constexpr (Format::kQuantizesInput) return Format::kMostSwappedRows;
+  return Format::kMostRows;
+}
+
+template <class Format, class Config, class Loader, class Epilogue>
+__device__ __forceinline__ void run_consumer(Pipeline<Config>& pipeline, const Loader& loader,
+                                             const Epilogue& epilogue, int consumer) {
+  constexpr int kMostN = most_swapped_rows<Format>();
+  typename Config::Cursor cursor;
+  float acc[kConsumerBoxes][kMostN / 2] = {};
+  for (typename Pipeline<Config>::QueueCursor queue;;) {
+    const typename Config::Work& tile = pipeline.next_tile(queue);
+    if (tile.expert < 0) return;
+    const Mainloop<Format, Config, Epilogue::kUsesLastStages> mainloop{
+        pipeline, consumer, loader.steps(tile), loader.shape_k(tile)};
+    if constexpr (kMostN < Config::kRows) {
+      if (tile.rows > kMostN) {
+        typename Format::RowsOnM::Accumulators on_m = {};
+        mainloop.template run<typename Format::RowsOnM>(cursor, on_m);
+        mainloop.end(cursor, on_m);
+        epilogue.finish_rows_on_m(tile, pipeline, cursor, consumer, on_m);
+        continue;
+      }
+    }
+    with_mma_n<Config::kRowStep, Config::kRowStep, kMostN>(tile.rows, [&](auto n) {
+      using Mma = typename Format::template Mma<decltype(n)::value, Config::kBoxes, 1>;
+      mainloop.template run<Mma>(cursor, acc);
+    });
+    mainloop.end(cursor, acc);
+    epilogue.finish(tile, pipeline, cursor, consumer, acc);
+  }
+}
+
+template <class Format, class Config, class Epilogue, class Loader>
+__global__ __launch_bounds__(Config::kThreads, 1) void gemm_kernel(const __grid_constant__
+                                                                   typename Epilogue::Params p) {
+  constexpr int kConsumerWarps = Config::kConsumerThreads / 32;
+  extern __shared__ __align__(1024) uint8_t memory[];
+  auto& pipeline = *reinterpret_cast<Pipeline<Config>*>(memory);
+  const Loader loader{p};
+  const Epilogue epilogue(p);
+  const bool gathers = loader.gathers() || epilogue.gathers();
+  if (threadIdx.x == 0) {
+    loader.prefetch_descriptors();
+    pipeline.init(Format::kArrivals + gathers * Config::kGatherThreads, Epilogue::kOutputThreads);
+  }
+  const int warp = uniform(threadIdx.x / 32);
+  __syncthreads();
+  if (!loader.starts_early()) await_earlier_kernels();
+
+  if (warp < kConsumerWarps) {
+    cutlass::arch::warpgroup_reg_alloc<Config::kConsumerRegisters>();
+    return run_consumer<Format>(pipeline, loader, epilogue, warp / 4);
+  }
+  cutlass::arch::warpgroup_reg_dealloc<Config::kProducerRegisters>();
+  if (warp == kConsumerWarps) {
+    run_producer(pipeline, loader, epilogue);
+  } else if (warp == kConsumerWarps + 1) {
+    run_storer(pipeline, loader, epilogue);
+  } else if (warp == kConsumerWarps + 2) {
+    await_earlier_kernels();
+    if (threadIdx.x % 32 == 0) pipeline.earlier_ended.arrive();
+  } else if (warp >= kConsumerWarps + 4 && gathers) {
+    run_gatherer(pipeline, loader, epilogue, threadIdx.x % Config::kGatherThreads);
+  }
+}
+
+// `call` is what the Epilogue's parameters are made from.
+template <class Format, template <class, class> class EpilogueOf, class Config = TileConfig<Format>,
+          class Loader = GroupedLoader<Format, Config>, class Call>
+Status launch_gemm(const char* name, const Call& call, const Gpu& gpu) {
+  using Epilogue = EpilogueOf<Format, Config>;
+  static_assert(sizeof(Pipeline<Config>) <= kHopperSharedBytes);
+  typename Epilogue::Params p{};
+  if (const Status status = Epilogue::describe(&p, call); !status.ok()) return status;
+  const Grid grid{dim3(std::min<int64_t>(Loader::most_tiles(p), gpu.sm_count)), Config::kThreads,
+                  sizeof(Pipeline<Config>)};
+  return launch(name, gemm_kernel<Format, Config, Epilogue, Loader>, grid, gpu, p);
+}
+
+template <class Format>
+Status run_gemm(const GemmParams& params, const Gpu& gpu) {
+  return with_half_type(params.out.dtype, [&](auto type) {
+    using OnHopper = HopperFormat<decltype(type), Format>;
+    if constexpr (Format::kQuantizesInput) {
+      return launch_gemm<OnHopper, QuantizingEpilogue>("Hopper grouped GEMM", params, gpu);
+    } else {
+      return launch_gemm<OnHopper, ActivationEpilogue>("Hopper grouped GEMM", params, gpu);
+    }
+  });
 }
 
 }  // namespace paddle_moe::sm90

@@ -1,120 +1,192 @@
-// Shared memory, and the barriers by which the kernel's roles hand it to each other.
+// A GEMM kernel's configuration, its shared memory, and the barriers by which its roles hand that
+// memory to each other.
 #pragma once
 
-#include <cutlass/arch/reg_reconfig.h>
-
-#include "kernels/arch/sm90/barrier.cuh"
-#include "kernels/common/launch.cuh"
-#include "kernels/gemm/sm90/operands.cuh"
+#include "kernels/formats/sm90.cuh"
+#include "kernels/gemm/tiling.h"
 
 namespace paddle_moe::sm90 {
 
-constexpr int kGatherThreads = kGroupThreads;
-constexpr int kThreads = (kConsumers + 2) * kGroupThreads;
-constexpr int kConsumerThreads = kConsumers * kGroupThreads;
-constexpr int kConsumerWarps = kConsumerThreads / 32;
+// A tile is kBoxes boxes of weights by up to kRows rows. `Work` is Tile, or Tile with more to it.
+template <class Format, int kRowStep_ = kMmaNStep, class Work_ = Tile>
+struct TileConfig {
+  using Work = Work_;
+  static constexpr int kConsumers = 2;  // warpgroups
+  static constexpr int kBoxes = kConsumers * kConsumerBoxes;
+  static constexpr int kRows = Format::kMostRows, kRowStep = kRowStep_;
+  static constexpr int kRowBox = 32;  // the rows of one TMA copy
+  static constexpr int kStages = 4;
 
-constexpr int kConsumerRegisters = 224;
-constexpr int kProducerRegisters = 32;
-static_assert((kConsumers * kConsumerRegisters + 2 * kProducerRegisters) * kGroupThreads <=
-              64 * 1024);
+  static constexpr int kConsumerThreads = kConsumers * kGroupThreads;
+  static constexpr int kGatherThreads = kGroupThreads;
+  static constexpr int kThreads = kConsumerThreads + 2 * kGroupThreads;
+  static constexpr int kConsumerRegisters = 224, kProducerRegisters = 32;
+  static_assert(kConsumerThreads * kConsumerRegisters + 2 * kGroupThreads * kProducerRegisters <=
+                64 * 1024);
 
-// A slot holds one depth step's operands. After a tile's last steps it holds one math group's
-// output instead, so that stores overlap the next tile without a buffer of their own.
-union alignas(1024) Stage {
-  struct {
-    uint8_t weights[kWeightBoxes][kBoxBytes];
-    uint8_t rows[kMaxRows][kLineBytes];
+  // A stage holds one K step's operands. After a tile's last steps it holds one consumer's output
+  // instead, so that stores overlap the next tile without a buffer of their own.
+  struct alignas(1024) Stage {
+    static constexpr int kRowsAt = kBoxes * Format::kWeightBoxBytes;
+    static constexpr int kScalesAt = kRowsAt + kRows * kLineBytes;
+    static constexpr int kOperandBytes = kScalesAt + Format::kScaleBytes;
+    static constexpr int kOutputBytes = kConsumerBoxes * kRows * kLineBytes;
+
+    uint8_t bytes[kOperandBytes > kOutputBytes ? kOperandBytes : kOutputBytes];
+
+    __device__ Line* rows() { return reinterpret_cast<Line*>(bytes + kRowsAt); }
+    __device__ uint8_t* scales() { return bytes + kScalesAt; }
+    __device__ Line* output() { return reinterpret_cast<Line*>(bytes); }
   };
-  struct {  // quantised formats have fewer rows, which leaves room for their scales
-    uint8_t quantized_operands[kWeightBoxes * kBoxBytes + most_rows(Format::kInt8) * kLineBytes];
-    StepScales scales;
-  };
-  uint8_t out[kConsumerBoxes][kMaxRows][kLineBytes];
-  struct {  // see training.cuh
-    uint8_t pieces[kWeightBoxes][3][kRowBox][kLineBytes];
-    float warp_dots[kConsumerWarps][kRowBox];
-    float row_weights[kRowBox];
-  };
+
+  using Cursor = FixedPipelineState<kStages>;
 };
 
-// The queue needs no "free" barriers. The loader announces tile n + 1 only after it has loaded
-// tile n, for which every role must have finished tile n − 2.
-constexpr int kQueuedTiles = 4;
-static_assert(kStages <= kConsumers * (kQueuedTiles - 2));
+template <class Config>
+struct Pipeline {
+  using Cursor = typename Config::Cursor;
+  using Stage = typename Config::Stage;
+  using Work = typename Config::Work;
+  static constexpr int kStages = Config::kStages, kConsumers = Config::kConsumers;
 
-using StageCursor = FixedPipelineState<kStages>;
+  // The queue of tiles needs no "empty" barriers. The producer announces tile n + 1 only after it
+  // has loaded tile n, for which every role must have finished tile n − 2.
+  static constexpr int kQueuedTiles = 4;
+  static_assert(kStages <= kConsumers * (kQueuedTiles - 2));
+  using QueueCursor = FixedPipelineState<kQueuedTiles>;
 
-struct Shared {
   Stage stages[kStages];
-  Tile tiles[kQueuedTiles];
-  Segment k_ranges[kQueuedTiles];  // in a weight's gradient, the rows that a tile sums over
+  Work tiles[kQueuedTiles];
   Barrier announced[kQueuedTiles];
-  Barrier full[kStages];          // the operands have arrived
-  Barrier output_ready[kStages];  // a math group's output is ready to store
-  Barrier empty[kStages];         // each math thread is done with it
-  Barrier earlier_ended;          // the launch before has
-  StageCursor
-      producer_cursor;  // between tiles, when the scheduler needs all the loader's registers
+  Barrier full[kStages];          // The operands have arrived.
+  Barrier output_ready[kStages];  // A consumer's output can be stored.
+  Barrier empty[kStages];         // Each consumer thread is done with the stage.
+  Barrier earlier_ended;          // The launch before has ended.
+  Cursor producer_cursor;  // It rests here while the scheduler needs all the producer's registers.
 
-  __device__ void init(bool gathers, int output_threads, int producer_arrivals = 1) {
+  __device__ void init(int full_arrivals, int output_threads) {
     for (Barrier& barrier : announced) barrier.init(1);
-    for (Barrier& barrier : full) barrier.init(producer_arrivals + gathers * kGatherThreads);
+    for (Barrier& barrier : full) barrier.init(full_arrivals);
     for (Barrier& barrier : output_ready) barrier.init(output_threads);
-    for (Barrier& barrier : empty) barrier.init(kConsumerThreads);
+    for (Barrier& barrier : empty) barrier.init(Config::kConsumerThreads);
     earlier_ended.init(1);
     producer_cursor = {};
     cutlass::arch::fence_barrier_init();
   }
+
+  // The block's next tile, whose expert is negative at the end. A role that keeps only this
+  // reference spares its registers.
+  __device__ __forceinline__ const Work& next_tile(QueueCursor& queue) {
+    wait(announced[queue.index()], queue.parity());
+    const Work& tile = tiles[queue.index()];
+    ++queue.count;
+    return tile;
+  }
+
+  __device__ __forceinline__ Stage& await_empty(Cursor cursor) {
+    wait(empty[cursor.index()], cursor.parity() ^ 1);
+    return stages[cursor.index()];
+  }
+
+  __device__ __forceinline__ Stage& await_full(Cursor cursor) {
+    wait(full[cursor.index()], cursor.parity());
+    return stages[cursor.index()];
+  }
+
+  // A consumer's wgmma end together, so one thread can speak for all, unless each thread reads
+  // weights itself.
+  template <bool kEachThreadReads>
+  __device__ __forceinline__ void release(int stage) {
+    if constexpr (kEachThreadReads) {
+      empty[stage].arrive();
+    } else if (threadIdx.x % kGroupThreads == 0) {
+      arrive_for(empty[stage], kGroupThreads);
+    }
+  }
+
+  // The stage that takes a consumer's output. `end` is the cursor after the tile's last step.
+  __device__ __forceinline__ static int output_stage(Cursor end, int consumer) {
+    return Cursor{end.count - kConsumers + consumer}.index();
+  }
+
+  // A consumer may write to its output stage once the other one has finished reading it. Named
+  // barriers 0 and 1 say so.
+  static_assert(kConsumers == 2);
+  __device__ __forceinline__ static void allow_output(uint32_t consumer) {
+    cutlass::arch::NamedBarrier::arrive(Config::kConsumerThreads, consumer);
+  }
+  __device__ __forceinline__ static void await_output(uint32_t consumer) {
+    cutlass::arch::NamedBarrier::sync(Config::kConsumerThreads, consumer);
+  }
+  __device__ __forceinline__ static void sync_consumers() {
+    cutlass::arch::NamedBarrier::sync(Config::kConsumerThreads, 2);
+  }
+
+  __device__ __forceinline__ void hand_to_storer(int stage) {
+    cutlass::arch::fence_view_async_shared();
+    output_ready[stage].arrive();
+  }
 };
-static_assert(sizeof(Shared) <= kHopperSharedBytes);
 
-// The slot that takes a math group's output, given the cursor after the tile's last step.
-__device__ __forceinline__ int output_stage(StageCursor end, int group) {
-  return StageCursor{end.count - kConsumers + group}.index();
-}
+// The storer's position in the pipeline.
+template <class Config>
+struct Storer {
+  Pipeline<Config>& pipeline;
+  typename Config::Cursor cursor = {};
+  uint32_t parities = 0;  // There is a bit for each stage, since not every stage holds output.
 
-// Calls f with each tile that this block is given, and with its depth if f takes that. Taken by
-// reference they stay in shared memory, which spares registers.
-template <class F>
-__device__ __forceinline__ void for_each_tile(Shared& shared, F&& f) {
-  for (FixedPipelineState<kQueuedTiles> queue;; ++queue.count) {
-    wait(shared.announced[queue.index()], queue.parity());
-    const Tile& tile = shared.tiles[queue.index()];
-    if (tile.expert < 0) return;
-    if constexpr (std::is_invocable_v<F, Tile>) {
-      f(tile);
-    } else {
-      f(tile, shared.k_ranges[queue.index()]);
+  __device__ __forceinline__ typename Config::Stage& await(int stage) {
+    wait(pipeline.output_ready[stage], parities >> stage & 1);
+    parities ^= 1 << stage;
+    return pipeline.stages[stage];
+  }
+
+  // For each consumer, one lane calls store(consumer, its output) and then releases the stage in
+  // that consumer's name.
+  template <class Store>
+  __device__ __forceinline__ void store_outputs(Store&& store) {
+    for (int consumer = 0; consumer < Config::kConsumers; ++consumer) {
+      const int index = pipeline.output_stage(cursor, consumer);
+      const Line* output = await(index).output();
+      if (cute::elect_one_sync()) {
+        store(consumer, output);
+        cute::tma_store_arrive();
+        cute::tma_store_wait<0>();
+        arrive_for(pipeline.empty[index], kGroupThreads);
+      }
+      __syncwarp();
     }
+  }
+};
+
+// Calls f(first row in the tile, rows) for each TMA box of a tile's rows.
+template <class Config, class F>
+__device__ __forceinline__ void for_each_row_box(int rows, F&& f) {
+#pragma unroll
+  for (int row = 0; row < Config::kRows; row += Config::kRowBox) {
+    if (row >= rows) break;
+    f(row, min(rows - row, +Config::kRowBox));
   }
 }
 
-// Gives each warp its role: 0 to 7 are the two math groups, 8 loads, 9 stores, 10 waits for the
-// launch before, and 12 to 15 gather.
-template <class Math, class Loader, class Storer, class Gatherer>
-__device__ __forceinline__ void run_roles(Shared& shared, bool starts_early, Math&& consumer,
-                                          Loader&& producer, Storer&& storer, Gatherer&& gatherer) {
-  // The shuffle shows the compiler that a warp's lanes agree.
-  const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
-  __syncthreads();
-  if (!starts_early) await_earlier_kernels();
-  if (warp < kConsumerWarps) {
-    cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
-    consumer(warp / 4);
-  } else {
-    cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
-    if (warp == kConsumerWarps) {
-      producer();
-    } else if (warp == kConsumerWarps + 1) {
-      storer();
-    } else if (warp == kConsumerWarps + 2) {
-      await_earlier_kernels();
-      if (threadIdx.x % 32 == 0) shared.earlier_ended.arrive();
-    } else if (warp >= kConsumerWarps + 4) {
-      gatherer(threadIdx.x % kGatherThreads);
-    }
-  }
+// A gatherer thread copies the same 16 bytes of every 16th row. This is where the first ones go.
+template <class Config>
+__device__ __forceinline__ uint32_t gather_target(Pipeline<Config>& pipeline, int thread) {
+  const int chunk = thread % 8, row = thread / 8;
+  return shared_address(&pipeline.stages[0].rows()[row][16 * (chunk ^ row % 8)]);
 }
+
+// An epilogue whose output fits the tile's last stages needs no steps of its own.
+struct NoEpilogueSteps {
+  static constexpr bool kUsesLastStages = true;
+  static constexpr int kOutputThreads = kGroupThreads;
+
+  __device__ bool gathers() const { return false; }
+  __device__ int steps(const Tile&) const { return 0; }
+  template <class Stage>
+  __device__ void load(const Tile&, int, Stage&, Barrier&) const {}
+  template <class Stage>
+  __device__ void gather(const Tile&, int, Stage&, int) const {}
+};
 
 }  // namespace paddle_moe::sm90

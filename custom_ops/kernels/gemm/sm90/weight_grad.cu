@@ -1,238 +1,240 @@
-// A weight's gradient, with kernel.cuh's roles and ring. The depth is now an expert's rows, 64 a
-// step.
+// A weight's gradient, as three policies of kernel.cuh. K is an expert's rows here, 64 in a step.
 //
-// A tile is 256 columns of the sorted operand, on wgmma's M side, by up to kMaxRows columns of the
-// gathered one. Both are read as they lie in memory, a line to a row. Both are zero past the
-// expert's last row, since 0 times a neighbour's NaN is NaN.
-#include "kernels/gemm/sm90/epilogue.cuh"
-#include "kernels/gemm/sm90/mainloop.cuh"
-#include "kernels/gemm/sm90/transfers.cuh"
+// A tile is 256 columns of the sorted operand, on wgmma's M side, by up to 192 columns of the
+// gathered one, which the kernel calls its rows. Both are read as they lie in memory, with a line
+// for each k. Both are zero past the expert's last row, since 0 times a neighbour's NaN is NaN.
+#include "kernels/formats/unquantized/sm90.cuh"
+#include "kernels/gemm/sm90/kernel.cuh"
 
 namespace paddle_moe::sm90 {
 namespace {
 
-using Params = WeightGradKernelParams;
+struct alignas(128) WeightGradKernelParams {
+  CUtensorMap sorted;
+  CUtensorMap gathered;  // unused if there are row_tokens
+  CUtensorMap out;
+  WeightGradParams grad;
+  Tiling tiling;
+  int expert_tiles;
+};
 
-constexpr int kSlice = 16;  // the depth of one wgmma
-constexpr int kGatheredBoxes = kMaxRows / kLine;
+struct WeightGradTile : Tile {
+  Segment k_range;
+};
 
-__device__ __forceinline__ int steps_of(const Segment& shape_k) {
-  return max(ceil_div(shape_k.count, kLine), kConsumers);
-}
+constexpr int kMmaK = 16;
 
-// The rows that a step multiplies, padding included. An empty expert multiplies one slice of zeros.
-__device__ __forceinline__ int rows_of(const Segment& shape_k, int step) {
-  return min(max(shape_k.count, 1) - step * kLine, kLine);
-}
+template <class T>
+struct OuterProduct : UnquantizedFormat<T, false> {
+  template <int kN, int kBoxes, int kLines>
+  struct Mma {
+    template <class Accumulators>
+    __device__ __forceinline__ static void begin(Accumulators&) {}
 
-// One thread. It claims the next tile early, because a small expert's tiles are short.
-__device__ __forceinline__ void run_producer(const Params& p, Shared& shared) {
-  StageCursor cursor;
-  int number = blockIdx.x;
-  for (FixedPipelineState<kQueuedTiles> queue;; ++queue.count) {
-    const int index = number / p.expert_tiles;
-    const bool exists = index < p.grad.segments.experts;
-    const Segment shape_k = exists ? p.grad.segment(index) : Segment{-1};
-    const Tile tile =
-        p.tiling.tile(shape_k.expert, 0, p.grad.gathered_width, number % p.expert_tiles);
-    shared.tiles[queue.index()] = tile;
-    shared.k_ranges[queue.index()] = shape_k;
-    shared.announced[queue.index()].arrive();
-    if (!exists) return;
-    if (p.grad.tile_counter) number = atomicAdd(p.grad.tile_counter, 1);
-    const int row_boxes = p.grad.row_tokens ? 0 : ceil_div(tile.rows, kLine);
-#pragma unroll 1
-    for (int step = 0; step < steps_of(shape_k); ++step, ++cursor.count) {
-      Barrier& full = shared.full[cursor.index()];
-      Stage& stage = shared.stages[cursor.index()];
-      const int size = min(shape_k.count - step * kLine, kLine);
-      wait(shared.empty[cursor.index()], cursor.parity() ^ 1);
-      if (rows_of(shape_k, step) <= 0) {
-        full.arrive();
-        continue;
-      }
-      const auto load = [&](const CUtensorMap& map, void* box, int column) {
-        cute::SM90_TMA_LOAD_4D::copy(&map, reinterpret_cast<uint64_t*>(&full), kKeepInL2, box,
-                                     column, kEdge - size, shape_k.start + step * kLine + size,
-                                     +kEdge);
+    template <class Accumulators>
+    __device__ __forceinline__ static void issue_step(const Step& step, int consumer,
+                                                      Accumulators& acc) {
+      using Wgmma = Instruction<T, kN, gmma::Major::MN, gmma::Major::MN>;
+      const uint32_t sorted = (step.boxes + consumer * kConsumerBoxes * kBoxBytes) / 16;
+      const auto multiply = [&](int k) {
+#pragma unroll
+        for (int box = 0; box < kConsumerBoxes; ++box) {
+          issue<Wgmma>(sm90::describe(sorted + (box * kBoxBytes + k * kLineBytes) / 16),
+                       sm90::describe(step.rows / 16 + k * kLineBytes / 16, kBoxBytes), acc[box],
+                       k > 0 || !step.is_first, std::make_index_sequence<kN / 2>{});
+        }
       };
-      full.arrive_and_expect_tx((kWeightBoxes + row_boxes) * kBoxBytes);
+      if (step.k_left > kLine - kMmaK) {
+        cute::warpgroup_arrive();
 #pragma unroll
-      for (int box = 0; box < kWeightBoxes; ++box)
-        load(p.sorted, stage.weights[box], weight_box(false, tile.n_tile, box).first_n);
-#pragma unroll
-      for (int box = 0; box < kGatheredBoxes; ++box) {
-        if (box < row_boxes)
-          load(p.gathered, stage.rows[box * kLine], tile.first_row + box * kLine);
+        for (int k = 0; k < kLine; k += kMmaK) multiply(k);
+        cute::warpgroup_commit_batch();
+        cute::warpgroup_wait<0>();
+        return;
+      }
+#pragma unroll 1
+      for (int k = 0; k < step.k_left; k += kMmaK) {
+        cute::warpgroup_arrive();
+        multiply(k);
+        cute::warpgroup_commit_batch();
+        cute::warpgroup_wait<0>();
       }
     }
-    number += gridDim.x;
-  }
-}
+  };
+};
 
-// A thread copies one chunk of each box, in one row of each slice.
-__device__ __forceinline__ void run_gatherer(const Params& p, Shared& shared, int thread) {
-  static_assert(kGatherThreads / 8 == kSlice);
-  constexpr int kSlices = kLine / kSlice;
-  const int chunk = thread % 8, first_row = thread / 8, row_bytes = 2 * p.grad.gathered_width;
-  const uint32_t first_target =
-      cute::cast_smem_ptr_to_uint(&shared.stages[0].rows[first_row][16 * (chunk ^ first_row % 8)]);
-  StageCursor cursor;
-  for_each_tile(shared, [&](Tile tile, Segment shape_k) {
-    const char* x =
-        static_cast<const char*>(p.grad.gathered.data) + 2 * tile.first_row + 16 * chunk;
+template <class Config>
+struct WeightGradLoader {
+  static constexpr bool kClaimsEarly = true;  // A small expert's tiles are short.
+  static constexpr int kGatheredBoxes = Config::kRows / kLine;
+
+  static int64_t most_tiles(const WeightGradKernelParams& p) {
+    return int64_t{p.grad.segments.experts} * p.expert_tiles;
+  }
+
+  const WeightGradKernelParams& p;
+
+  __device__ bool starts_early() const { return p.grad.starts_early; }
+  __device__ bool gathers() const { return p.grad.row_tokens; }
+  __device__ int32_t* tile_counter() const { return p.grad.tile_counter; }
+  __device__ void await_inputs(const Tile&, const Barrier&) const {}
+
+  // An empty expert multiplies zeros once, so that its accumulators become zero.
+  __device__ int shape_k(const WeightGradTile& tile) const { return max(tile.k_range.count, 1); }
+  __device__ int steps(const WeightGradTile& tile) const {
+    return max(ceil_div(tile.k_range.count, kLine), +Config::kConsumers);
+  }
+
+  __device__ void prefetch_descriptors() const {
+    cute::prefetch_tma_descriptor(&p.sorted);
+    cute::prefetch_tma_descriptor(&p.out);
+  }
+
+  // Every expert has the same tiles, so this needs no scheduler.
+  __device__ __forceinline__ WeightGradTile find(Scheduler&, int number) const {
+    const int index = number / p.expert_tiles;
+    const Segment rows = index < p.grad.segments.experts ? p.grad.segment(index) : Segment{-1};
+    return {p.tiling.tile(rows.expert, 0, p.grad.gathered_width, number % p.expert_tiles), rows};
+  }
+
+  __device__ __forceinline__ void load(const WeightGradTile& tile, int step,
+                                       typename Config::Stage& stage, Barrier& full) const {
+    if (step * kLine >= shape_k(tile)) return full.arrive();
+    const int row_boxes = p.grad.row_tokens ? 0 : ceil_div(tile.rows, kLine);
+    const int first = tile.k_range.start + step * kLine;
+    const int size = min(tile.k_range.count - step * kLine, kLine);
+    full.arrive_and_expect_tx((Config::kBoxes + row_boxes) * kBoxBytes);
+#pragma unroll
+    for (int box = 0; box < Config::kBoxes; ++box) {
+      load_rows(p.sorted, stage.bytes + box * kBoxBytes,
+                (tile.n_tile * Config::kBoxes + box) * kLine, first, size, full);
+    }
+#pragma unroll
+    for (int box = 0; box < kGatheredBoxes; ++box) {
+      if (box >= row_boxes) continue;
+      load_rows(p.gathered, stage.rows()[box * kLine], tile.first_row + box * kLine, first, size,
+                full);
+    }
+  }
+
+  // A thread copies one chunk of each box, for one k in each 16.
+  __device__ __forceinline__ void gather(const WeightGradTile& tile, Pipeline<Config>& pipeline,
+                                         typename Config::Cursor& cursor, int thread) const {
+    static_assert(Config::kGatherThreads / 8 == kMmaK);
+    constexpr int kPasses = kLine / kMmaK;
+    const int chunk = thread % 8, row_bytes = kElementBytes * p.grad.gathered_width;
+    const char* x = static_cast<const char*>(p.grad.gathered.data) +
+                    kElementBytes * tile.first_row + 16 * chunk;
     const int columns = tile.rows - 8 * chunk;  // from this thread's first to the tile's last
-    // The eight threads of a line share its tokens for two steps, and read them two steps ahead:
-    // a load returns only after the copies before it.
+    // The eight threads of a line share its tokens for two steps. They read them two steps ahead,
+    // because a load returns only after the copies before it.
     const auto token_for = [&](int step) {
-      const int row = step * kLine + chunk * kSlice + first_row;
-      return row < shape_k.count ? p.grad.row_tokens[shape_k.start + row] : -1;
+      const int k = step * kLine + chunk * kMmaK + thread / 8;
+      return k < tile.k_range.count ? p.grad.row_tokens[tile.k_range.start + k] : -1;
     };
     int tokens, next_tokens = token_for(0);
 #pragma unroll 1
-    for (int step = 0; step < steps_of(shape_k); ++step, ++cursor.count) {
-      const uint32_t target = first_target + cursor.index() * sizeof(Stage);
+    for (int step = 0; step < steps(tile); ++step, ++cursor.count) {
+      const uint32_t target =
+          gather_target(pipeline, thread) + cursor.index() * sizeof(typename Config::Stage);
       if (step % 2 == 0) tokens = next_tokens, next_tokens = token_for(step + 2);
-      wait(shared.empty[cursor.index()], cursor.parity() ^ 1);
+      pipeline.await_empty(cursor);
 #pragma unroll
-      for (int i = 0; i < kSlices; ++i) {
-        const int token = __shfl_sync(kWholeWarp, tokens, step % 2 * kSlices + i, 8);
+      for (int i = 0; i < kPasses; ++i) {
+        const int token = __shfl_sync(kWholeWarp, tokens, step % 2 * kPasses + i, 8);
 #pragma unroll
         for (int box = 0; box < kGatheredBoxes; ++box) {
-          // Columns past the tile's last keep stale values, whose sums are never stored.
-          if (box * kLine >= columns || i * kSlice >= rows_of(shape_k, step)) continue;
-          copy_chunk(target + box * kBoxBytes + i * kSlice * kLineBytes, x + box * kLineBytes,
+          // Columns past the tile's last keep stale values, whose results are never stored.
+          if (box * kLine >= columns || i * kMmaK >= shape_k(tile) - step * kLine) continue;
+          copy_chunk(target + box * kBoxBytes + i * kMmaK * kLineBytes, x + box * kLineBytes,
                      max(token, 0), row_bytes, token < 0 ? 0 : 16);
         }
       }
-      cutlass::arch::cpasync_barrier_arrive_noinc(
-          reinterpret_cast<uint64_t*>(&shared.full[cursor.index()]));
-    }
-  });
-}
-
-template <class T, int kWidth>
-__device__ __forceinline__ void multiply_step(uint32_t stage, int group, int rows, bool first,
-                                              Accumulators& acc) {
-  using Mma = Instruction<T, kWidth, gmma::Major::MN, gmma::Major::MN>;
-  const uint32_t sorted = (stage + group * kConsumerBoxes * kBoxBytes) / 16;
-  const uint32_t gathered = (stage + kWeightBoxes * kBoxBytes) / 16;
-  const auto multiply_slice = [&](int row) {
-#pragma unroll
-    for (int product = 0; product < kConsumerBoxes; ++product) {
-      issue<Mma>(describe(sorted + (product * kBoxBytes + row * kLineBytes) / 16),
-                 describe(gathered + row * kLineBytes / 16, kBoxBytes), acc[product],
-                 row > 0 || !first, std::make_index_sequence<kWidth / 2>{});
-    }
-  };
-  if (rows > kLine - kSlice) {
-    cute::warpgroup_arrive();
-#pragma unroll
-    for (int row = 0; row < kLine; row += kSlice) multiply_slice(row);
-    cute::warpgroup_commit_batch();
-    cute::warpgroup_wait<0>();
-    return;
-  }
-#pragma unroll 1
-  for (int row = 0; row < rows; row += kSlice) {
-    cute::warpgroup_arrive();
-    multiply_slice(row);
-    cute::warpgroup_commit_batch();
-    cute::warpgroup_wait<0>();
-  }
-}
-
-// Like stage(), but with a line for each column of the sorted operand, in boxes of 64 lines.
-template <class T>
-__device__ __forceinline__ void store_sorted_first(const Accumulators& acc, int columns,
-                                                   Stage& stage) {
-  const int lane = threadIdx.x % 32, line = threadIdx.x / 32 % 4 * 16 + lane % 16;
-#pragma unroll
-  for (int column = 0; column < kMaxRows; column += 16) {
-    if (column % kLine == 0 && column >= columns) break;
-    const int byte = 16 * ((column % kLine / 8 + lane / 16) ^ (lane % 8));
-#pragma unroll
-    for (int product = 0; product < kConsumerBoxes; ++product) {
-      const float* v = acc[product] + column / 2;
-      cute::SM90_U32x4_STSM_N::copy(pack<T>(v[0], v[1]), pack<T>(v[2], v[3]), pack<T>(v[4], v[5]),
-                                    pack<T>(v[6], v[7]),
-                                    reinterpret_cast<cute::uint128_t&>(
-                                        stage.out[product][column / kLine * kLine + line][byte]));
+      arrive_after_copies(pipeline.full[cursor.index()]);
     }
   }
-}
+};
 
-template <class T>
-__device__ __forceinline__ void run_consumer(const Params& p, Shared& shared, int group) {
-  StageCursor cursor;
-  Accumulators acc = {};
-  for_each_tile(shared, [&](Tile tile, Segment shape_k) {
-    with_mma_n<kLine>(tile.rows, [&](auto width) {
-      mainloop<true>(shared, group, cursor, steps_of(shape_k), [&](uint32_t stage, int step) {
-        multiply_step<T, decltype(width)::value>(stage, group, rows_of(shape_k, step), step == 0,
-                                                 acc);
-      });
-    });
-    end_tile<true>(shared, group, cursor, steps_of(shape_k), acc);
-    const int stage = output_stage(cursor, group);
+template <class Format, class Config>
+struct WeightGradEpilogue : NoEpilogueSteps {
+  using Params = WeightGradKernelParams;
+  using T = typename Format::Element;
+
+  static Status describe(Params* p, const WeightGradParams& grad) {
+    p->grad = grad;
+    p->tiling = {Config::kRows, kLine, ceil_div(grad.sorted_width, Config::kBoxes * kLine)};
+    p->expert_tiles = p->tiling.tiles(grad.gathered_width);
+    const uint64_t experts = grad.segments.experts, size = grad.matrix_size();
+    const uint64_t width = grad.sorted_first ? grad.gathered_width : grad.sorted_width;
+    const auto describe_operand = [&](CUtensorMap* map, Floats operand, int columns) {
+      return row_map(map, operand.data, grad.segments.rows, columns, columns, kLine);
+    };
+    return first_failure(
+        {describe_operand(&p->sorted, grad.sorted, grad.sorted_width),
+         grad.row_tokens ? Status{}
+                         : describe_operand(&p->gathered, grad.gathered, grad.gathered_width),
+         encode(&p->out, grad.out.data,
+                {{width, 1, kLine}, {size / width, width, kLine}, {experts, size, 1}})});
+  }
+
+  const Params& p;
+
+  __device__ explicit WeightGradEpilogue(const Params& params) : p(params) {}
+
+  template <class Accumulators>
+  __device__ __forceinline__ void finish(const Tile& tile, Pipeline<Config>& pipeline,
+                                         typename Config::Cursor end, int consumer,
+                                         Accumulators& acc) const {
+    const int stage = pipeline.output_stage(end, consumer);
+    Line* output = pipeline.stages[stage].output();
     if (p.grad.sorted_first) {
-      store_sorted_first<T>(acc, tile.rows, shared.stages[stage]);
+      store_sorted_first(acc, tile.rows, output);
     } else {
-      store_to_shared<T>(Activation::kNone, acc, tile.rows, shared.stages[stage].out[0], kMaxRows);
+      store_to_shared<T>(Activation{}, acc, tile.rows, output, Config::kRows);
     }
-    hand_to_storer(shared, stage);
-  });
-}
+    pipeline.hand_to_storer(stage);
+  }
 
-__device__ __forceinline__ void run_storer(const Params& p, Shared& shared) {
-  StageCursor cursor;
-  OutputStages output_ready;
-  for_each_tile(shared, [&](Tile tile, Segment shape_k) {
-    cursor.count += steps_of(shape_k);
-    output_ready.store_tile(shared, cursor, [&](int group, Stage& stage) {
-      for (int product = 0; product < kConsumerBoxes; ++product) {
-        const int s = weight_box(false, tile.n_tile, group * kConsumerBoxes + product).first_n;
+  __device__ __forceinline__ void store(const Tile& tile, Storer<Config>& storer) const {
+    storer.store_outputs([&](int consumer, const Line* output) {
+      for (int box = 0; box < kConsumerBoxes; ++box) {
+        const int s = (tile.n_tile * Config::kBoxes + consumer * kConsumerBoxes + box) * kLine;
         for (int line = 0; line < tile.rows && s < p.grad.sorted_width; line += kLine) {
           const int g = tile.first_row + line;
-          cute::SM90_TMA_STORE_3D::copy(&p.out, stage.out[product][line],
+          cute::SM90_TMA_STORE_3D::copy(&p.out, output[box * Config::kRows + line],
                                         p.grad.sorted_first ? g : s, p.grad.sorted_first ? s : g,
                                         tile.expert);
         }
       }
     });
-  });
-}
-
-template <class T>
-__global__ __launch_bounds__(kThreads,
-                             1) void weight_grad_kernel(const __grid_constant__ Params p) {
-  extern __shared__ __align__(1024) uint8_t memory[];
-  Shared& shared = *reinterpret_cast<Shared*>(memory);
-  if (threadIdx.x == 0) {
-    cute::prefetch_tma_descriptor(&p.sorted);
-    cute::prefetch_tma_descriptor(&p.out);
-    shared.init(p.grad.row_tokens != nullptr, kGroupThreads);
   }
-  run_roles(
-      shared, p.grad.starts_early, [&](int group) { run_consumer<T>(p, shared, group); },
-      [&] {
-        if (cute::elect_one_sync()) run_producer(p, shared);
-      },
-      [&] { run_storer(p, shared); },
-      [&](int thread) {
-        if (p.grad.row_tokens) run_gatherer(p, shared, thread);
-      });
-}
+
+ private:
+  // Each column of the sorted operand gets a line, in boxes of 64 lines.
+  template <class Accumulators>
+  __device__ __forceinline__ static void store_sorted_first(const Accumulators& acc, int columns,
+                                                            Line* output) {
+#pragma unroll
+    for (int column = 0; column < Config::kRows; column += 16) {
+      if (column % kLine == 0 && column >= columns) break;
+#pragma unroll
+      for (int box = 0; box < kConsumerBoxes; ++box) {
+        store_16_columns<T>(output + box * Config::kRows + column / kLine * kLine, column % kLine,
+                            [&](int i) { return acc[box][column / 2 + i]; });
+      }
+    }
+  }
+};
 
 }  // namespace
 
-template <class T>
-Status launch_weight_grad(const WeightGradKernelParams& params, int blocks, const Gpu& gpu) {
-  const Grid grid{dim3(blocks), kThreads, sizeof(Shared)};
-  return launch("Hopper weight gradient", weight_grad_kernel<T>, grid, gpu, params);
+Status run_weight_grad(const WeightGradParams& params, const Gpu& gpu) {
+  return with_half_type(params.sorted.dtype, [&](auto type) {
+    using Format = OuterProduct<decltype(type)>;
+    using Config = TileConfig<Format, kLine, WeightGradTile>;
+    return launch_gemm<Format, WeightGradEpilogue, Config, WeightGradLoader<Config>>(
+        "Hopper weight gradient", params, gpu);
+  });
 }
-
-template Status launch_weight_grad<half>(const WeightGradKernelParams&, int, const Gpu&);
-template Status launch_weight_grad<bfloat16>(const WeightGradKernelParams&, int, const Gpu&);
 
 }  // namespace paddle_moe::sm90

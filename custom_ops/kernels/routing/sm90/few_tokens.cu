@@ -10,12 +10,12 @@
 #include <algorithm>
 #include <cute/arch/cluster_sm90.hpp>
 
-#include "kernels/arch/sm80/mma.cuh"
+#include "kernels/arch/sm80/instructions.cuh"
 #include "kernels/arch/sm90/barrier.cuh"
+#include "kernels/arch/sm90/layout.h"
 #include "kernels/common/launch.cuh"
 #include "kernels/common/prefetch.cuh"
 #include "kernels/common/terms.cuh"
-#include "kernels/gemm/sm90/config.h"
 #include "kernels/routing/sm90/logits.cuh"
 #include "kernels/routing/sm90/score.h"
 
@@ -47,8 +47,8 @@ template <class T>
 __device__ void multiply(const Eight<T> (&x)[2], const Eight<T>& w, float4& d) {
 #pragma unroll
   for (int i = 0; i < 4; i += 2) {
-    WarpMma<T>::fma(d.x, d.y, d.z, d.w, x[0].values[i], x[1].values[i], x[0].values[i + 1],
-                    x[1].values[i + 1], w.values[i], w.values[i + 1], d.x, d.y, d.z, d.w);
+    warp_mma<T>(&d.x, {x[0].values[i], x[1].values[i], x[0].values[i + 1], x[1].values[i + 1]},
+                w.values + i);
   }
 }
 

@@ -11,8 +11,8 @@
 #include <map>
 
 #include "kernels/arch/sm90/barrier.cuh"
+#include "kernels/arch/sm90/tma.cuh"
 #include "kernels/common/launch.cuh"
-#include "kernels/gemm/sm90/tensor_maps.cuh"
 #include "kernels/routing/sm90/float_weights.cuh"
 #include "kernels/routing/sm90/score.h"
 #include "kernels/routing/sm90/split_sums.cuh"
@@ -213,7 +213,7 @@ __global__ __launch_bounds__(128 * most_groups(kTokens, std::is_same_v<W, float>
 // A cluster must fit one of the chip's groups of SMs, whose sizes differ from card to card.
 ResidentBlocks resident_blocks() {
   ResidentBlocks blocks{};
-  const auto kernel = many_tokens_kernel<half, half, kMaxRows>;
+  const auto kernel = many_tokens_kernel<half, half, kMostMmaN>;
   cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kHopperSharedBytes);
   for (unsigned splits = 1; splits <= kMostBlocks; ++splits) {
     cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
@@ -245,7 +245,7 @@ ScoreShape shape_for(const ScoreParams& p) {
   return known.shape;
 }
 
-template <class T, class W, int kTokens = kRowStep>
+template <class T, class W, int kTokens = kMmaNStep>
 auto kernel_of(int tokens) {
   constexpr bool kFloats = std::is_same_v<W, float>;
   if constexpr (kTokens < most_tokens(kFloats)) {

@@ -5,7 +5,7 @@
 #include <array>
 #include <cmath>
 
-#include "kernels/gemm/sm90/config.h"
+#include "kernels/arch/sm90/layout.h"
 #include "kernels/routing/score.h"
 
 namespace paddle_moe::sm90 {
@@ -20,11 +20,11 @@ constexpr int kPieceTokens = 8;  // see split_sums.cuh
 constexpr int most_groups(int tokens, bool float_weights) {
   return float_weights ? 2 : (tokens <= 128 ? 4 : 3);
 }
-constexpr int most_tokens(bool float_weights) { return float_weights ? 128 : kMaxRows; }
+constexpr int most_tokens(bool float_weights) { return float_weights ? 128 : kMostMmaN; }
 
 // The tile widths are kRowStep and those that follow it. Each is a kernel to compile.
 constexpr int next_width(int tokens, bool float_weights) {
-  return tokens + (float_weights && tokens > kRowStep ? 2 : 1) * kRowStep;
+  return tokens + (float_weights && tokens > kMmaNStep ? 2 : 1) * kMmaNStep;
 }
 
 struct ScoreShape {
@@ -81,7 +81,7 @@ inline ScoreShape choose_shape(const ScoreParams& p, const ResidentBlocks& resid
   ScoreShape best{};
   double least = INFINITY;
   const bool floats = p.w.dtype == DType::kFloat32;
-  for (int tokens = kRowStep; tokens <= most_tokens(floats); tokens = next_width(tokens, floats)) {
+  for (int tokens = kMmaNStep; tokens <= most_tokens(floats); tokens = next_width(tokens, floats)) {
     for (int groups = 1; groups <= most_groups(tokens, floats); ++groups) {
       for (int twins = 1; twins <= (floats ? 1 : kMostTwins); ++twins) {
         ScoreShape shape{groups, tokens, 1, twins, floats};

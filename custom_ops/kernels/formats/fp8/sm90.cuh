@@ -1,0 +1,166 @@
+// FP8 on Hopper. Its wgmma accumulates with few bits, and each K step has scales of its own. So a
+// step is multiplied into fresh accumulators, which are then scaled and added in float32.
+#pragma once
+
+#include "kernels/formats/fp8/format.h"
+#include "kernels/formats/sm90.cuh"
+
+namespace paddle_moe::sm90 {
+
+template <class T>
+struct HopperFormat<T, Fp8> {
+  struct Scales {
+    float rows[kGroupThreads];
+    float boxes[4];
+  };
+
+  using Element = T;
+  static constexpr int kMostRows = 128, kLineK = kScaleBlock;
+  static constexpr int kWeightBoxBytes = kBoxBytes, kScaleBytes = sizeof(Scales);
+  static constexpr int kArrivals = 2;  // The scales arrive by themselves.
+  static constexpr bool kQuantizesInput = true, kDequantizes = false;
+
+  // With rows on N, a thread needs a scale for every other accumulator, which costs more than the
+  // MMA itself. With rows on M it needs only eight, so a tile of more rows has them there.
+  static constexpr int kMostSwappedRows = 64;
+
+  // The descriptor counts pairs of codes, so that its lines are those of the other formats.
+  static Status describe(CUtensorMap* map, const Weights& w, MatrixShape shape, int experts) {
+    shape.shape_k /= 2;
+    return TmaBoxes<true, 1>::describe(map, w.values, shape, experts, kFetchOneLine);
+  }
+
+  // A step past K has only zeros in x, so it may repeat the last scale.
+  __device__ __forceinline__ static void gather_row_scale(const float* x_scales, int shape_k,
+                                                          int64_t token, int step, uint8_t* scales,
+                                                          int row) {
+    const int blocks = ceil_div(shape_k, kScaleBlock);
+    copy_float(reinterpret_cast<Scales*>(scales)->rows[row],
+               x_scales + token * blocks + min(step, blocks - 1));
+  }
+
+  template <int kBoxes, int kLines>
+  class Loader {
+    static_assert(kLines == 1 && kBoxes <= 4);
+
+   public:
+    __device__ __forceinline__ explicit Loader(const WeightTile& tile) : values_(tile) {
+      const Fp8::Order order{tile.shape};
+      last_block_ = order.blocks() - 1;
+#pragma unroll
+      for (int i = 0; i < kBoxes; ++i) {
+        const auto [n, half] = values_.boxes[i];
+        scales_[i] =
+            static_cast<const float*>(tile.weights.scales) +
+            order.scale_index(tile.expert * order.halves + half, min(n, order.shape_n - 1), 0);
+      }
+    }
+
+    __device__ __forceinline__ void load(int line, uint8_t* boxes, uint8_t* scales, Barrier& full,
+                                         int other_bytes, uint64_t hint) const {
+      const int block = min(line, last_block_);
+#pragma unroll
+      for (int i = 0; i < kBoxes; ++i)
+        copy_float(reinterpret_cast<Scales*>(scales)->boxes[i], scales_[i] + block);
+      arrive_after_copies(full);
+      full.arrive_and_expect_tx(kBoxes * kBoxBytes + other_bytes);
+      values_.template load<1>(line, boxes, full, hint);
+    }
+
+   private:
+    TmaBoxes<true, kBoxes> values_;
+    int last_block_;
+    const float* scales_[kBoxes];
+  };
+
+  template <int kN, int kBoxes, int kLines>
+  struct Mma {
+    // It clears the unused accumulators too, or they would hold registers between tiles.
+    template <int kAcc>
+    __device__ __forceinline__ static void begin(float (&acc)[kConsumerBoxes][kAcc]) {
+      clear_accumulators<kAcc>(acc);
+    }
+
+    template <class Accumulators>
+    __device__ __forceinline__ static void issue_step(const Step& step, int consumer,
+                                                      Accumulators& acc) {
+      // The scales are read before the wgmma, after which another warp may release the stage.
+      const Scales& scales = at_shared<Scales>(step.scales);
+      float2 row_scales[kN / 8];
+      float box_scales[kConsumerBoxes];
+#pragma unroll
+      for (int i = 0; i < kConsumerBoxes; ++i)
+        box_scales[i] = scales.boxes[consumer * kConsumerBoxes + i];
+#pragma unroll
+      for (int j = 0; j < kN / 8; ++j)
+        row_scales[j] = reinterpret_cast<const float2*>(scales.rows)[4 * j + threadIdx.x % 4];
+      constexpr int kAtOnce = kN <= 48 ? kConsumerBoxes : 1;  // There are no registers for more.
+#pragma unroll
+      for (int first = 0; first < kConsumerBoxes; first += kAtOnce) {
+        float parts[kAtOnce][kN / 2];
+        cute::warpgroup_arrive();
+#pragma unroll
+        for (int i = 0; i < 4 * kAtOnce; ++i) {
+          const int k = i / kAtOnce, box = consumer * kConsumerBoxes + first + i % kAtOnce;
+          issue<E4m3Instruction<kN>>(
+              sm90::describe((step.boxes + box * kBoxBytes) / 16 + k * kAlongLine),
+              sm90::describe(step.rows / 16 + k * kAlongLine), parts[i % kAtOnce], k > 0,
+              std::make_index_sequence<kN / 2>{});
+        }
+        cute::warpgroup_commit_batch();
+        cute::warpgroup_wait<0>();
+#pragma unroll
+        for (int box = first; box < first + kAtOnce; ++box) {
+          fence_accumulators(parts[box - first]);
+#pragma unroll
+          for (int i = 0; i < kN / 2; ++i) {
+            const float scale =
+                (i % 2 ? row_scales[i / 4].y : row_scales[i / 4].x) * box_scales[box];
+            acc[box][i] = fmaf(parts[box - first][i], scale, acc[box][i]);
+          }
+          // Without this the next box would begin early, and need more registers.
+          fence_accumulators<kN / 2>(acc[box]);
+        }
+      }
+    }
+  };
+
+  // A consumer multiplies 64 rows, on the M side, by the tile's four boxes, two to an MMA.
+  struct RowsOnM {
+    using Accumulators = float[2][kLine];
+
+    __device__ __forceinline__ static void begin(Accumulators&) {}
+
+    __device__ __forceinline__ static void issue_step(const Step& step, int consumer,
+                                                      Accumulators& acc) {
+      const Scales& scales = at_shared<Scales>(step.scales);
+      const float* mine = scales.rows + consumer * kLine + accumulator_row();
+      const float row_scales[] = {mine[0], mine[8]};
+      const uint32_t rows = (step.rows + consumer * kBoxBytes) / 16;
+#pragma unroll
+      for (int pair = 0; pair < 2; ++pair) {
+        const float box_scales[] = {scales.boxes[2 * pair], scales.boxes[2 * pair + 1]};
+        const uint32_t boxes = (step.boxes + 2 * pair * kBoxBytes) / 16;
+        float part[kLine];
+        cute::warpgroup_arrive();
+#pragma unroll
+        for (int k = 0; k < 4; ++k) {
+          issue<E4m3Instruction<2 * kLine>>(sm90::describe(rows + k * kAlongLine),
+                                            sm90::describe(boxes + k * kAlongLine), part, k > 0,
+                                            std::make_index_sequence<kLine>{});
+        }
+        cute::warpgroup_commit_batch();
+        cute::warpgroup_wait<0>();
+        fence_accumulators(part);
+#pragma unroll
+        for (int i = 0; i < kLine; ++i) {
+          acc[pair][i] =
+              fmaf(part[i], row_scales[i / 2 % 2] * box_scales[i / (kLine / 2)], acc[pair][i]);
+        }
+        fence_accumulators(acc[pair]);
+      }
+    }
+  };
+};
+
+}  // namespace paddle_moe::sm90

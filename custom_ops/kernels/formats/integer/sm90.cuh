@@ -1,0 +1,42 @@
+// int8 and int4 on Hopper.
+#pragma once
+
+#include "kernels/formats/dequantizing_sm90.cuh"
+#include "kernels/formats/integer/format.h"
+
+namespace paddle_moe::sm90 {
+
+// A pair of integers becomes T in two instructions, with no conversion. Their bits, made unsigned,
+// go into a number whose last places count evenly, and a multiply-add takes the rest away. In
+// float16 that number is 1024. bfloat16 counts evenly to 255 only among its subnormals, from where
+// one multiplication reaches no higher than 1/64.
+template <class T, class F>
+struct IntegerFragments : BoxWords<F> {
+  static constexpr bool kHasOneScale = F::kGroupK == 0, kIsHalf = Pairs<T>::kIsHalf;
+  static constexpr float kUnit = kIsHalf ? 1.f : 1.f / 64;  // what the integer 1 becomes
+
+  __device__ __forceinline__ static float step_scale(const Step& step, int box, int i) {
+    return (&at_shared<float>(step.scales))[box * kLine + accumulator_row() + 8 * i] / kUnit;
+  }
+
+  __device__ __forceinline__ uint32_t pair(int i) const {
+    constexpr uint32_t kBoth = 0x00010001, kBase = kIsHalf ? 0x6400 : 0;
+    const int bit = i * F::kBits % 16, place = bit % 8;
+    uint32_t word = this->words[i * F::kBits / 16] >> (bit - place);
+    // This is (word & mask) ^ constant, which the compiler would split in two.
+    asm("lop3.b32 %0, %0, %1, %2, 0x6a;"
+        : "+r"(word)
+        : "r"(kBoth * (F::kMask << place)), "r"(kBoth * (kBase | F::kSign << place)));
+    const float factor = (kIsHalf ? 1.f : 0x1p127f) / (1 << place);
+    const float offset = (kIsHalf ? 1024 >> place : 0) + F::kSign * kUnit;
+    return Pairs<T>::fma(word, Pairs<T>::twice(factor), Pairs<T>::twice(-offset));
+  }
+};
+
+template <class T>
+struct HopperFormat<T, Int8> : DequantizingFormat<T, Int8, IntegerFragments<T, Int8>> {};
+
+template <class T>
+struct HopperFormat<T, Int4> : DequantizingFormat<T, Int4, IntegerFragments<T, Int4>> {};
+
+}  // namespace paddle_moe::sm90

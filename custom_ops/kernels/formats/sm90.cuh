@@ -1,0 +1,115 @@
+// What the Hopper kernels ask of a format, and what several formats share.
+//
+// The kernels swap A and B: weights lie on wgmma's M side, in boxes of 64 columns, and rows on its
+// N side. A K step has one or two lines of each row, and a box of weights for each line and 64
+// columns.
+#pragma once
+
+#include "kernels/arch/sm80/instructions.cuh"
+#include "kernels/arch/sm90/tma.cuh"
+#include "kernels/arch/sm90/wgmma.cuh"
+#include "kernels/formats/weights.h"
+
+namespace paddle_moe::sm90 {
+
+// Each format's sm90.cuh defines this, for tokens of type T. It has:
+//
+//   kMostRows          of a tile, for which a consumer has registers
+//   kLineK             the inputs that a line of x holds
+//   kWeightBoxBytes    of one box in shared memory
+//   kScaleBytes        of a step's scales in shared memory
+//   kArrivals          that the Loader makes in each step
+//   kQuantizesInput    as in formats.h; gather_row_scale() then copies a row's scale
+//   kDequantizes       whether the weights pass through the consumers' registers
+//   describe()         makes the TMA descriptor of the weights, if the Loader needs one
+//   Loader<boxes,lines>    load(): one thread copies a step's weights and scales
+//   Mma<N,boxes,lines>     begin(), and issue_step(): a consumer multiplies its two boxes
+//
+// A warp is done with a step's stage once its wgmma have ended. A tile's first wgmma ignores its
+// accumulators, but CUDA 12's ptxas serialises every wgmma if they have no value. So the grouped
+// GEMM keeps its accumulators from tile to tile, and decode clears its few.
+template <class T, class Format>
+struct HopperFormat;
+
+constexpr int kConsumerBoxes = 2;
+
+// Where the `index`-th box of a matrix lies. Gate and up of the same columns go to one consumer.
+struct WeightBox {
+  int first_n;
+  int half;
+};
+
+MOE_HOST_DEVICE WeightBox weight_box(bool gated, int index) {
+  return gated ? WeightBox{(index >> 1) * kLine, index & 1} : WeightBox{index * kLine, 0};
+}
+
+// The weights that a Loader copies.
+struct WeightTile {
+  const CUtensorMap& map;
+  const Weights& weights;
+  MatrixShape shape;
+  int expert, n_tile;
+};
+
+// A K step's operands, as addresses in shared memory.
+struct Step {
+  uint32_t boxes;       // [line][box]
+  uint32_t rows;        // [line][row]
+  uint32_t line_bytes;  // from one line's rows to the next line's
+  uint32_t scales;
+  bool is_first, is_last;
+  int k_left;  // from this step on; only a weight's gradient shortens its last step
+};
+
+template <int kCount, int kAcc>
+__device__ __forceinline__ void clear_accumulators(float (&acc)[kConsumerBoxes][kAcc]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) acc[0][i] = acc[1][i] = 0.f;
+}
+
+// Fetching a second line with each one costs an H200 up to 7% where the weights' bytes are the
+// limit.
+constexpr auto kFetchOneLine = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+
+// Weights that are plain matrices come by TMA, a box at a time. kKMajor means [E,N,K].
+template <bool kKMajor, int kBoxes>
+struct TmaBoxes {
+  const CUtensorMap& map;
+  int expert;
+  WeightBox boxes[kBoxes];
+
+  // Experts and halves are dimensions of their own, so that no box runs on into the next one.
+  static Status describe(CUtensorMap* map, const void* values, MatrixShape shape, int stack,
+                         CUtensorMapL2promotion promotion) {
+    const uint64_t k = shape.shape_k, n = shape.shape_n, halves = shape.halves;
+    const Dimension experts{static_cast<uint64_t>(stack), k * n * halves, 1};
+    if (kKMajor) {
+      return encode(map, values, {{k, 1, kLine}, {n, k, kLine}, {halves, n * k, 1}, experts},
+                    promotion);
+    }
+    return encode(map, values, {{n, 1, kLine}, {halves, n, 1}, {k, halves * n, kLine}, experts},
+                  promotion);
+  }
+
+  __device__ __forceinline__ explicit TmaBoxes(const WeightTile& tile)
+      : map(tile.map), expert(tile.expert) {
+#pragma unroll
+    for (int i = 0; i < kBoxes; ++i)
+      boxes[i] = weight_box(tile.shape.halves == 2, tile.n_tile * kBoxes + i);
+  }
+
+  template <int kLines>
+  __device__ __forceinline__ void load(int first_line, uint8_t* target, Barrier& full,
+                                       uint64_t hint) const {
+#pragma unroll
+    for (int i = 0; i < kLines * kBoxes; ++i) {
+      const auto [n, half] = boxes[i % kBoxes];
+      const int k = (first_line + i / kBoxes) * kLine;
+      cute::SM90_TMA_LOAD_4D::copy(&map, reinterpret_cast<uint64_t*>(&full), hint,
+                                   target + i * kBoxBytes, kKMajor ? k : n, kKMajor ? n : half,
+                                   kKMajor ? half : k, expert);
+    }
+  }
+};
+
+}  // namespace paddle_moe::sm90

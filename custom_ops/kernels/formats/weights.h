@@ -1,0 +1,47 @@
+// How kernels are told about a stack of expert matrices, in any format.
+#pragma once
+
+#include "kernels/common/dtype.h"
+
+namespace paddle_moe {
+
+// The other codes are the places in formats.h's list.
+enum class Format { kUnquantized };
+
+struct Weights {
+  const void* values = nullptr;   // [E,K,N] if unquantised, and otherwise in kernel order
+  DType dtype = DType::kFloat32;  // of unquantised values
+  bool transposed = false;        // unquantised values are [E,N,K]
+  Format format = Format::kUnquantized;
+  const void* scales = nullptr;
+
+  MOE_HOST_DEVICE bool is_quantized() const { return format != Format::kUnquantized; }
+};
+
+inline Weights unquantized(Floats values, bool transposed = false) {
+  return {values.data, values.dtype, transposed};
+}
+
+// One expert's matrix. A gated one has two halves of `shape_n` columns each: gate, then up.
+struct MatrixShape {
+  int shape_k;
+  int shape_n;
+  int halves;
+
+  MOE_HOST_DEVICE int columns() const { return halves * shape_n; }
+};
+
+// The inputs that share a scale in quantised rows, and in most formats of weights.
+constexpr int kScaleBlock = 128;
+
+// Weights are converted and dequantised in slices of this many inputs of one column.
+constexpr int kSliceK = 32;
+
+// The axes of one expert's values or scales in kernel order.
+struct Axes {
+  int sizes[3];
+
+  MOE_HOST_DEVICE int64_t count() const { return int64_t{sizes[0]} * sizes[1] * sizes[2]; }
+};
+
+}  // namespace paddle_moe

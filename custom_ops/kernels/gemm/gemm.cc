@@ -1,0 +1,51 @@
+// Sends each GEMM to its back end.
+#include "kernels/common/backend.h"
+#include "kernels/gemm/backends.h"
+
+namespace paddle_moe {
+namespace {
+
+using GpuGemm = Status (*)(const GemmParams&, const Gpu&);
+
+GpuGemm gemm_of(Backend backend, const GemmParams& p) {
+  if constexpr (kBuiltForHopper) {
+    if (backend == Backend::kSm90) {
+      if (p.pre_activation) return sm90::run_training_gemm;
+      if (!p.w.is_quantized() && p.w.transposed) return sm90::run_gemm<Transposed>;
+      return with_format(p.w.format, [](auto f) -> GpuGemm { return sm90::run_gemm<decltype(f)>; });
+    }
+  }
+  if constexpr (kBuiltForGpu) {
+    if (backend == Backend::kSm80) return sm80::run_gemm;
+    return p.w.is_quantized() ? portable::run_quantized_gemm : portable::run_gemm;
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+bool allows_hopper(const Target& target) { return pick_backend(target, {true}) == Backend::kSm90; }
+
+Status run(const GemmParams& p, const Target& target) {
+  const Backend backend = pick_backend(target, {sm90::can_run(p), sm80::can_run(p)});
+  if (target.gpu && backend != Backend::kSm90) {
+    if (const Status status = check_backend_setting(); !status.ok()) return status;
+  }
+  const Status status =
+      target.gpu ? gemm_of(backend, p)(p, *target.gpu) : cpu::run_gemm(p, target.cpu);
+  // Only Hopper's epilogue quantises its own output.
+  if (!status.ok() || !p.quantized_out.values || backend == Backend::kSm90) return status;
+  const Floats out{p.out.data, p.out.dtype};
+  return run_on(target, QuantizeRowsParams{out, p.quantized_out, p.segments.rows, p.shape_n});
+}
+
+Status run(const IntermediateGradParams& p, const Target& target) {
+  if constexpr (kBuiltForHopper) {
+    if (pick_backend(target, {sm90::can_run(p)}) == Backend::kSm90)
+      return sm90::run_intermediate_grad(p, *target.gpu);
+  }
+  const Status status = run(p.gemm, target);
+  return status.ok() ? run_on(target, p.through) : status;
+}
+
+}  // namespace paddle_moe

@@ -1,0 +1,102 @@
+// What every epilogue does with a consumer's accumulators, decode's too: it adds the bias, applies
+// the activation, and stores them to shared memory, transposed so that each row has a line.
+#pragma once
+
+#include <cute/arch/copy_sm90.hpp>
+
+#include "kernels/formats/quantized_rows.cuh"
+#include "kernels/formats/sm90.cuh"
+#include "kernels/gemm/gemm.h"
+
+namespace paddle_moe::sm90 {
+
+// Each function costs one special-function instruction; their errors are below float16's rounding.
+struct FastMath {
+  __device__ __forceinline__ static float sigmoid(float x) {
+    float tanh;
+    asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(0.5f * x));
+    return fmaf(0.5f, tanh, 0.5f);
+  }
+
+  // The polynomial is fitted so that x times this is within 3e-5 of gelu.
+  __device__ __forceinline__ static float normal_cdf(float x) {
+    const float square = fminf(x * x, 49.f);
+    return sigmoid(x * fmaf(fmaf(-7.03034e-4f, square, 7.401129e-2f), square, 1.5950158f));
+  }
+
+  __device__ __forceinline__ static float exp(float x) { return __expf(x); }
+};
+
+// `first_box` is the consumer's, counted as weight_box() counts.
+template <class T, int kAcc>
+__device__ __forceinline__ void add_bias(const GemmParams& p, int expert, int first_box,
+                                         float (&acc)[kConsumerBoxes][kAcc]) {
+  const T* bias = static_cast<const T*>(p.bias.data) + expert * p.columns();
+#pragma unroll
+  for (int index = 0; index < kConsumerBoxes; ++index) {
+    const WeightBox box = weight_box(is_gated(p.activation), first_box + index);
+    float values[2];
+    for (int i = 0; i < 2; ++i) {
+      const int n = box.first_n + accumulator_row() + 8 * i;
+      values[i] = n < p.shape_n ? float(bias[box.half * p.shape_n + n]) : 0.f;
+    }
+#pragma unroll
+    for (int i = 0; i < kAcc; ++i) acc[index][i] += values[i / 2 % 2];
+  }
+}
+
+// A lane's address when its warp moves 16 rows by its 16 columns between accumulators and lines.
+__device__ __forceinline__ cute::uint128_t& lane_chunk(Line* lines, unsigned thread = threadIdx.x) {
+  const unsigned lane = thread % 32, warp = thread / 32 % 4;
+  return reinterpret_cast<cute::uint128_t&>(
+      lines[lane / 16 * 8 + lane % 8][16 * ((2 * warp + lane / 8 % 2) ^ (lane % 8))]);
+}
+
+// Stores value(i) for each of the eight accumulators that a thread has in 16 rows.
+template <class T, class Value>
+__device__ __forceinline__ void store_16_rows(Line* lines, Value&& value) {
+  cute::SM90_U16x8_STSM_T::copy(pack<T>(value(0), value(1)), pack<T>(value(2), value(3)),
+                                pack<T>(value(4), value(5)), pack<T>(value(6), value(7)),
+                                lane_chunk(lines));
+}
+
+// Stores each box's activations to the lines from out[box · stride]. Rows past `rows` hold stale
+// values, which the store to global memory clips.
+template <class T, int kAcc>
+__device__ __forceinline__ void store_to_shared(const Activation& activation,
+                                                const float (&acc)[kConsumerBoxes][kAcc], int rows,
+                                                Line* out, int stride) {
+  with_activation<FastMath>(activation, [&](auto function) {
+#pragma unroll
+    for (int row = 0; row < 2 * kAcc; row += 16) {
+      if ((row % 32 == 0 || 2 * kAcc <= 64) && row >= rows) break;
+#pragma unroll
+      for (int box = 0; box < (function.kGated ? 1 : kConsumerBoxes); ++box) {
+        store_16_rows<T>(out + box * stride + row, [&](int i) {
+          return function.value(acc[box][row / 2 + i], acc[1][row / 2 + i]);
+        });
+      }
+    }
+  });
+}
+
+// The same for an MMA whose M side is the one that gets the lines: it stores 16 of its N.
+template <class T, class Value>
+__device__ __forceinline__ void store_16_columns(Line* lines, int column, Value&& value) {
+  const unsigned lane = threadIdx.x % 32, line = threadIdx.x / 32 % 4 * 16 + lane % 16;
+  auto* chunks = reinterpret_cast<cute::uint128_t*>(lines[line]);
+  cute::SM90_U32x4_STSM_N::copy(pack<T>(value(0), value(1)), pack<T>(value(2), value(3)),
+                                pack<T>(value(4), value(5)), pack<T>(value(6), value(7)),
+                                chunks[(column / 8 + lane / 16) ^ lane % 8]);
+}
+
+// Reads back 16 adjacent values of a row. `quarter` counts them along the line.
+template <class T>
+__device__ __forceinline__ LaneValues<T> read_from_shared(const Line* lines, unsigned row,
+                                                          unsigned quarter) {
+  const auto* chunks = reinterpret_cast<const uint4*>(lines[row]);
+  const uint4 both[] = {chunks[2 * quarter ^ row % 8], chunks[(2 * quarter + 1) ^ row % 8]};
+  return reinterpret_cast<const LaneValues<T>&>(both);
+}
+
+}  // namespace paddle_moe::sm90

@@ -1,0 +1,64 @@
+// The epilogue of inference: out = activation(accumulators + bias).
+//
+// Every epilogue has Params and describe(), which the host fills them with; finish(), which the
+// consumers call; store(), which the storer calls; and what NoEpilogueSteps has.
+#pragma once
+
+#include "kernels/gemm/sm90/accumulators.cuh"
+#include "kernels/gemm/sm90/loader.cuh"
+
+namespace paddle_moe::sm90 {
+
+template <class Format, class Config>
+struct ActivationEpilogue : NoEpilogueSteps {
+  using Params = KernelParams;
+  using T = typename Format::Element;
+  using Cursor = typename Config::Cursor;
+
+  static Status describe(Params* p, const GemmParams& gemm) {
+    return GroupedLoader<Format, Config>::describe(p, gemm);
+  }
+
+  const Params& p;
+
+  __device__ explicit ActivationEpilogue(const Params& params) : p(params) {}
+
+  template <class Accumulators>
+  __device__ __forceinline__ void finish(const Tile& tile, Pipeline<Config>& pipeline, Cursor end,
+                                         int consumer, Accumulators& acc) const {
+    const int stage = pipeline.output_stage(end, consumer);
+    activate(tile, consumer, acc, pipeline.stages[stage].output());
+    pipeline.hand_to_storer(stage);
+  }
+
+  __device__ __forceinline__ void store(const Tile& tile, Storer<Config>& storer) const {
+    storer.store_outputs([&](int consumer, const Line* output) {
+      store_boxes(tile, consumer * kConsumerBoxes, kConsumerBoxes, output, Config::kRows);
+    });
+    announce_rows(p.gemm, tile);
+  }
+
+ protected:
+  template <class Accumulators>
+  __device__ __forceinline__ void activate(const Tile& tile, int consumer, Accumulators& acc,
+                                           Line* output) const {
+    const int first_box = tile.n_tile * Config::kBoxes + consumer * kConsumerBoxes;
+    if (p.gemm.bias.data) add_bias<T>(p.gemm, tile.expert, first_box, acc);
+    store_to_shared<T>(p.gemm.activation, acc, tile.rows, output, Config::kRows);
+  }
+
+  // Stores `count` of the tile's boxes, which lie `stride` lines apart. An up box has no output.
+  __device__ __forceinline__ void store_boxes(const Tile& tile, int first, int count,
+                                              const Line* output, int stride) const {
+    const bool gated = is_gated(p.gemm.activation);
+    for (int box = 0; box < count; box += p.gemm.halves()) {
+      const int n = weight_box(gated, tile.n_tile * Config::kBoxes + first + box).first_n;
+      if (n >= p.gemm.shape_n) break;
+      for_each_row_box<Config>(tile.rows, [&](int row, int size) {
+        store_rows(p.out, output[box * stride + row], n, tile.first_row + row, size);
+      });
+    }
+  }
+};
+
+}  // namespace paddle_moe::sm90

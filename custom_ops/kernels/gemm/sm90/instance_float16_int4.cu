@@ -1,7 +1,0 @@
-#include "kernels/gemm/sm90/kernel.cuh"
-
-namespace paddle_moe::sm90 {
-
-template Status launch_gemm<half, false, Format::kInt4>(const KernelParams&, int, const Gpu&);
-
-}  // namespace paddle_moe::sm90

@@ -1,7 +1,0 @@
-#include "kernels/gemm/sm90/training.cuh"
-
-namespace paddle_moe::sm90 {
-
-template Status launch_training_gemm<half, false>(const TrainingParams&, int, const Gpu&);
-
-}  // namespace paddle_moe::sm90

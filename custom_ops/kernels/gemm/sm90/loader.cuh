@@ -1,0 +1,158 @@
+// The grouped GEMM's inputs: which tile comes next, and how its weights and rows reach a stage.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/gemm/scheduler.cuh"
+#include "kernels/gemm/sm90/pipeline.cuh"
+
+namespace paddle_moe::sm90 {
+
+// CUDA 12 would align the descriptors to only 64 bytes.
+struct alignas(128) KernelParams {
+  CUtensorMap weights;
+  CUtensorMap x;  // unused when rows are gathered
+  CUtensorMap out;
+  GemmParams gemm;
+  Tiling tiling;
+  bool gathered;
+  int awaited_tiles;  // along N, in the GEMM before
+  int k_steps;        // at least one for each consumer, whose output takes a step's stage
+};
+
+template <class Format, class Config>
+struct GroupedLoader {
+  static constexpr bool kQuantizedRows = Format::kQuantizesInput;
+  static constexpr int kXBytes = kLineBytes / Format::kLineK;  // of an element
+  static constexpr bool kClaimsEarly = false;  // Late claims balance the load between blocks.
+
+  static Status describe(KernelParams* p, const GemmParams& gemm) {
+    constexpr int kTileColumns = Config::kBoxes * kLine;
+    p->gemm = gemm;
+    p->gathered = gemm.row_tokens != nullptr;
+    // Quantised rows are fastest on the M side, so all their tiles but the last are whole.
+    p->tiling = {Config::kRows, kQuantizedRows ? Config::kRows : Config::kRowStep,
+                 ceil_div(gemm.shape_n, kTileColumns / gemm.halves())};
+    p->awaited_tiles = ceil_div(gemm.awaited_columns, kTileColumns);
+    p->k_steps = std::max(ceil_div(gemm.shape_k, Format::kLineK), +Config::kConsumers);
+    const int rows = gemm.segments.rows, n = gemm.shape_n;
+    const int k = gemm.shape_k * kXBytes / kElementBytes;
+    return first_failure(
+        {Format::describe(&p->weights, gemm.w, gemm.shape(), gemm.segments.experts),
+         row_map(&p->out, gemm.out.data, rows, n, n, Config::kRowBox),
+         p->gathered ? Status{} : row_map(&p->x, gemm.x.data, rows, k, k, Config::kRowBox)});
+  }
+
+  static int64_t most_tiles(const KernelParams& p) {
+    return p.tiling.most_tiles(p.gemm.segments.rows, p.gemm.segments.experts);
+  }
+
+  const KernelParams& p;
+
+  __device__ bool starts_early() const { return p.gemm.awaited_rows; }
+  __device__ bool gathers() const { return p.gathered || kQuantizedRows; }
+  __device__ int32_t* tile_counter() const { return p.gemm.tile_counter; }
+  __device__ int steps(const Tile&) const { return p.k_steps; }
+  __device__ int shape_k(const Tile&) const { return p.gemm.shape_k; }
+
+  __device__ void prefetch_descriptors() const {
+    if (!Format::kDequantizes) cute::prefetch_tma_descriptor(&p.weights);
+    cute::prefetch_tma_descriptor(&p.out);
+    if (!p.gathered) cute::prefetch_tma_descriptor(&p.x);
+  }
+
+  __device__ __forceinline__ Tile find(Scheduler& scheduler, int number) const {
+    return scheduler.find(p.gemm.segments, p.tiling, number);
+  }
+
+  // Waits until the GEMM before has written the expert's rows: see GemmParams::follow(). This
+  // cannot deadlock, because this launch begins only once every block of that one runs. If that one
+  // counts nothing, as on the portable back end, this waits for its end.
+  __device__ __forceinline__ void await_inputs(const Tile& tile,
+                                               const Barrier& earlier_ended) const {
+    const bool awaits = !kQuantizedRows && p.gemm.awaited_rows;
+    for (WaitLimit limit; awaits && !has_passed(earlier_ended, 0); limit.spend()) {
+      const int all = p.gemm.segments.count(tile.expert) * p.awaited_tiles;
+      int finished;
+      asm volatile("ld.acquire.gpu.s32 %0, [%1];"
+                   : "=r"(finished)
+                   : "l"(p.gemm.awaited_rows + tile.expert)
+                   : "memory");
+      if (finished == all) {
+        asm volatile("fence.proxy.async.global;" ::: "memory");
+        return;
+      }
+    }
+  }
+
+  // The producer's part: the weights, and the rows if they are already sorted.
+  __device__ __forceinline__ void load(const Tile& tile, int step, typename Config::Stage& stage,
+                                       Barrier& full) const {
+    constexpr int kRowBox = Config::kRowBox;
+    const int row_bytes = p.gathered ? 0 : ceil_div(tile.rows, kRowBox) * kRowBox * kLineBytes;
+    const typename Format::template Loader<Config::kBoxes, 1> weights(
+        WeightTile{p.weights, p.gemm.w, p.gemm.shape(), tile.expert, tile.n_tile});
+    weights.load(step, stage.bytes, stage.scales(), full, row_bytes, kKeepInL2);
+    if (p.gathered) return;
+    for_each_row_box<Config>(tile.rows, [&](int row, int size) {
+      load_rows(p.x, stage.rows()[row], step * kLine, tile.first_row + row, size, full);
+    });
+  }
+
+  // The gatherers' part: each row's token, straight from x, with eight threads to a line. They also
+  // bring the scales of quantised rows, even if TMA brings the rows.
+  __device__ __forceinline__ void gather(const Tile& tile, Pipeline<Config>& pipeline,
+                                         typename Config::Cursor& cursor, int thread) const {
+    constexpr int kPassRows = Config::kGatherThreads / 8, kPasses = Config::kRows / kPassRows;
+    static_assert(kPassRows == Config::kRowStep);
+    const int row_bytes = kXBytes * p.gemm.shape_k;
+    // Padding repeats the last row. Counting back from it leaves the compiler no offsets that it
+    // could hold between tiles, and spill.
+    const auto token_of = [&](int own_row, int further) {
+      const int last = tile.rows - 1,
+                row = tile.first_row + last - max(last - own_row - further, 0);
+      return p.gemm.row_tokens ? p.gemm.row_tokens[row] : row;
+    };
+    int tokens[kPasses];
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) tokens[i] = token_of(thread / 8, i * kPassRows);
+    const int scaled_token = kQuantizedRows ? token_of(thread, 0) : 0;
+#pragma unroll 1
+    for (int step = 0; step < p.k_steps; ++step, ++cursor.count) {
+      // Past K it writes zeros. The weights are zero there, but 0 times a stale NaN is NaN.
+      const int offset = step * kLineBytes + 16 * (thread % 8);
+      const bool inside = offset < row_bytes;
+      const char* x = static_cast<const char*>(p.gemm.x.data) + (inside ? offset : 0);
+      // A stride that may change keeps the compiler from holding every row's offset, and spilling.
+      const int stride = inside ? row_bytes : 0;
+      const uint32_t target =
+          gather_target(pipeline, thread) + cursor.index() * sizeof(typename Config::Stage);
+      auto& stage = pipeline.await_empty(cursor);
+#pragma unroll
+      for (int i = 0; i < kPasses; ++i) {
+        if (i * kPassRows >= tile.rows || !p.gathered) continue;
+        copy_chunk(target + i * kPassRows * kLineBytes, x, tokens[i], stride, inside ? 16 : 0);
+      }
+      if constexpr (kQuantizedRows) {
+        Format::gather_row_scale(p.gemm.x_scales, p.gemm.shape_k, scaled_token, step,
+                                 stage.scales(), thread);
+      }
+      arrive_after_copies(pipeline.full[cursor.index()]);
+    }
+  }
+};
+
+// The other side of await_inputs(). The storer's warp calls this after it has stored a tile.
+__device__ __forceinline__ void announce_rows(const GemmParams& p, const Tile& tile) {
+  if (!p.finished_rows) return;
+  if (cute::elect_one_sync()) {
+    // So far it has waited only until the stores had read their stages.
+    asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+    asm volatile("red.release.gpu.add.s32 [%0], %1;" ::"l"(p.finished_rows + tile.expert),
+                 "r"(tile.rows)
+                 : "memory");
+  }
+  __syncwarp();
+}
+
+}  // namespace paddle_moe::sm90

@@ -1,0 +1,142 @@
+// The epilogue of a format that quantises its input. It can quantise its output for the next GEMM,
+// and it also finishes the tiles whose rows lie on the M side.
+#pragma once
+
+#include "kernels/gemm/sm90/activation_epilogue.cuh"
+
+namespace paddle_moe::sm90 {
+
+template <class Format, class Config>
+struct QuantizingEpilogue : ActivationEpilogue<Format, Config> {
+  using Base = ActivationEpilogue<Format, Config>;
+  using Base::Base;
+  using Base::p;
+  using T = typename Format::Element;
+  using Cursor = typename Config::Cursor;
+
+  // With rows on M, acc[box / 2] holds two boxes side by side along N.
+  using AccumulatorsOnM = typename Format::RowsOnM::Accumulators;
+  static constexpr int kBoxAcc = kLine / 2;
+
+  template <class Accumulators>
+  __device__ __forceinline__ void finish(const Tile& tile, Pipeline<Config>& pipeline, Cursor end,
+                                         int consumer, Accumulators& acc) const {
+    const int stage = pipeline.output_stage(end, consumer);
+    this->activate(tile, consumer, acc, pipeline.stages[stage].output());
+    if (p.gemm.quantized_out.values) quantize(tile, pipeline, end);
+    pipeline.hand_to_storer(stage);
+  }
+
+  __device__ __forceinline__ void finish_rows_on_m(const Tile& tile, Pipeline<Config>& pipeline,
+                                                   Cursor end, int consumer,
+                                                   AccumulatorsOnM& acc) const {
+    const int stage = pipeline.output_stage(end, consumer);
+    Line* output = pipeline.stages[stage].output();
+    if (p.gemm.bias.data) add_bias_on_m(tile, acc);
+    activate_on_m(acc, output);
+    if (p.gemm.quantized_out.values) quantize_on_m(tile, consumer, output);
+    pipeline.hand_to_storer(stage);
+  }
+
+  __device__ __forceinline__ void store(const Tile& tile, Storer<Config>& storer) const {
+    storer.store_outputs([&](int consumer, const Line* output) {
+      if (p.gemm.quantized_out.values) return;  // The consumers have stored it.
+      // A consumer has some of the boxes for all rows, or all boxes for some of the rows.
+      const bool on_m = tile.rows > Format::kMostSwappedRows;
+      Tile part = tile;
+      if (on_m) {
+        part.first_row += consumer * kLine;
+        part.rows = min(tile.rows - consumer * kLine, kLine);
+      }
+      this->store_boxes(part, on_m ? 0 : consumer * kConsumerBoxes,
+                        on_m ? Config::kBoxes : kConsumerBoxes, output,
+                        on_m ? kLine : Config::kRows);
+    });
+  }
+
+ private:
+  // The columns that share a scale make a block. A gated tile has one block, and another has two.
+  __device__ int blocks() const { return is_gated(p.gemm.activation) ? 1 : 2; }
+
+  // Eight lanes quantise one block of a row.
+  __device__ __forceinline__ void quantize_row(const Tile& tile, int block, int row_in_tile,
+                                               const Line* lines, int line) const {
+    const int lane = threadIdx.x % kBlockLanes;
+    quantize_block(read_from_shared<T>(lines, line, lane % 4), p.gemm.quantized_out,
+                   row_in_tile < tile.rows ? tile.first_row + row_in_tile : -1,
+                   (tile.n_tile * blocks() + block) * kScaleBlock + lane * kLaneValues,
+                   p.gemm.shape_n);
+  }
+
+  // Both consumers take part, because a gated block has a line from each.
+  __device__ __forceinline__ void quantize(const Tile& tile, Pipeline<Config>& pipeline,
+                                           Cursor end) const {
+    const bool gated = is_gated(p.gemm.activation);
+    const int line = threadIdx.x % kBlockLanes / 4;
+    pipeline.sync_consumers();
+#pragma unroll 1
+    for (int block = 0; block < blocks(); ++block) {
+      const Line* lines =
+          pipeline.stages[pipeline.output_stage(end, gated ? line : block)].output() +
+          (gated ? 0 : line) * Config::kRows;
+#pragma unroll
+      for (int first = 0; first < Format::kMostSwappedRows;
+           first += Config::kConsumerThreads / kBlockLanes) {
+        const int row = first + threadIdx.x / kBlockLanes;
+        quantize_row(tile, block, row, lines, row);
+      }
+    }
+    pipeline.sync_consumers();
+  }
+
+  // A warp quantises the 16 rows that it has stored itself.
+  __device__ __forceinline__ void quantize_on_m(const Tile& tile, int consumer,
+                                                const Line* output) const {
+    const int line = threadIdx.x % kBlockLanes / 4;
+    __syncwarp();
+#pragma unroll 1
+    for (int block = 0; block < blocks(); ++block) {
+      const Line* lines = output + (2 * block + line * p.gemm.halves()) * kLine;
+#pragma unroll
+      for (int pass = 0; pass < 4; ++pass) {
+        const int row = threadIdx.x / 32 % 4 * 16 + pass * 4 + threadIdx.x % 32 / kBlockLanes;
+        quantize_row(tile, block, consumer * kLine + row, lines, row);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void add_bias_on_m(const Tile& tile, AccumulatorsOnM& acc) const {
+    const GemmParams& gemm = p.gemm;
+    const T* bias = static_cast<const T*>(gemm.bias.data) + tile.expert * gemm.columns();
+#pragma unroll
+    for (int index = 0; index < Config::kBoxes; ++index) {
+      const WeightBox box =
+          weight_box(is_gated(gemm.activation), tile.n_tile * Config::kBoxes + index);
+#pragma unroll
+      for (int i = 0; i < kBoxAcc / 2; ++i) {
+        const int n = box.first_n + threadIdx.x % 4 * 2 + i / 2 * 8 + i % 2;
+        const float value = n < gemm.shape_n ? float(bias[box.half * gemm.shape_n + n]) : 0.f;
+        float* both_rows = acc[index / 2] + index % 2 * kBoxAcc + i / 2 * 4 + i % 2;
+        both_rows[0] += value, both_rows[2] += value;
+      }
+    }
+  }
+
+  // Stores box b's activations to the 64 lines from output[64·b].
+  __device__ __forceinline__ void activate_on_m(const AccumulatorsOnM& acc, Line* output) const {
+    with_activation<FastMath>(p.gemm.activation, [&](auto function) {
+#pragma unroll
+      for (int box = 0; box < Config::kBoxes; box += function.kGated ? 2 : 1) {
+#pragma unroll
+        for (int column = 0; column < kLine; column += 16) {
+          const float *gate = acc[box / 2] + box % 2 * kBoxAcc + column / 2,
+                      *up = acc[box / 2] + kBoxAcc + column / 2;
+          store_16_columns<T>(output + box * kLine, column,
+                              [&](int i) { return function.value(gate[i], up[i]); });
+        }
+      }
+    });
+  }
+};
+
+}  // namespace paddle_moe::sm90
