@@ -12,13 +12,14 @@
 #include "kernels/common/type_list.h"
 #include "kernels/formats/fp8/format.h"
 #include "kernels/formats/integer/format.h"
+#include "kernels/formats/mxfp4/format.h"
 #include "kernels/formats/unquantized/format.h"
 
 namespace paddle_moe {
 
 // Their codes count from 1. Exported models store the codes, and weights in each format's kernel
 // order, so only append.
-using QuantizedFormats = TypeList<Fp8, Int8, Int4>;
+using QuantizedFormats = TypeList<Fp8, Int8, Int4, Mxfp4>;
 
 constexpr int kFormatCount = 1 + QuantizedFormats::kSize;
 

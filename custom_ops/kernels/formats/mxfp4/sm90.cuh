@@ -1,0 +1,59 @@
+// MXFP4 on Hopper. A weight times its scale is exact in T, so the scales multiply the weights.
+#pragma once
+
+#include "kernels/formats/dequantizing_sm90.cuh"
+#include "kernels/formats/mxfp4/format.h"
+
+namespace paddle_moe::sm90 {
+
+// In bfloat16, one multiplication both applies the scale and makes up for the 2^126 that an aligned
+// code lacks. That factor would overflow for a scale above 2. So the weights are made 2^32 too
+// small, and scales up to 2^33 fit. A larger one makes the result infinite or NaN.
+template <class T>
+struct Mxfp4Fragments : BoxWords<Mxfp4> {
+  static constexpr bool kHasOneScale = true, kIsHalf = Pairs<T>::kIsHalf;
+
+  uint32_t factors[2];  // of each 32 inputs, for the thread's two columns
+
+  __device__ __forceinline__ static float step_scale(const Step&, int, int) {
+    return kIsHalf ? 1.f : 0x1p32f;
+  }
+
+  __device__ __forceinline__ void read(const Step& step, int line, int box) {
+    BoxWords::read(step, line, box);
+    const uint32_t scales =
+        (&at_shared<uint32_t>(step.scales))[(line * Mxfp4::Order::kTileBoxes + box) * 32 +
+                                            threadIdx.x % kGroupThreads / 4];
+#pragma unroll
+    for (int group = 0; group < 2; ++group) {
+      // A scale's byte is a bfloat16's exponent.
+      const uint32_t two = (group ? scales >> 1 : scales << 7) & 0x7f807f80;
+      const float2 wide = unpack<bfloat16>(two);
+      factors[group] =
+          kIsHalf ? pack<T>(wide.x, wide.y) : Pairs<T>::times(two, Pairs<T>::twice(0x1p94f));
+    }
+  }
+
+  __device__ __forceinline__ uint32_t pair(int i) const {
+    uint32_t codes = Mxfp4::align(words[i / 4], i % 4) & 0x81c081c0;
+    // float16's magnitude lies three bits higher, and is then only 2^14 too small.
+    if (kIsHalf) codes = Pairs<T>::times(codes * 9 & 0x8e008e00, Pairs<T>::twice(0x1p14f));
+    // This form of the factor becomes a swizzle of the multiplication's operand, at no cost.
+    uint32_t factor;
+    if (i % 2) {
+      asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {high, high}; }"
+          : "=r"(factor)
+          : "r"(factors[i / 8]));
+    } else {
+      asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {low, low}; }"
+          : "=r"(factor)
+          : "r"(factors[i / 8]));
+    }
+    return Pairs<T>::times(codes, factor);
+  }
+};
+
+template <class T>
+struct HopperFormat<T, Mxfp4> : DequantizingFormat<T, Mxfp4, Mxfp4Fragments<T>> {};
+
+}  // namespace paddle_moe::sm90
