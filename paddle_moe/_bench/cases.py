@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..ops._options import MAX_CHOICES, MAX_EXPERTS, positive_int
+from ..ops._arguments import MAX_CHOICES, MAX_EXPERTS, positive_int
 
 
 class Shape(NamedTuple):

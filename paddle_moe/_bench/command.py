@@ -19,7 +19,7 @@ from tqdm import tqdm
 
 from .. import __version__, _gpu, load_ops
 from .._dtypes import FLOATS
-from ..ops._options import positive_int
+from ..ops._arguments import positive_int
 from . import peers, row_ops, timing
 from .cases import MODELS, Trial, parse_shape
 from .data import Source

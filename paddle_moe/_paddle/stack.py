@@ -24,12 +24,27 @@ class Loading(NamedTuple):
     use_structured_name: bool
 
 
-def callers() -> Iterator[FrameType]:
-    """The frames above the function that iterates over this, from its own caller outwards."""
-    frame = sys._getframe(1).f_back
+def _frames(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+class Caller:
+    """A function that is running."""
+
+    def __init__(self, frame: FrameType) -> None:
+        self._frame = frame
+        self.module, self.function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
+
+    @property
+    def variables(self) -> Mapping[str, Any]:
+        return self._frame.f_locals
+
+
+def callers() -> Iterator[Caller]:
+    """The callers of the function that calls this, the nearest first."""
+    return map(Caller, _frames(sys._getframe(1).f_back))
 
 
 def state_being_loaded() -> Loading | None:
@@ -38,7 +53,7 @@ def state_being_loaded() -> Loading | None:
     But it asks every sublayer for its entries before it writes any, so a sublayer that finds the
     state dict here can refuse it in time.
     """
-    for frame in callers():
+    for frame in _frames(sys._getframe(1)):
         if frame.f_code is _SET_STATE_DICT:
             return Loading(frame.f_locals["state_dict"], frame.f_locals["use_structured_name"])
     return None
@@ -49,4 +64,6 @@ def inside_backward() -> bool:
 
     Gradient mode cannot tell: it is on in both passes of a recomputation that is not reentrant.
     """
-    return not _BACKWARD_ENTRIES.isdisjoint([id(frame.f_code) for frame in callers()])
+    return not _BACKWARD_ENTRIES.isdisjoint(
+        [id(frame.f_code) for frame in _frames(sys._getframe(1))]
+    )

@@ -18,6 +18,7 @@ _core: Any = paddle.base.core
 # This flag lets `paddle.amp.decorate` cast a layer. Paddle 2.6 misspells it.
 _MAY_CAST = "_cast_to_low_precison" if IS_PADDLE_2 else "_cast_to_low_precision"
 _amp_state = paddle.base.framework._dygraph_tracer if IS_PADDLE_2 else _core._get_amp_attrs
+_held_state = _amp_state()  # While it lives, pybind11 need not wrap the state anew for each call.
 _CASTING_LEVELS = (_core.AmpLevel.O1, _core.AmpLevel.O2)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..ops._options import FLOAT32_MAX, INT32_MAX
+from ..ops._arguments import FLOAT32_MAX, INT32_MAX
 from ._files import read_json_object
 
 # These differ by family, and within one by the version of transformers that wrote the file.

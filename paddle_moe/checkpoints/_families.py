@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..ops._options import MAX_EXPERTS
+from ..ops._arguments import MAX_EXPERTS
 from ._config import Config
 from ._pieces import Layout, Storage
 

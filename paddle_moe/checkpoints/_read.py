@@ -9,7 +9,7 @@ from typing import Any
 from numpy import ndarray
 
 from .._dtypes import FLOATS
-from ..ops._options import any_int, int_in_range
+from ..ops._arguments import any_int, int_in_range
 from ._assemble import assemble
 from ._block_fp8 import with_fp8_pieces
 from ._config import Config

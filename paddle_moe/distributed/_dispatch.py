@@ -11,12 +11,11 @@ import paddle
 from paddle import Tensor
 
 from .. import ops
-from .._dtypes import FLOATS, to_tensor
+from .._dtypes import FLOATS, float_name, to_tensor
 from .._paddle.tracing import always_eager
 from .._paddle.training import (
     without_amp,
 )
-from ..ops._options import dtype_code
 from ._exchange import exchanged, reshaped
 from ._partition import Partition
 from ._transport import all_gather
@@ -50,7 +49,8 @@ def run_across_ranks(
 ) -> Tensor:
     """The tensors are those of `ops.fused_experts`, with ids that count all ranks' experts."""
     tokens, top_k = math.prod(x.shape[:-1]), expert_ids.shape[-1]
-    sizes = tokens, x.shape[-1], top_k, partition.num_experts, dtype_code("x", x.dtype)
+    dtype = list(FLOATS).index(float_name(x.dtype, "x"))
+    sizes = tokens, x.shape[-1], top_k, partition.num_experts, dtype
     wanted = not x.stop_gradient, not weights.stop_gradient, experts_want_grad
     call = _Call(*sizes, paddle.is_grad_enabled(), *wanted)
     with without_amp():

@@ -12,7 +12,7 @@ from .._paddle.training import (
     GradientClip,
     hybrid_groups,
 )
-from ..ops._options import positive_float
+from ..ops._arguments import positive_float
 from ._partition import check_group
 
 

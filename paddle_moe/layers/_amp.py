@@ -14,6 +14,7 @@ from .._paddle.layer import (
 )
 from .._paddle.tracing import untraced
 from .._paddle.training import amp_dtype
+from ..ops import QuantizedWeight
 
 
 @untraced
@@ -21,6 +22,11 @@ def auto_cast(*tensors: Any) -> list[Any]:
     """The tensors, in `amp_dtype` if there is one."""
     dtype = amp_dtype()
     return list(tensors) if dtype is None else [_cast(each, dtype) for each in tensors]
+
+
+def cast_matrix(matrix: Any) -> Any:
+    """SOT loses track of a quantised weight that passes through an untraced function."""
+    return matrix if isinstance(matrix, QuantizedWeight) else auto_cast(matrix)[0]
 
 
 def _cast(tensor: Any, dtype: str) -> Any:

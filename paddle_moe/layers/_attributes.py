@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
+import functools
 from typing import Any
 
 from paddle import Tensor
@@ -14,32 +13,22 @@ from .._paddle.layer import (
     is_constructed,
 )
 from .._paddle.tracing import always_eager
-from ..ops import _options
+from ..ops._activations import Activation
+from ..ops._arguments import any_int, check_act_type
+from ..ops._options import Snapshot, option_number
 
 
-def _if_valid(code: Callable[[Any], object]) -> Callable[[Any], Any]:
-    def check(name: Any) -> Any:
-        code(name)
-        return name
+def _checked(name: str, value: Any) -> Any:
+    """The value to keep: a name as it was given, or Python's own number or bool.
 
-    return check
-
-
-# Each gives the value to keep. Whether the options fit each other is left to the op, because two
-# that depend on each other are assigned one at a time.
-_CHECKS: dict[str, Callable[[Any], Any]] = {
-    "top_k": partial(_options.positive_int, "top_k", most=_options.MAX_CHOICES),
-    "scoring": _if_valid(_options.scoring_code),
-    "renormalize": partial(_options.flag, "renormalize"),
-    "num_groups": partial(_options.positive_int, "num_groups", most=_options.MAX_EXPERTS),
-    "top_groups": partial(_options.positive_int, "top_groups", most=_options.MAX_EXPERTS),
-    "group_score": _if_valid(_options.group_score_code),
-    "scale": partial(_options._finite_float, "scale"),
-    "activation": _if_valid(_options.activation_code),
-    "act_type": _options.check_act_type,
-    "capacity_factor": lambda factor: _options.capacity_option(factor) or None,
-    "recompute": partial(_options.flag, "recompute"),
-}
+    Only the op checks that options fit each other, because they are assigned one at a time.
+    """
+    if name == "act_type":
+        return check_act_type(value)
+    number = option_number(name, value)
+    if name in ("renormalize", "recompute"):
+        return bool(number)
+    return value if value is None or isinstance(value, (str, Activation)) else number
 
 
 class WithOptions(ExtensibleLayer):
@@ -57,7 +46,7 @@ class WithOptions(ExtensibleLayer):
         if not is_constructed(self) or self._belongs_to_subclass(name, value):
             super().__setattr__(name, value)
         elif name in self._OPTIONS:
-            self._set_option(name, _CHECKS[name](value))
+            self._set_option(name, _checked(name, value))
         elif name in self._FIXED and not self._has_size(name, value):
             raise AttributeError(
                 f"{name} is fixed when a {type(self).__name__} is made: make a new layer"
@@ -67,10 +56,15 @@ class WithOptions(ExtensibleLayer):
 
     def _set_option(self, name: str, value: Any) -> None:
         self.__dict__[name] = value
+        self.__dict__.pop("_snapshot", None)
+
+    @functools.cached_property
+    def _snapshot(self) -> Snapshot:
+        return Snapshot({name: each for name, each in vars(self).items() if name in self._OPTIONS})
 
     def _has_size(self, name: str, value: Any) -> bool:
         sizes = self._sizes()
-        return name in sizes and sizes[name] == _options.any_int(name, value)
+        return name in sizes and sizes[name] == any_int(name, value)
 
     def _belongs_to_subclass(self, name: str, value: Any) -> bool:
         """A user's subclass may give our names to members and notes of its own."""

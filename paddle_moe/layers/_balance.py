@@ -8,7 +8,7 @@ import paddle
 from paddle.nn import Layer
 
 from .. import ops
-from ..ops._load import check_rate
+from ..ops._arguments import non_negative_float
 from ._router import Router
 
 
@@ -25,7 +25,7 @@ def update_selection_bias(model: Layer, rate: float = 1e-3, *, group: Any = None
     """
     if not isinstance(model, Layer):
         raise TypeError(f"model must be a paddle.nn.Layer, got {type(model).__name__}")
-    rate = check_rate(rate)
+    rate = non_negative_float("rate", rate)  # A schedule may end on 0.
     routers = [
         layer
         for layer in model.sublayers(include_self=True)

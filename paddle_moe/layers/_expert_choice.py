@@ -20,7 +20,8 @@ from .._paddle.tensors import (
 from .._paddle.training import (
     without_amp,
 )
-from ..ops._options import MAX_EXPERTS, capacity_of, positive_float, positive_int
+from ..ops._activations import ActivationLike
+from ..ops._arguments import MAX_EXPERTS, capacity_of, positive_float, positive_int
 from ._amp import auto_cast
 from ._attributes import WithDelegatedOptions, WithOptions
 from ._experts import Experts
@@ -60,7 +61,7 @@ class ExpertChoiceLayer(WithDelegatedOptions):
         capacity_factor: float = 2.0,
         dtype: DTypeLike = None,
         *,
-        activation: str | None = "swiglu",
+        activation: ActivationLike = "swiglu",
         bias: bool = False,
         recompute: bool = False,
     ) -> None:
@@ -94,7 +95,9 @@ class ExpertChoiceLayer(WithDelegatedOptions):
         # A subclass that keeps our `forward` loses nothing in the fused op.
         if not (isinstance(experts, Experts) and is_unmodified(experts, type(experts))):
             return self._forward_through_experts(x, router(x), mask)
-        cast, w_in, w_out, b_in, b_out = auto_cast(x, *experts._weights())
+        cast, w_in, w_out, b_in, b_out = auto_cast(
+            x, experts.w_in, experts.w_out, experts.b_in, experts.b_out
+        )
         logits = router(cast if is_unmodified(router, _Scorer) else x)
         return ops.expert_choice(
             cast,

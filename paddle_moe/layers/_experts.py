@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from paddle import Tensor
 
@@ -11,8 +11,9 @@ from .._dtypes import DTypeLike, float_name
 from .._paddle.layer import (
     skippable,
 )
-from ..ops._options import GATED_ACTIVATIONS, MAX_EXPERTS, flag, positive_int
-from ._amp import auto_cast
+from ..ops._activations import ActivationLike, as_activation
+from ..ops._arguments import MAX_EXPERTS, flag, positive_int
+from ._amp import auto_cast, cast_matrix
 from ._parameters import new_bias, new_matrix
 from ._quantized import Quantizable, quantized_copy
 
@@ -30,7 +31,7 @@ class _FeedForward(Quantizable):
         stack: list[int],
         hidden_size: int,
         intermediate_size: int,
-        activation: str | None,
+        activation: ActivationLike,
         dtype: DTypeLike,
         recompute: bool,
     ) -> None:
@@ -39,7 +40,7 @@ class _FeedForward(Quantizable):
         self.recompute = recompute
         hidden = positive_int("hidden_size", hidden_size)
         inner = positive_int("intermediate_size", intermediate_size)
-        columns = 2 * inner if activation in GATED_ACTIVATIONS else inner
+        columns = 2 * inner if as_activation(activation).gated else inner
         self.w_in = self._new_matrix([*stack, hidden, columns])
         self.w_out = self._new_matrix([*stack, inner, hidden])
         self.__dict__.update(self._sizes())
@@ -54,11 +55,6 @@ class _FeedForward(Quantizable):
     def quantize(self: _Self, format: str) -> _Self:
         """A quantised copy for inference. See `MoELayer.quantize`."""
         return quantized_copy(self, format, {"": self})
-
-    def _cast_matrices(self) -> list[Any]:
-        """SOT loses track of a quantised weight that comes back from an untraced function."""
-        w_in, w_out = self.w_in, self.w_out
-        return [w_in, w_out] if isinstance(w_in, ops.QuantizedWeight) else auto_cast(w_in, w_out)
 
     def _recomputes(self) -> bool:
         """Always in eval mode, so that an exported model keeps nothing for a backward pass."""
@@ -90,7 +86,7 @@ class Experts(_FeedForward):
         num_experts: int,
         dtype: DTypeLike = None,
         *,
-        activation: str | None = "swiglu",
+        activation: ActivationLike = "swiglu",
         bias: bool = False,
         capacity_factor: float | None = None,
         recompute: bool = False,
@@ -105,9 +101,6 @@ class Experts(_FeedForward):
     def _sizes(self) -> dict[str, int]:
         return super()._sizes() | {"num_experts": self.w_out.shape[0]}
 
-    def _weights(self) -> list[Any]:
-        return [self.w_in, self.w_out, self.b_in, self.b_out]
-
     def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
         return self._run(x, expert_ids, weights, self.capacity_factor)
 
@@ -115,7 +108,7 @@ class Experts(_FeedForward):
         self, x: Tensor, expert_ids: Tensor, weights: Tensor, capacity_factor: float | None
     ) -> Tensor:
         x, b_in, b_out = auto_cast(x, self.b_in, self.b_out)
-        w_in, w_out = self._cast_matrices()
+        w_in, w_out = cast_matrix(self.w_in), cast_matrix(self.w_out)
         return ops.fused_experts(
             x,
             expert_ids,
@@ -140,7 +133,7 @@ class SharedExpert(_FeedForward):
         intermediate_size: int,
         dtype: DTypeLike = None,
         *,
-        activation: str | None = "swiglu",
+        activation: ActivationLike = "swiglu",
         gate: bool = False,
         recompute: bool = False,
     ) -> None:
@@ -148,12 +141,9 @@ class SharedExpert(_FeedForward):
         gate = flag("gate", gate)
         self.gate = new_matrix(self, [1, self.hidden_size], self.hidden_size) if gate else None
 
-    def _weights(self) -> list[Any]:
-        return [self.w_in, self.w_out, self.gate]
-
     def forward(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
         x, gate, add_to = auto_cast(x, self.gate, add_to)
-        w_in, w_out = self._cast_matrices()
+        w_in, w_out = cast_matrix(self.w_in), cast_matrix(self.w_out)
         return ops.shared_expert(
             x,
             w_in,

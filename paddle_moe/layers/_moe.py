@@ -1,5 +1,7 @@
 """The token-choice layer."""
 
+# ruff: noqa: SIM401  `get` would evaluate its default, which is the slow look-up.
+
 from __future__ import annotations
 
 import functools
@@ -10,24 +12,31 @@ from paddle import LazyGuard, Tensor, in_dynamic_mode
 
 from .._dtypes import DTypeLike, float_name
 from .._paddle.layer import (
+    buffers_of,
     is_unmodified,
+    parameters_of,
+    sublayers_of,
 )
-from .._paddle.training import (
-    keep_float32,
-)
+from .._paddle.tracing import in_sot
+from .._paddle.training import amp_dtype, keep_float32, keeps_float32
 from ..checkpoints import read_layer
 from ..distributed._partition import Partition
 from ..ops import QuantizedWeight
-from ..ops._layer import format_options, quantized_matrices, unpack_quantized, whole_layer
-from ..ops._options import flag, positive_int
-from ._amp import auto_cast, cast_once
+from ..ops._activations import ActivationLike
+from ..ops._arguments import flag, positive_int
+from ..ops._dispatch import Inputs, LayerSettings, call_layer
+from ._amp import cast_matrix, cast_once
 from ._attributes import WithDelegatedOptions
 from ._experts import Experts, SharedExpert
 from ._fill import fill_state
-from ._inference import infer
 from ._quantized import Quantizable, quantized_copy
 from ._router import Router
 from ._sharded import ShardedExperts
+
+# The inputs that AMP casts. The router's are not cast if it keeps float32.
+_CAST = ("x", "w_in", "w_out", "b_in", "b_out", "shared_w_in", "shared_w_out", "shared_gate")
+_CAST_WITH_ROUTER = (*_CAST, "router_weight", "router_bias")
+_NOTHING: dict[str, Any] = {}
 
 
 class MoELayer(WithDelegatedOptions):
@@ -78,7 +87,7 @@ class MoELayer(WithDelegatedOptions):
         top_k: int,
         dtype: DTypeLike = None,
         *,
-        activation: str | None = "swiglu",
+        activation: ActivationLike = "swiglu",
         bias: bool = False,
         scoring: str = "softmax",
         renormalize: bool = False,
@@ -217,61 +226,83 @@ class MoELayer(WithDelegatedOptions):
         """
         if return_routing is not False:
             return_routing = flag("return_routing", return_routing)
-        outputs = infer(self, x, mask, return_routing) if in_dynamic_mode() else None
-        if outputs is None:
-            outputs = self._forward_in_general(x, mask, return_routing)
-        return (outputs[0], outputs[1], outputs[3]) if return_routing else outputs[0]
+        eager = in_dynamic_mode() and not in_sot()
+        gathered = _gather(self, x, mask, eager)
+        if gathered is None:
+            return self._call_sublayers(x, mask, return_routing)
 
-    def _forward_in_general(self, x: Tensor, mask: Tensor | None, with_logits: bool) -> list[Any]:
+        router, experts, inputs, settings = gathered
+        if not eager or amp_dtype():
+            for name in _CAST if keeps_float32(router) else _CAST_WITH_ROUTER:
+                inputs[name] = cast_matrix(inputs[name])
+        counts = router._is_counting()
+        outputs = call_layer(inputs, settings, experts.training, eager, return_routing, counts)
+        if not (return_routing or counts):
+            return outputs[0]
+        y, logits, _, expert_ids = outputs[:4]
+        router._count(expert_ids)
+        return (y, logits, expert_ids) if return_routing else y
+
+    def _call_sublayers(self, x: Tensor, mask: Tensor | None, return_routing: bool) -> Any:
         router, experts, shared = sublayers = self.router, self.experts, self.shared_expert
-        unmodified_shared = shared is None or is_unmodified(shared, SharedExpert)
-        unmodified = (
-            is_unmodified(router, Router) and is_unmodified(experts, Experts) and unmodified_shared
-        )
-        # No op takes a quantised shared expert beside unquantised routed ones.
-        if unmodified and (_is_quantized(experts) or not _is_quantized(shared)):
-            return self._forward_as_one_op(x, mask, with_logits)
-
         kinds = Router, Experts, SharedExpert
         for_router, for_experts, for_shared = cast_once(x, sublayers, kinds)
         # A replaced router need only take the options that are in use.
         options = {} if mask is None else {"mask": mask}
         logits = None
-        if with_logits:
+        if return_routing:
             weights, expert_ids, logits = router(for_router, return_logits=True, **options)
         else:
             weights, expert_ids = router(for_router, **options)
         y = experts(for_experts, expert_ids, weights)
         if shared is not None:
-            y = shared(for_shared, add_to=y) if unmodified_shared else y + shared(for_shared)
-        return [y, logits, weights, expert_ids]
-
-    def _forward_as_one_op(self, x: Tensor, mask: Tensor | None, with_logits: bool) -> list[Any]:
-        router, experts, shared = self.router, self.experts, self.shared_expert
-        router_weight, router_bias = router._cast_parameters()
-        w_in, w_out, b_in, b_out = experts._weights()
-        inputs = [x, router_weight, w_in, w_out, router_bias, router.selection_bias, mask]
-        inputs += [b_in, b_out] + ([None] * 3 if shared is None else shared._weights())
-        shared_activation = None if shared is None else shared.activation
-        formats: list[int] = []
-        if _is_quantized(experts):
-            formats = format_options(
-                experts.activation, shared_activation, *quantized_matrices(inputs)
-            )
-            inputs = unpack_quantized(inputs)
-        # All but the router's tensors and the scales. Quantised values, being bytes, stay so.
-        x, w_in, w_out = auto_cast(inputs[0], inputs[2], inputs[3])
-        inputs = [x, inputs[1], w_in, w_out, *inputs[4:7], *auto_cast(*inputs[7:12]), *inputs[12:]]
-        outputs = whole_layer(
-            inputs,
-            [experts.activation, shared_activation, experts.capacity_factor, *router._settings()],
-            formats=formats,
-            recompute=experts._recomputes(),
-            logits_gradient=with_logits,
-        )
-        router._count(outputs[3])
-        return outputs
+            adds = is_unmodified(shared, SharedExpert)
+            y = shared(for_shared, add_to=y) if adds else y + shared(for_shared)
+        return (y, logits, expert_ids) if return_routing else y
 
 
-def _is_quantized(block: Quantizable | None) -> bool:
-    return block is not None and isinstance(block.w_in, QuantizedWeight)
+def _gather(
+    layer: MoELayer, x: Tensor, mask: Tensor | None, eager: bool
+) -> tuple[Router, Experts, Inputs, LayerSettings] | None:
+    """Two sublayers, and the inputs and settings of the one op. None if no op can stand for them.
+
+    Paddle takes a microsecond to find a sublayer or a tensor as an attribute, so an eager call
+    looks in the registries first. A tracer must see the attributes.
+    """
+    found = sublayers_of(layer) if eager else _NOTHING
+    router = found["router"] if "router" in found else layer.router
+    experts = found["experts"] if "experts" in found else layer.experts
+    shared = found["shared_expert"] if "shared_expert" in found else layer.shared_expert
+    if not (is_unmodified(router, Router) and is_unmodified(experts, Experts)):
+        return None
+
+    routing = parameters_of(router) if eager else _NOTHING
+    buffers = buffers_of(router) if eager else _NOTHING
+    found = parameters_of(experts) if eager else _NOTHING
+    inputs = {
+        "x": x,
+        "mask": mask,
+        "router_weight": routing["weight"] if "weight" in routing else router.weight,
+        "router_bias": routing["bias"] if "bias" in routing else router.bias,
+        "selection_bias": (
+            buffers["selection_bias"] if "selection_bias" in buffers else router.selection_bias
+        ),
+        "w_in": found["w_in"] if "w_in" in found else experts.w_in,
+        "w_out": found["w_out"] if "w_out" in found else experts.w_out,
+        "b_in": found["b_in"] if "b_in" in found else experts.b_in,
+        "b_out": found["b_out"] if "b_out" in found else experts.b_out,
+        "shared_w_in": None,
+        "shared_w_out": None,
+        "shared_gate": None,
+    }
+    if shared is not None:
+        if not is_unmodified(shared, SharedExpert):
+            return None
+        found = parameters_of(shared) if eager else _NOTHING
+        inputs["shared_w_in"] = w_in = found["w_in"] if "w_in" in found else shared.w_in
+        inputs["shared_w_out"] = found["w_out"] if "w_out" in found else shared.w_out
+        inputs["shared_gate"] = found["gate"] if "gate" in found else shared.gate
+        if isinstance(w_in, QuantizedWeight) and not isinstance(inputs["w_in"], QuantizedWeight):
+            return None  # No op takes a quantised shared expert beside unquantised routed ones.
+    snapshots = router._snapshot, experts._snapshot, None if shared is None else shared._snapshot
+    return router, experts, inputs, snapshots

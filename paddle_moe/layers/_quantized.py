@@ -24,7 +24,7 @@ from .._paddle.training import (
     save_dtypes,
 )
 from ..ops import QuantizedWeight, quantize_weight
-from ..ops._options import GATED_ACTIVATIONS
+from ..ops._activations import as_activation
 from ._attributes import WithOptions
 from ._stored_form import (
     loading_entries,
@@ -46,7 +46,7 @@ class Quantizable(WithOptions):
         return {name: each for name, each in found.items() if isinstance(each, QuantizedWeight)}
 
     def _is_gated(self, matrix: str) -> bool:
-        return matrix == "w_in" and self.activation in GATED_ACTIVATIONS
+        return matrix == "w_in" and as_activation(self.activation).gated
 
     def _replace(self, matrix: str, weight: QuantizedWeight) -> None:
         delattr(self, matrix)

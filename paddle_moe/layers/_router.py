@@ -19,7 +19,8 @@ from .._paddle.tracing import always_eager, untraced
 from .._paddle.training import (
     keeps_float32,
 )
-from ..ops._options import MAX_EXPERTS, flag, positive_int, route_options
+from ..ops._arguments import MAX_EXPERTS, flag, positive_int
+from ..ops._options import option_numbers
 from ._amp import auto_cast
 from ._attributes import WithOptions
 from ._parameters import new_bias, new_matrix
@@ -101,21 +102,9 @@ class Router(WithOptions):
         else:
             super().__setattr__(name, value)
 
-    def _settings(self) -> tuple[Any, ...]:
-        """The arguments of `route_options`."""
-        return (
-            self.top_k,
-            self.scoring,
-            self.renormalize,
-            self.num_groups,
-            self.top_groups,
-            self.group_score,
-            self.scale,
-        )
-
     def _check_options(self) -> None:
         """The op would refuse the same, but only at the first call."""
-        route_options(*self._settings())
+        option_numbers({name: getattr(self, name) for name in Router._OPTIONS})
         group_size, left_over = divmod(self.num_experts, self.num_groups)
         if left_over:
             raise ValueError(

@@ -24,7 +24,8 @@ from .._paddle.tensors import (
 from ..distributed._dispatch import run_across_ranks
 from ..distributed._gradients import mark_as_expert
 from ..distributed._partition import Partition
-from ..ops._options import MAX_CHOICES, MAX_EXPERTS, capacity_of, int_in_range, positive_int
+from ..ops._activations import ActivationLike
+from ..ops._arguments import MAX_CHOICES, MAX_EXPERTS, capacity_of, int_in_range, positive_int
 from ._amp import auto_cast
 from ._experts import Experts
 from ._parameters import new_matrix
@@ -54,7 +55,7 @@ class ShardedExperts(Experts):
         dtype: DTypeLike = None,
         *,
         expert_group: Any,
-        activation: str | None = "swiglu",
+        activation: ActivationLike = "swiglu",
         bias: bool = False,
         capacity_factor: float | None = None,
         recompute: bool = False,

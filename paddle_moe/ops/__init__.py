@@ -1,9 +1,15 @@
 """One function for each op. T is tokens, H hidden size, I expert width, E experts, K choices."""
 
+from ._balance import (
+    balance_bias_,
+    count_load_,
+    load_balance_loss,
+    router_loss,
+    sequence_loss,
+    z_loss,
+)
 from ._expert_choice import expert_choice, expert_choice_route, moe
 from ._experts import fused_experts, grouped_gemm, shared_expert
-from ._load import balance_bias_, count_load_
-from ._losses import load_balance_loss, router_loss, sequence_loss, z_loss
 from ._masked import (
     masked_grouped_gemm,
     moe_deepgemm_depermute,
@@ -15,7 +21,7 @@ from ._quantized_weight import QuantizedWeight, quantize_weight
 from ._routing import route, router_gemm
 from ._scatter import moe_gather, moe_scatter, top_k_gating
 
-# The originals' other names.
+# The libraries that these ops come from also know them by these names.
 deepgemm_depermute = moe_deepgemm_depermute
 dsv3_router_gemm = router_gemm
 fused_ec_moe = moe

@@ -7,8 +7,9 @@ import re
 from paddle import Tensor
 
 from .._paddle.tracing import untraced
-from ._options import activation_code, capacity_option, check_act_type, flag, int_in_range
-from ._trainable import call_differentiable
+from ._activations import ActivationLike
+from ._arguments import check_act_type, int_in_range
+from ._dispatch import call_op
 
 # What `moe` calls the arguments of `expert_choice`.
 _MOE_NAMES = {
@@ -29,8 +30,8 @@ def expert_choice_route(
     best first, the earlier token on ties. Where too few tokens remain they are 0 and −1.
     `mask` [B, S] is false for padding.
     """
-    options = [int_in_range("capacity", capacity, 0)]
-    weights, token_ids = call_differentiable("expert_choice_route", [gate, mask], options)
+    settings = {"capacity": int_in_range("capacity", capacity, 0)}
+    weights, token_ids = call_op("expert_choice_route", {"gate": gate, "mask": mask}, settings)
     return weights, token_ids
 
 
@@ -43,7 +44,7 @@ def expert_choice(
     b_in: Tensor | None = None,
     b_out: Tensor | None = None,
     *,
-    activation: str | None = "swiglu",
+    activation: ActivationLike = "swiglu",
     capacity: int | None = None,
     capacity_factor: float | None = None,
     mask: Tensor | None = None,
@@ -58,11 +59,15 @@ def expert_choice(
     """
     if capacity is not None and capacity_factor is not None:
         raise ValueError("give capacity or capacity_factor, not both")
-    given = -1 if capacity is None else int_in_range("capacity", capacity, 0)
-    factor = capacity_option(capacity_factor)
-    options = [activation_code(activation), int(flag("residual", residual)), given]
-    inputs = [x, gate, w_in, w_out, b_in, b_out, mask]
-    return call_differentiable("expert_choice", inputs, options, [factor], recompute=recompute)[0]
+    inputs = dict(x=x, gate=gate, w_in=w_in, w_out=w_out, b_in=b_in, b_out=b_out, mask=mask)
+    settings = {
+        "activation": activation,
+        "capacity": capacity,
+        "capacity_factor": capacity_factor,
+        "residual": residual,
+        "recompute": recompute,
+    }
+    return call_op("expert_choice", inputs, settings)[0]
 
 
 @untraced

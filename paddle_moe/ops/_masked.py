@@ -4,15 +4,11 @@ from __future__ import annotations
 
 from paddle import Tensor
 
-from .._dtypes import DTypeLike
+from .._dtypes import DTypeLike, float_name
 from .._paddle.tracing import untraced
-from ._call import call_op
-from ._counts import Counts, counts_tensor
-from ._inference import call_for_inference
-from ._options import MAX_EXPERTS, activation_code, dtype_code, flag, int_in_range, positive_int
-from ._trainable import call_differentiable
-
-_MASKED = 1  # for the trainable op, which serves both layouts
+from ._activations import ActivationLike
+from ._arguments import Counts, counts_tensor, flag
+from ._dispatch import call_op
 
 
 @untraced
@@ -25,11 +21,8 @@ def moe_deepgemm_permute(
     and each pair's position within its expert (int32 [T, K]). A pair past M, or with an id outside
     [0, E), gets position −1 and is not counted.
     """
-    options = [
-        positive_int("num_experts", num_experts, MAX_EXPERTS),
-        int_in_range("max_tokens_per_expert", max_tokens_per_expert, 0),
-    ]
-    rows, counts, positions = call_op("deepgemm_permute", [x, topk_idx], options)
+    settings = {"num_experts": num_experts, "max_tokens_per_expert": max_tokens_per_expert}
+    rows, counts, positions = call_op("deepgemm_permute", {"x": x, "topk_idx": topk_idx}, settings)
     counts.stop_gradient = positions.stop_gradient = True
     return rows, counts, positions
 
@@ -40,7 +33,7 @@ def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
 
     Each 128 values of a row share a scale, their greatest magnitude / 448, which multiplies them.
     """
-    values, scales = call_for_inference("quantize_rows", [x], [])
+    values, scales = call_op("quantize_rows", {"x": x}, {})
     values.stop_gradient = True
     return values, scales
 
@@ -53,7 +46,7 @@ def masked_grouped_gemm(
     trans_b: bool = False,
     *,
     bias: Tensor | None = None,
-    activation: str | None = None,
+    activation: ActivationLike = None,
     out_dtype: DTypeLike = None,
 ) -> Tensor:
     """`grouped_gemm` on the first counts[e] rows of each x[e], for x [E, M, P].
@@ -65,21 +58,18 @@ def masked_grouped_gemm(
     so `trans_b` is true, with scales [E, ⌈N/128⌉, ⌈P/128⌉]. The result and the bias have
     `out_dtype`, by default bfloat16.
     """
-    counts = counts_tensor("counts", counts)
+    inputs = {"x": x, "w": w, "counts": counts_tensor("counts", counts), "bias": bias}
     if isinstance(x, tuple) or isinstance(w, tuple):
         if not flag("trans_b", trans_b):
             raise ValueError("trans_b must be True in FP8, where w is [E, N, P]")
-        dtype = dtype_code("out_dtype", "bfloat16" if out_dtype is None else out_dtype)
-        inputs = [*_fp8_pair("x", x), *_fp8_pair("w", w), counts, bias]
-        options = [activation_code(activation), dtype]
-        return call_for_inference("fp8_masked_gemm", inputs, options)[0]
+        dtype = float_name("bfloat16" if out_dtype is None else out_dtype, "out_dtype")
+        inputs["x"], inputs["x_scales"] = _fp8_pair("x", x)
+        inputs["w"], inputs["w_scales"] = _fp8_pair("w", w)
+        return call_op("fp8_masked_gemm", inputs, {"activation": activation, "dtype": dtype})[0]
     if out_dtype is not None:
         raise ValueError(f"out_dtype must be None unless x and w are FP8 pairs, got {out_dtype}")
-    options = [int(flag("trans_b", trans_b)), activation_code(activation), _MASKED]
-    inputs = [x, w, counts, bias]
-    return call_differentiable(
-        "masked_grouped_gemm", inputs, options, trainable_name="grouped_gemm"
-    )[0]
+    settings = {"trans_b": trans_b, "activation": activation, "masked": True}
+    return call_op("masked_grouped_gemm", inputs, settings)[0]
 
 
 def _fp8_pair(argument: str, pair: object) -> tuple[Tensor, ...]:
@@ -97,5 +87,10 @@ def moe_deepgemm_depermute(
 
     For the gradient, no two pairs may share a row.
     """
-    inputs = [ffn_out, permute_indices_per_token, topk_idx, topk_weights]
-    return call_op("deepgemm_depermute", inputs, [])[0]
+    inputs = {
+        "ffn_out": ffn_out,
+        "permute_indices_per_token": permute_indices_per_token,
+        "topk_idx": topk_idx,
+        "topk_weights": topk_weights,
+    }
+    return call_op("deepgemm_depermute", inputs, {})[0]

@@ -5,8 +5,7 @@ from __future__ import annotations
 from paddle import Tensor
 
 from .._paddle.tracing import untraced
-from ._call import call_op
-from ._options import MAX_CHOICES, fp8_format_code, int_in_range, positive_int
+from ._dispatch import call_op
 
 
 @untraced
@@ -27,8 +26,8 @@ def permute(
         The rows [R, H], spare ones zero, and row_id_map, int32 [K·T]: entry k·T + t is the row of
         token t's k-th choice, or −1.
     """
-    rows = 0 if num_out_tokens is None else int_in_range("num_out_tokens", num_out_tokens, -(2**31))
-    y, row_id_map = call_op("permute", [input_act, indices], [rows])
+    inputs = {"input_act": input_act, "indices": indices}
+    y, row_id_map = call_op("permute", inputs, {"num_out_tokens": num_out_tokens})
     row_id_map.stop_gradient = True
     return y, row_id_map
 
@@ -49,11 +48,11 @@ def unpermute(
         top_k: K, when there are no probs.
         fp8_format: "e4m3" or "e5m2", to read and write uint8 as FP8.
     """
-    options = [fp8_format_code(fp8_format)]
     if probs is not None:
-        return call_op("unpermute", [input_act, row_id_map, probs], options)[0]
-    options.append(positive_int("top_k", top_k, MAX_CHOICES))
-    return call_op("unpermute_sum", [input_act, row_id_map], options)[0]
+        inputs = {"input_act": input_act, "row_id_map": row_id_map, "probs": probs}
+        return call_op("unpermute", inputs, {"fp8_format": fp8_format})[0]
+    inputs = {"input_act": input_act, "row_id_map": row_id_map}
+    return call_op("unpermute_sum", inputs, {"fp8_format": fp8_format, "top_k": top_k})[0]
 
 
 @untraced
@@ -66,6 +65,6 @@ def unpermute_backward(
     fp8_format: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The gradients of `unpermute`'s input_act and probs, without autograd."""
-    inputs = [dy, input_act, row_id_map, probs]
-    d_input_act, d_probs = call_op("unpermute_backward", inputs, [fp8_format_code(fp8_format)])
+    inputs = {"dy": dy, "input_act": input_act, "row_id_map": row_id_map, "probs": probs}
+    d_input_act, d_probs = call_op("unpermute_backward", inputs, {"fp8_format": fp8_format})
     return d_input_act, d_probs

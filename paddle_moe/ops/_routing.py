@@ -6,9 +6,7 @@ from paddle import Tensor
 
 from .._dtypes import DTypeLike, float_name
 from .._paddle.tracing import untraced
-from ._call import call_op
-from ._options import route_options
-from ._trainable import call_differentiable
+from ._dispatch import call_op
 
 
 @untraced
@@ -29,8 +27,8 @@ def router_gemm(
         raise ValueError(
             f"out_dtype must be float32 or hidden_states' {hidden_states.dtype}, got {out_dtype}"
         )
-    inputs = [hidden_states, router_weights, bias]
-    return call_differentiable("router_gemm", inputs, [int(wanted == "float32")])[0]
+    inputs = {"hidden_states": hidden_states, "router_weights": router_weights, "bias": bias}
+    return call_op("router_gemm", inputs, {"float32_logits": wanted == "float32"})[0]
 
 
 @untraced
@@ -61,7 +59,16 @@ def route(
         scale: multiplies the weights last.
         mask: [...], false or 0 for padding, which gets id −1 and weight 0.
     """
-    options = route_options(top_k, scoring, renormalize, num_groups, top_groups, group_score, scale)
-    weights, expert_ids = call_op("route", [logits, selection_bias, mask], *options)
+    inputs = {"logits": logits, "selection_bias": selection_bias, "mask": mask}
+    settings = {
+        "top_k": top_k,
+        "scoring": scoring,
+        "renormalize": renormalize,
+        "num_groups": num_groups,
+        "top_groups": top_groups,
+        "group_score": group_score,
+        "scale": scale,
+    }
+    weights, expert_ids = call_op("route", inputs, settings)
     expert_ids.stop_gradient = True
     return weights, expert_ids

@@ -5,9 +5,8 @@ from __future__ import annotations
 from paddle import Tensor
 
 from .._paddle.tracing import untraced
-from ._call import call_op
-from ._counts import Counts, counts_tensor
-from ._options import MAX_CHOICES, flag, positive_int
+from ._arguments import Counts, counts_tensor
+from ._dispatch import call_op
 
 
 @untraced
@@ -20,8 +19,8 @@ def top_k_gating(
     [T, K]. An offset is a pair's position within its expert, in token order. Where `mask` [T] is
     false, the score is 0 and the other two are −1.
     """
-    options = [positive_int("top_k", top_k, MAX_CHOICES)]
-    counts, scores, assignments, offsets = call_op("top_k_gating", [logits, mask], options)
+    inputs = {"logits": logits, "mask": mask}
+    counts, scores, assignments, offsets = call_op("top_k_gating", inputs, {"top_k": top_k})
     counts.stop_gradient = assignments.stop_gradient = offsets.stop_gradient = True
     return counts, scores, assignments, offsets
 
@@ -35,9 +34,13 @@ def moe_scatter(
     Returns moe_input [T·K, H], whose spare rows hold anything; expert_cumsum, the running sum of
     the counts (int64 [E]); and mapped_slots, each pair's row or −1 (int32 [T, K]).
     """
-    counts = counts_tensor("expert_counts", expert_counts, activations)
-    inputs = [activations, counts, assignments, offsets]
-    moe_input, expert_cumsum, mapped_slots = call_op("moe_scatter", inputs, [])
+    inputs = {
+        "activations": activations,
+        "expert_counts": counts_tensor("expert_counts", expert_counts, activations),
+        "assignments": assignments,
+        "offsets": offsets,
+    }
+    moe_input, expert_cumsum, mapped_slots = call_op("moe_scatter", inputs, {})
     expert_cumsum.stop_gradient = mapped_slots.stop_gradient = True
     return moe_input, expert_cumsum, mapped_slots
 
@@ -51,5 +54,5 @@ def moe_gather(
     `normalize_scores` divides by the sum of those slots' scores, if it is positive. For the
     gradient, no slot may appear twice.
     """
-    inputs = [moe_output, scores, mapped_slots]
-    return call_op("moe_gather", inputs, [int(flag("normalize_scores", normalize_scores))])[0]
+    inputs = {"moe_output": moe_output, "scores": scores, "mapped_slots": mapped_slots}
+    return call_op("moe_gather", inputs, {"normalize_scores": normalize_scores})[0]

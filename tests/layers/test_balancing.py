@@ -27,7 +27,7 @@ from paddle_moe import (
     update_selection_bias,
 )
 from paddle_moe._dtypes import to_numpy, to_tensor
-from paddle_moe.layers import _moe
+from paddle_moe.ops import _dispatch
 
 SIZES = 24, 16, 6, 2
 
@@ -184,7 +184,12 @@ def test_layers_recompute_when_asked_and_in_eval_mode(monkeypatch, recompute, tr
 
         monkeypatch.setattr(module, name, spy)
 
-    spy_on(_moe, "whole_layer")
+    def run_trainable(op, inputs, options, run=_dispatch._run_trainable):
+        if op.name == "trainable_layer":
+            asked.append(options["recompute"])
+        return run(op, inputs, options)
+
+    monkeypatch.setattr(_dispatch, "_run_trainable", run_trainable)
     for name in ("fused_experts", "shared_expert", "expert_choice"):
         spy_on(ops, name)
     options = {"shared_intermediate_size": 8, "recompute": recompute}

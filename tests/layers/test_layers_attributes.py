@@ -6,6 +6,8 @@ import numpy as np
 import paddle
 import pytest
 from support import assert_rows_close, assert_same_bits, call, load, normal, randomize
+from support.backward import by_sot
+from support.layers import each_copier
 
 from paddle_moe import ExpertChoiceLayer, Experts, FusedEcMoe, MoELayer, Router, SharedExpert
 from paddle_moe._dtypes import to_tensor
@@ -53,6 +55,27 @@ def test_an_assigned_option_gives_the_layer_made_with_it(random, kind, name, gra
         assert_same_bits(call(layer, x), call(expected, x))
         assert not np.array_equal(call(layer, x), before)
     assert getattr(layer, name) == CHANGES[name]
+
+
+@pytest.mark.parametrize("name", ["top_k", "scale", "activation"])
+def test_sot_sees_an_assigned_option(random, name):
+    layer, state, x = made(MoELayer, random)
+    expected = load(MoELayer(**MADE_WITH[MoELayer] | {name: CHANGES[name]}), state)
+    static = by_sot(layer)
+    call(static, x)
+    setattr(layer, name, CHANGES[name])
+    assert_same_bits(call(static, x), call(expected, x))
+
+
+@each_copier
+def test_a_copy_has_its_own_options(random, copier):
+    layer, _, x = made(MoELayer, random)
+    before = call(layer, x)
+    other = copier(layer)
+    assert_same_bits(call(other, x), before)
+    other.top_k = 1
+    assert not np.array_equal(call(other, x), before)
+    assert_same_bits(call(layer, x), before)
 
 
 def test_recompute_reaches_both_kinds_of_expert():

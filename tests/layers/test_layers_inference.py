@@ -1,5 +1,8 @@
 """The shortcut for eager inference does whatever the general route would."""
 
+import inspect
+from pathlib import Path
+
 import numpy as np
 import paddle
 import pytest
@@ -8,7 +11,8 @@ from support.layers import auto_cast, each_configuration
 
 from paddle_moe import ExpertChoiceLayer, MoELayer, SharedExpert
 from paddle_moe._dtypes import to_numpy, to_tensor
-from paddle_moe.layers import _amp, _moe
+from paddle_moe.layers import _amp
+from paddle_moe.ops import _dispatch
 
 
 @each_configuration
@@ -19,13 +23,29 @@ def test_it_is_taken_and_equals_the_general_route(device, random, monkeypatch, o
     x, mask = normal(random, "bfloat16", 19, 72), random.random(19) < 0.8
     layer.eval()  # a pass that keeps the pre-activation does not take Hopper's decode path
     expected = call(layer, x, mask, True)
-    monkeypatch.delattr(_moe, "whole_layer")
+    monkeypatch.delattr(_dispatch, "call_op")
     for parameter in layer.parameters():
         parameter.stop_gradient = frozen
     with paddle.set_grad_enabled(frozen):
         for actual, wanted in zip(call(layer, x, mask, True), expected, strict=True):
             assert_same_bits(actual, wanted)
         assert_same_bits(call(layer, x, mask), expected[0])
+
+
+@pytest.mark.parametrize("format", [None, "int4"])
+def test_only_the_layer_and_the_dispatcher_are_on_the_stack(monkeypatch, format):
+    layer, files = MoELayer(16, 8, 4, 2, shared_intermediate_size=8), []
+    op = _dispatch.registered("quantized_layer" if format else "layer")
+
+    def direct(*arguments, run=op.direct):
+        files.extend(Path(each.filename) for each in inspect.stack(0)[1:3])
+        return run(*arguments)
+
+    layer = layer.quantize(format) if format else layer
+    monkeypatch.setattr(op, "direct", direct)
+    with paddle.no_grad():
+        layer(to_tensor(np.ones((3, 16), np.float32)))
+    assert [each.parts[-2:] for each in files] == [("ops", "_dispatch.py"), ("layers", "_moe.py")]
 
 
 def parameter(*shape):
@@ -104,7 +124,7 @@ def test_it_obeys_amp():
 
 
 @pytest.mark.parametrize("kind", [MoELayer, ExpertChoiceLayer])
-def test_stock_sublayers_share_one_cast_of_x(monkeypatch, kind):
+def test_unmodified_sublayers_share_one_cast_of_x(monkeypatch, kind):
     x, cast, seen, hooked = to_tensor(np.ones((1, 3, 16), np.float32)), _amp._cast, [], []
     monkeypatch.setattr(_amp, "_cast", lambda each, dtype: seen.append(each) or cast(each, dtype))
     layer = kind(16, 8, 4, 2)

@@ -13,10 +13,9 @@ from support import assert_same_bits, normal
 from paddle_moe import MoELayer, ops
 from paddle_moe._dtypes import to_tensor
 from paddle_moe._paddle import custom_op
-from paddle_moe.ops._call import direct_op
-from paddle_moe.ops._options import route_options
+from paddle_moe.ops._dispatch import Op, registered
 
-INTS, FLOATS = route_options(2, "softmax", True, 1, 1, "top2", 1.5)
+INTS, FLOATS = [2, 0, 1, 1, 1, 0], [1.5]  # top_k=2, renormalised and scaled
 
 
 def dispatched(inputs, ints=INTS):
@@ -25,7 +24,7 @@ def dispatched(inputs, ints=INTS):
 
 
 def direct(inputs, ints=INTS, floats=FLOATS):
-    return direct_op("route")(inputs, ints, floats)
+    return registered("route").direct(inputs, ints, floats)
 
 
 def ones(*shape):
@@ -79,7 +78,7 @@ DECLINED = {
     "wide int": lambda: direct([ones(3, 8), None, None], [2**32 + 2]),
     "float for int": lambda: direct([ones(3, 8), None, None], [2.0]),
     "text for float": lambda: direct([ones(3, 8), None, None], INTS, ["1"]),
-    "in place": lambda: direct_op("count_load")(
+    "in place": lambda: registered("count_load").direct(
         [paddle.zeros([4], "int64"), paddle.zeros([3, 2], "int32")], [], []
     ),
 }
@@ -127,9 +126,7 @@ def test_a_library_without_it_still_serves(monkeypatch):
     with paddle.no_grad():
         expected = layer(x).numpy()
         monkeypatch.setattr(ctypes, "PyDLL", lambda _: object())
-        direct_op.cache_clear()
-        try:
-            assert_same_bits(layer(x).numpy(), expected)
-            assert direct_op("layer") is custom_op.decline
-        finally:
-            direct_op.cache_clear()
+        fallback = Op("layer").direct
+        assert fallback is custom_op.decline
+        monkeypatch.setattr(registered("layer"), "direct", fallback)
+        assert_same_bits(layer(x).numpy(), expected)

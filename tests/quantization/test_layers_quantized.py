@@ -32,7 +32,7 @@ from support.quantized import each_format
 
 from paddle_moe import ExpertChoiceLayer, Experts, MoELayer, SharedExpert, ops, reference
 from paddle_moe._dtypes import to_numpy, to_tensor
-from paddle_moe.layers import _moe
+from paddle_moe.ops import _dispatch
 
 each_route = pytest.mark.parametrize("composed", [False, True], ids=["one_op", "composed"])
 
@@ -84,9 +84,9 @@ def test_it_equals_the_quantized_ops(device, random, format, options, composed):
 def test_a_stock_layer_takes_the_shortcut(device, random, monkeypatch, format):
     small, x = new_layer(random)[0].quantize(format), normal(random, "float32", 19, HIDDEN)
     with monkeypatch.context() as patch:
-        patch.setattr(_moe, "infer", lambda *_: None)
+        patch.setattr(_dispatch.registered("quantized_layer"), "direct", lambda *_: None)
         expected = call(small, x)
-    monkeypatch.delattr(MoELayer, "_forward_in_general")
+    monkeypatch.delattr(_dispatch, "call_op")
     assert_same_bits(call(small, x), expected)
 
 

@@ -18,15 +18,13 @@ from support.quantized import (
     assert_fp8_close,
     check_experts,
     each_format,
+    layer_op,
     quantized_cases,
 )
 
 from paddle_moe import ops, reference
 from paddle_moe._dtypes import to_numpy, to_tensor
 from paddle_moe.ops import QuantizedWeight
-from paddle_moe.ops._inference import call_for_inference
-from paddle_moe.ops._options import activation_code, route_options
-from paddle_moe.ops._quantized_weight import size_options
 
 
 @each_format
@@ -135,17 +133,10 @@ def test_whole_layer_is_its_parts(device, random, format, tokens, quantizes_shar
     x, b_in, b_out = (to_tensor(case[name]) for name in ("x", "b_in", "b_out"))
     router = to_tensor(normal(random, "bfloat16", 6, 200, scale=0.07))
     shared, _ = shared_case(random, format, 1)
-    if quantizes_shared:
-        values, scales = [each.values for each in shared], [each.scales for each in shared]
-    else:
-        shared = values = [each.dequantize("bfloat16") for each in shared]
-        scales = [None, None]
-    inputs = [x, router, w_in.values, w_out.values, None, None, None, b_in, b_out, *values, None]
-    inputs += [w_in.scales, w_out.scales, *scales]
-    sizes = size_options((w_in, w_out, "swiglu"), (*shared, "swiglu") if quantizes_shared else None)
-    ints, reals = route_options(2, "softmax", False, 1, 1, "top2", 1.0)
-    ints = [*sizes, *[activation_code("swiglu")] * 2, *ints]
-    y, logits, weights, expert_ids = call_for_inference("quantized_layer", inputs, ints, reals)
+    if not quantizes_shared:
+        shared = [each.dequantize("bfloat16") for each in shared]
+    tensors = {"b_in": b_in, "b_out": b_out, "shared_w_in": shared[0], "shared_w_out": shared[1]}
+    y, logits, weights, expert_ids = layer_op(x, router, w_in, w_out, **tensors)
 
     assert_rows_close(to_numpy(logits), call(ops.router_gemm, x, router, "float32"))
     assert_same_bits(to_numpy(expert_ids), call(ops.route, logits, 2)[1])

@@ -6,14 +6,11 @@ import pytest
 from paddle.static import InputSpec
 from support import assert_same_bits, call, normal
 from support.backward import each_tracer
-from support.quantized import each_format
+from support.quantized import each_format, layer_op
 
 from paddle_moe import ops
 from paddle_moe._dtypes import to_numpy, to_tensor
 from paddle_moe.ops import QuantizedWeight
-from paddle_moe.ops._inference import call_for_inference
-from paddle_moe.ops._options import activation_code
-from paddle_moe.ops._quantized_weight import size_options
 
 SHAPES = {"w_in": (3, 40, 48), "w_out": (3, 24, 40), "shared_in": (40, 32), "shared_out": (16, 40)}
 
@@ -99,10 +96,6 @@ class Calls(Block):
         self.expert_ids = to_tensor(random.integers(0, 3, (5, 2)))
         self.counts = to_tensor(np.array([5, 5, 5]))
         self.masked_w = self.w_out.stored()
-        self.options = [
-            *size_options((self.w_in, self.w_out, "swiglu")),
-            activation_code("swiglu"),
-        ]
 
     def experts(self, x, weights, b_out):
         return ops.fused_experts(x, self.expert_ids, weights, self.w_in, self.w_out, None, b_out)
@@ -116,9 +109,7 @@ class Calls(Block):
         )
 
     def whole(self, x, router, bias):
-        inputs = [x, router, self.w_in.values, self.w_out.values, bias, *[None] * 7]
-        inputs += [self.w_in.scales, self.w_out.scales, None, None]
-        return call_for_inference("quantized_layer", inputs, self.options)
+        return layer_op(x, router, self.w_in, self.w_out, top_k=1, router_bias=bias)
 
     def layer(self, x, router, bias):
         return self.whole(x, router, bias)[0]

@@ -1,12 +1,15 @@
 """Layers with many options, their expected output, and AMP on the CPU."""
 
 import contextlib
+import copy
+import pickle
 
 import paddle
 import pytest
 from paddle.amp.auto_cast import amp_initialize
 
 from paddle_moe import MoELayer, reference
+from paddle_moe._paddle import IS_PADDLE_2
 from support import randomize
 
 ROUTING = {
@@ -68,3 +71,12 @@ def auto_cast(level, dtype):
 def decorate(model, dtype):
     """Likewise for `paddle.amp.decorate` at O2."""
     amp_initialize([model], dtype, None)
+
+
+def _unpickled(layer):
+    if IS_PADDLE_2:
+        pytest.skip("Paddle 2.6 cannot pickle a parameter")
+    return pickle.loads(pickle.dumps(layer))
+
+
+each_copier = pytest.mark.parametrize("copier", [copy.deepcopy, _unpickled], ids=["copy", "pickle"])

@@ -5,6 +5,8 @@ import pytest
 
 from paddle_moe import ops, reference
 from paddle_moe._dtypes import to_tensor
+from paddle_moe.ops._dispatch import call_op
+from paddle_moe.ops._matrices import unpack_matrices
 from support import GATED, TOLERANCES, assert_rows_close, call
 
 FORMATS = ["fp8", "int8", "int4"]
@@ -81,3 +83,15 @@ def check_experts(device, format, case):
     assert actual.dtype == case["x"].dtype
     assert_experts_close(device, format, actual, dequantized)
     return actual
+
+
+def layer_op(x, router_weight, w_in, w_out, top_k=2, **optional):
+    """The op behind `MoELayer`, with all its outputs: y, logits, weights and expert ids."""
+    inputs = {"x": x, "router_weight": router_weight, "w_in": w_in, "w_out": w_out}
+    names = "router_bias selection_bias mask b_in b_out shared_w_in shared_w_out shared_gate"
+    for name in names.split():
+        inputs[name] = optional.get(name)
+    settings = {"activation": "swiglu", "shared_activation": "swiglu", "top_k": top_k}
+    settings |= {"num_groups": 1, "top_groups": 1, "scale": 1.0}
+    layouts = unpack_matrices(inputs)
+    return call_op("layer", inputs, settings, layouts)

@@ -7,11 +7,10 @@ freezes a model through the state dict. Neither tells a layer why it asks, so we
 from __future__ import annotations
 
 from pathlib import Path
-from types import FrameType
 
 from paddle.nn import Layer
 
-from ..._paddle.stack import callers
+from ..._paddle.stack import Caller, callers
 from ._classes import is_within
 
 _FLEX_LOAD = "_load_flex_checkpoint"
@@ -25,29 +24,29 @@ _ASKERS = (
 
 
 def caller_wants_parameters() -> bool:
-    frame = _asking_frame()
-    if frame is None or frame.f_code.co_name != _FLEX_LOAD:
-        return frame is not None
-    if frame.f_locals["self"].args.load_from_hf:  # only weights, by their stock keys
+    caller = _asker()
+    if caller is None or caller.function != _FLEX_LOAD:
+        return caller is not None
+    if caller.variables["self"].args.load_from_hf:  # only weights, by their stock keys
         return False
-    if "model_sharded_state_dict" not in frame.f_locals:  # nothing has been loaded yet
-        _refuse_stock_run(Path(frame.f_locals["resume_from_checkpoint"]))
+    if "model_sharded_state_dict" not in caller.variables:  # nothing has been loaded yet
+        _refuse_stock_run(Path(caller.variables["resume_from_checkpoint"]))
     return True
 
 
 def asking_lora_model() -> Layer | None:
     """The `LoRAModel` that is freezing its model, which is the last step in making one."""
-    frame = _asking_frame()
-    return frame.f_locals["self"] if frame and frame.f_code.co_name == _LORA_FREEZE else None
+    caller = _asker()
+    return caller.variables["self"] if caller and caller.function == _LORA_FREEZE else None
 
 
-def _asking_frame() -> FrameType | None:
-    for frame in callers():
-        module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
+def _asker() -> Caller | None:
+    for caller in callers():
+        module, function = caller.module, caller.function
         if is_within(module, "paddleformers") and function in _ASKERS:
-            return frame
+            return caller
         if is_within(module, "paddleformers.trainer") and "optimizer" in function:
-            return frame
+            return caller
     return None
 
 

@@ -97,7 +97,7 @@ class _Writer:
 
     def value(self) -> Any:
         """PaddleFormers loads large models by swapping the memory under each entry."""
-        swaps = next(callers()).f_code.co_name == "faster_set_state_dict"
+        swaps = next(callers()).function == "faster_set_state_dict"
         return _Storage(self) if swaps else self._twin
 
 

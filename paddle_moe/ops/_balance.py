@@ -1,12 +1,11 @@
-"""The router's auxiliary losses."""
+"""Balancing the experts: the router's auxiliary losses, and each expert's load."""
 
 from __future__ import annotations
 
 from paddle import Tensor
 
 from .._paddle.tracing import untraced
-from ._call import call_op
-from ._options import _finite_float, scoring_code
+from ._dispatch import call_op
 
 
 @untraced
@@ -32,10 +31,9 @@ def router_loss(
             by its sum over the experts.
         mask: [..., S], false or 0 for padding.
     """
-    weights = {"balance": balance, "sequence": sequence, "z": z}
-    floats = [_finite_float(name, weight) for name, weight in weights.items()]
-    ints = [scoring_code(scoring)]
-    loss, summary = call_op("router_loss", [logits, expert_ids, mask], ints, floats)
+    inputs = {"logits": logits, "expert_ids": expert_ids, "mask": mask}
+    settings = {"balance": balance, "sequence": sequence, "z": z, "scoring": scoring}
+    loss, summary = call_op("router_loss", inputs, settings)
     summary.stop_gradient = True
     return loss
 
@@ -60,3 +58,22 @@ def sequence_loss(
 def z_loss(logits: Tensor, *, mask: Tensor | None = None) -> Tensor:
     """The mean over tokens of logsumexp(logits)². See `router_loss`."""
     return router_loss(logits, z=1.0, mask=mask)
+
+
+@untraced
+def count_load_(load: Tensor, expert_ids: Tensor) -> Tensor:
+    """Adds to load, int64 [E], each expert's number of entries in expert_ids [..., K].
+
+    An id outside [0, E), such as padding's, is not counted. Returns `load`.
+    """
+    return call_op("count_load", {"load": load, "expert_ids": expert_ids}, {})[0]
+
+
+@untraced
+def balance_bias_(selection_bias: Tensor, load: Tensor, rate: float) -> Tensor:
+    """Adds rate · sign(mean load − load) to selection_bias, float32 [E], and zeroes `load`.
+
+    Returns `selection_bias`.
+    """
+    inputs = {"selection_bias": selection_bias, "load": load}
+    return call_op("balance_bias", inputs, {"rate": rate})[0]

@@ -1,0 +1,246 @@
+"""Picks the op for a call (plain, trainable or quantised), and the way to run it.
+
+Callers give inputs and settings by name. Only this module knows the order in which ops take them.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from .._paddle import custom_op
+from .._paddle.tensors import check_tensor, is_filled
+from .._paddle.tracing import detached, in_pir_mode, untraced
+from ..build._library import load_ops
+from ._matrices import Layouts, QuantizedMatrix, matrix_options, unpack_matrices
+from ._options import Snapshot, option_names, option_numbers
+
+_PREFIX = "static_op_paddle_moe_"
+
+# An op whose gradient needs a saved tensor, or has optional inputs, has a trainable variant.
+_TRAINABLE = {
+    "expert_choice": "trainable_expert_choice",
+    "expert_choice_route": "trainable_expert_choice_route",
+    "fused_experts": "trainable_fused_experts",
+    "grouped_gemm": "trainable_grouped_gemm",
+    "layer": "trainable_layer",
+    "masked_grouped_gemm": "trainable_grouped_gemm",
+    "router_gemm": "trainable_router_gemm",
+    "shared_expert": "trainable_shared_expert",
+}
+_QUANTIZED = {
+    "fused_experts": "quantized_experts",
+    "layer": "quantized_layer",
+    "shared_expert": "quantized_shared_expert",
+}
+# The gradient ops of these ops only raise. Each op is listed with the inputs that its gradient op
+# names, of which the first holds floats.
+_INFERENCE_ONLY = {
+    "fp8_masked_gemm": ("x_scales", "w_scales"),
+    "quantize_rows": ("x",),
+    "quantized_experts": ("x", "weights"),
+    "quantized_layer": ("x", "router_weight"),
+    "quantized_shared_expert": ("x",),
+}
+
+Inputs = dict[str, Any]
+Settings = dict[str, Any]
+LayerSettings = tuple[Snapshot, Snapshot, Snapshot | None]  # router, experts and shared expert
+# The part of a call that depends on no tensor: the op, its options by name, and their two lists.
+_Prepared = tuple["Op", dict[str, Any], list[int], list[float]]
+
+
+def _getter(names: list[str]) -> Callable[[Inputs], tuple[Any, ...]]:
+    return operator.itemgetter(*names) if len(names) > 1 else lambda inputs: (inputs[names[0]],)
+
+
+class Op:
+    """A registered op's signature."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.direct = custom_op.bind_direct(load_ops(), _PREFIX + name)
+        self.is_optional = custom_op.declared_inputs(_PREFIX + name)
+        self.ordered = _getter([*self.is_optional])
+        self.int_options, self.float_options = option_names(name)
+
+    def listed(self, options: dict[str, Any]) -> tuple[list[int], list[float]]:
+        """The two lists of options. Those that are not given are 0."""
+        return (
+            [options.get(name, 0) for name in self.int_options],
+            [options.get(name, 0.0) for name in self.float_options],
+        )
+
+    def run(self, inputs: Inputs, options: dict[str, Any]) -> list[Tensor]:
+        return custom_op.run(_PREFIX + self.name, self.ordered(inputs), *self.listed(options))
+
+
+registered = functools.cache(Op)
+
+
+def call_layer(
+    inputs: Inputs,
+    settings: LayerSettings,
+    training: bool,
+    eager: bool,
+    with_logits: bool,
+    with_ids: bool,
+) -> list[Tensor]:
+    """y, logits, weights and expert ids. If neither logits nor ids are wanted, it may be y alone.
+
+    `eager` says that no tracer is at work. Host time bounds decoding, so such a call comes first.
+    """
+    layouts = unpack_matrices(inputs) if isinstance(inputs["w_in"], QuantizedMatrix) else ()
+    if eager:
+        op, _, ints, floats = _prepare_layer(settings, layouts, with_logits or with_ids)
+        outputs = op.direct(op.ordered(inputs), ints, floats)
+        if outputs is not None:
+            return outputs
+    return call_op("layer", inputs, _merged(settings, training), layouts, 2 if with_logits else 1)
+
+
+@functools.lru_cache(maxsize=4096)
+def _prepare_layer(settings: LayerSettings, layouts: Layouts, with_routing: bool) -> _Prepared:
+    return _prepare("layer", layouts, **_merged(settings, False), only_y=not with_routing)
+
+
+@untraced
+def _merged(snapshots: LayerSettings, training: bool) -> Settings:
+    router, experts, shared = snapshots
+    settings = router.settings | experts.settings
+    settings["shared_activation"] = shared and shared.settings["activation"]
+    settings["recompute"] |= not training  # An exported model must save nothing for a gradient.
+    return settings
+
+
+def call_experts(name: str, inputs: Inputs, settings: Settings) -> Tensor:
+    """y of an op whose `w_in` and `w_out` may be quantised."""
+    layouts = unpack_matrices(inputs)
+    return call_op(name, inputs, settings, layouts)[0]
+
+
+@untraced
+def call_op(
+    name: str,
+    inputs: Inputs,
+    settings: Settings,
+    layouts: Layouts = (),
+    differentiable_outputs: int = 1,
+) -> list[Tensor]:
+    """The op's outputs. A trainable variant adds, after them, what it saves for its gradient.
+
+    Args:
+        inputs: all of the op's, with None for an optional one that is absent.
+        settings: as the user gave them. See `option_numbers`.
+        layouts: those of the quantised matrices, if there are any.
+        differentiable_outputs: how many of a trainable variant's outputs have a gradient.
+    """
+    eager = paddle.in_dynamic_mode()
+    try:
+        # A traced graph's settings may be its own values, which the cache must not keep.
+        call = _prepare_cached(name, layouts, **settings) if eager else None
+    except TypeError:  # A setting, such as a NumPy array, may be right and yet have no hash.
+        call = None
+    op, options, ints, floats = call or _prepare(name, layouts, **settings)
+    if eager and (outputs := op.direct(op.ordered(inputs), ints, floats)) is not None:
+        return outputs
+    inputs = {name: inputs[name] for name in op.is_optional}  # The copy is in the op's order.
+    _check_inputs(op, inputs)
+    if op.name in _TRAINABLE and _wants_gradient(inputs.values()):
+        outputs = _run_trainable(registered(_TRAINABLE[op.name]), inputs, options)
+        for output in outputs[differentiable_outputs:]:
+            output.stop_gradient = True
+        return outputs
+    if op.name in _INFERENCE_ONLY and not eager:
+        _keep_gradient_op(inputs, _INFERENCE_ONLY[op.name])
+    return op.run(inputs, options)
+
+
+def _prepare(name: str, layouts: Layouts, /, **settings: Any) -> _Prepared:
+    options = option_numbers(settings)
+    if layouts:
+        options |= matrix_options(layouts, settings, stacked=name != "shared_expert")
+        name = _QUANTIZED[name]
+    op = registered(name)
+    return op, options, *op.listed(options)
+
+
+# Types are part of the key, or top_k=2.0 would pass once top_k=2 had.
+_prepare_cached = functools.lru_cache(maxsize=4096, typed=True)(_prepare)
+
+
+def _check_inputs(op: Op, inputs: Inputs) -> None:
+    """The op cannot do this: Paddle crashes on a None, or on a tensor that is not dense."""
+    for name, given in inputs.items():
+        optional = op.is_optional[name]
+        if optional and given is None:
+            continue
+        if not (isinstance(given, Tensor) and given.is_dense()):
+            check_tensor(name, given)
+        if optional and paddle.in_dynamic_mode() and not is_filled(given):
+            _check_may_be_left_out(name, given, inputs.values())
+
+
+def _check_may_be_left_out(name: str, tensor: Tensor, inputs: Iterable[Any]) -> None:
+    """Paddle hands the op an optional input that holds no memory as if it were None."""
+    if 0 not in tensor.shape:
+        raise ValueError(
+            f"{name} holds no data: it was made under LazyGuard and never filled, or was freed"
+        )
+    others = (each for each in inputs if isinstance(each, Tensor) and each is not tensor)
+    if not any(0 in each.shape for each in others):
+        raise ValueError(f"{name} must be None or match the other inputs, got {list(tensor.shape)}")
+
+
+def _wants_gradient(inputs: Iterable[Tensor | None]) -> bool:
+    for each in inputs:
+        if each is not None and not each.stop_gradient:
+            # A traced graph may be run with gradients later, so there only the inputs decide.
+            return not paddle.in_dynamic_mode() or paddle.is_grad_enabled()
+    return False
+
+
+def _run_trainable(op: Op, inputs: Inputs, options: dict[str, Any]) -> list[Tensor]:
+    """A gradient op cannot see that an input is frozen, and cannot have an optional output.
+
+    So options tell it which inputs are frozen or absent, and a stand-in fills each absent one.
+    """
+    absent = [inputs[name] is None and not optional for name, optional in op.is_optional.items()]
+    frozen = [each is None or each.stop_gradient for each in inputs.values()]
+    if not paddle.in_dynamic_mode():
+        if in_pir_mode():
+            # A weight that is unfrozen after tracing must not get the stand-in's gradient.
+            for name, each in inputs.items():
+                if each is not None and each.stop_gradient:
+                    inputs[name] = detached(each)
+        else:
+            frozen = []  # Paddle 2.6's static graphs give every input's gradient its full shape.
+    if any(absent):
+        stand_in = custom_op.before_exit(paddle.empty, [1], "float32")
+        inputs |= {name: stand_in for name, gone in zip(inputs, absent, strict=True) if gone}
+    return op.run(inputs, options | {"absent": _bits(absent), "frozen": _bits(frozen)})
+
+
+def _bits(flags: Sequence[bool]) -> int:
+    return sum(each << place for place, each in enumerate(flags))
+
+
+def _keep_gradient_op(inputs: Inputs, named: Sequence[str]) -> None:
+    """Makes a backward pass raise, whichever input it is for.
+
+    A static graph drops a gradient op if none of the inputs that it names wants a gradient. So one
+    of those is made to depend on an input that does.
+    """
+    wanting = {
+        name: each
+        for name, each in inputs.items()
+        if each is not None and not each.stop_gradient and paddle.is_floating_point(each)
+    }
+    if wanting and wanting.keys().isdisjoint(named):
+        link = {"x": inputs[named[0]], "source": next(iter(wanting.values()))}
+        (inputs[named[0]],) = call_op("depend_on", link, {})
