@@ -42,7 +42,7 @@ Tensor run(const Tensor& x, const Tensor& gate, const Tensor& w_in, const Tensor
   const Device device("x", x);
   check_floats("x", x);
   check_rank("x", x, 3, "[B, S, H]");
-  const FeedForward experts{w_in, w_out, b_in, b_out, activation_option(ints, 0)};
+  const FeedForward experts{w_in, w_out, b_in, b_out, activation_option(ints, 0, reals, 1)};
   check_shape("gate", gate, with_last(x.shape(), experts.check_stacked(device, x)), "[B, S, E]");
   const ExpertChoiceParams choice = checked_choice(device, gate, mask, ints, reals);
   const Addend residual{option(ints, 1, 0) ? x : Tensor()};
@@ -98,7 +98,7 @@ std::vector<Tensor> backward(const Tensor& x, const Tensor& gate, const Tensor& 
       device, expert_choice::checked_choice(device, gate, training.given(kMask, mask), training.own,
                                             reals));
   const TrainableExperts experts(training, kWIn, w_in, w_out, b_in, b_out);
-  RoutedBackward routed(device, x, dy, routing.choices, experts.matrices(), training.kept(z),
+  RoutedBackward routed(device, x, dy, routing.choices, experts.matrices(reals), training.kept(z),
                         routing.limits, experts.wanted(training.wants(kX), training.wants(kGate)));
   routed.finish(option(training.own, 1, 0) ? dy : Tensor());
   const ExpertGradients& d = routed.grads;

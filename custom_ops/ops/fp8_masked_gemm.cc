@@ -30,8 +30,8 @@ void check_operands(const Device& device, const Tensor& x, const Tensor& x_scale
 std::vector<Tensor> forward(const Tensor& x, const Tensor& x_scales, const Tensor& w,
                             const Tensor& w_scales, const Tensor& counts,
                             const OptionalTensor& bias, const IntOptions& ints,
-                            const FloatOptions&) {
-  const Activation activation = activation_option(ints, 0);
+                            const FloatOptions& reals) {
+  const Activation activation = activation_option(ints, 0, reals);
   const DataType dtype = dtype_option(ints, 1);
   const Device device("x", x);
   check_operands(device, x, x_scales, w, w_scales, activation);
@@ -70,19 +70,19 @@ std::vector<Tensor> forward(const Tensor& x, const Tensor& x_scales, const Tenso
 }
 
 std::vector<Tensor> backward(const Tensor&, const Tensor&, const Tensor&, const IntOptions&,
-                             const FloatOptions&) {
+                             const FloatOptions& reals) {
   refuse_gradient();
 }
 
 std::vector<Shape> infer_shapes(const Shape& x, const Shape&, const Shape& w, const Shape&,
                                 const Shape&, const OptionalShape&, const IntOptions& ints,
-                                const FloatOptions&) {
+                                const FloatOptions& reals) {
   return {out_shape(x, w, ints)};
 }
 
 std::vector<DataType> infer_dtypes(const DataType&, const DataType&, const DataType&,
                                    const DataType&, const DataType&, const OptionalDataType&,
-                                   const IntOptions& ints, const FloatOptions&) {
+                                   const IntOptions& ints, const FloatOptions& reals) {
   return {dtype_option(ints, 1)};
 }
 

@@ -9,7 +9,7 @@ namespace paddle_moe::fused_experts {
 Tensor run(const Tensor& x, const Tensor& expert_ids, const Tensor& weights, const Tensor& w_in,
            const Tensor& w_out, const OptionalTensor& b_in, const OptionalTensor& b_out,
            const IntOptions& ints, const FloatOptions& reals, Tensor* kept) {
-  const FeedForward experts{w_in, w_out, b_in, b_out, activation_option(ints, 0)};
+  const FeedForward experts{w_in, w_out, b_in, b_out, activation_option(ints, 0, reals, 1)};
   return check_and_run_experts(x, {weights, expert_ids}, experts, option(reals, 0, 0.f), kept);
 }
 
@@ -57,8 +57,8 @@ std::vector<Tensor> backward(const Tensor& x, const Tensor& expert_ids, const Te
   const Device device("x", x);
   check_gradient(device, dy, x.shape(), x.dtype());
   const TrainableExperts experts(training, kWIn, w_in, w_out, b_in, b_out);
-  RoutedBackward routed(device, x, dy, {weights, expert_ids}, experts.matrices(), training.kept(z),
-                        {option(reals, 0, 0.f)},
+  RoutedBackward routed(device, x, dy, {weights, expert_ids}, experts.matrices(reals),
+                        training.kept(z), {option(reals, 0, 0.f)},
                         experts.wanted(training.wants(kX), training.wants(kWeights)));
   routed.finish();
   return experts.results(device, routed.grads, x, {routed.grads.weights, weights});

@@ -7,12 +7,12 @@ namespace paddle_moe::grouped_gemm {
 
 std::vector<Tensor> forward(const Tensor& x, const Tensor& w, const Tensor& counts,
                             const OptionalTensor& bias, const IntOptions& ints,
-                            const FloatOptions&) {
-  return {run_grouped_gemm(x, w, counts, bias, ints, false)};
+                            const FloatOptions& reals) {
+  return {run_grouped_gemm(x, w, counts, bias, ints, reals, false)};
 }
 
 std::vector<Shape> infer_shapes(const Shape& x, const Shape& w, const Shape&, const OptionalShape&,
-                                const IntOptions& ints, const FloatOptions&) {
+                                const IntOptions& ints, const FloatOptions& reals) {
   return {grouped_gemm_shape(x, w, ints)};
 }
 
@@ -27,8 +27,8 @@ namespace paddle_moe::masked_grouped_gemm {
 
 std::vector<Tensor> forward(const Tensor& x, const Tensor& w, const Tensor& counts,
                             const OptionalTensor& bias, const IntOptions& ints,
-                            const FloatOptions&) {
-  return {run_grouped_gemm(x, w, counts, bias, ints, true)};
+                            const FloatOptions& reals) {
+  return {run_grouped_gemm(x, w, counts, bias, ints, reals, true)};
 }
 
 using grouped_gemm::infer_dtypes;
@@ -41,19 +41,19 @@ namespace paddle_moe::trainable_grouped_gemm {
 enum Input { kX, kW, kCounts, kBias };
 
 std::vector<Tensor> forward(const Tensor& x, const Tensor& w, const Tensor& counts,
-                            const Tensor& bias, const IntOptions& ints, const FloatOptions&) {
+                            const Tensor& bias, const IntOptions& ints, const FloatOptions& reals) {
   const Training training(ints);
-  return {run_grouped_gemm(x, w, counts, training.given(kBias, bias), training.own,
+  return {run_grouped_gemm(x, w, counts, training.given(kBias, bias), training.own, reals,
                            option(training.own, 2, 0))};
 }
 
 // With an activation it multiplies again, for the pre-activation.
 std::vector<Tensor> backward(const Tensor& x, const Tensor& w, const Tensor& counts,
                              const Tensor& bias, const Tensor& dy, const IntOptions& ints,
-                             const FloatOptions&) {
+                             const FloatOptions& reals) {
   const Training training(ints);
   const bool trans_b = option(training.own, 0, 0);
-  const Activation activation = activation_option(training.own, 1);
+  const Activation activation = activation_option(training.own, 1, reals);
   const Device device("x", x);
   check_gradient(device, dy, grouped_gemm_shape(x.shape(), w.shape(), training.own), x.dtype());
   const GivenPlan plan(device, x, counts, w.shape()[0]);
@@ -81,7 +81,7 @@ std::vector<Tensor> backward(const Tensor& x, const Tensor& w, const Tensor& cou
 }
 
 std::vector<Shape> infer_shapes(const Shape& x, const Shape& w, const Shape&, const Shape&,
-                                const IntOptions& ints, const FloatOptions&) {
+                                const IntOptions& ints, const FloatOptions& reals) {
   return {grouped_gemm_shape(x, w, Training(ints).own)};
 }
 

@@ -14,7 +14,7 @@ std::vector<Tensor> forward(const Tensor& x, const Tensor& expert_ids, const Ten
                             w_out,
                             b_in,
                             b_out,
-                            activation_option(ints, 3),
+                            activation_option(ints, 3, reals, 1),
                             quantization_options(ints, 0, w_in_scales, w_out_scales)};
   return {check_and_run_experts(x, {weights, expert_ids}, experts, option(reals, 0, 0.f), nullptr)};
 }

@@ -7,13 +7,14 @@ namespace paddle_moe::quantized_shared_expert {
 std::vector<Tensor> forward(const Tensor& x, const Tensor& w_in, const Tensor& w_out,
                             const OptionalTensor& gate, const OptionalTensor& add_to,
                             const Tensor& w_in_scales, const Tensor& w_out_scales,
-                            const IntOptions& ints, const FloatOptions&) {
-  const SharedExpert expert{w_in, w_out, gate, activation_option(ints, 3),
+                            const IntOptions& ints, const FloatOptions& reals) {
+  const SharedExpert expert{w_in, w_out, gate, activation_option(ints, 3, reals),
                             quantization_options(ints, 0, w_in_scales, w_out_scales)};
   return {check_and_run_shared(x, expert, add_to, nullptr)};
 }
 
-std::vector<Tensor> backward(const Tensor&, const Tensor&, const IntOptions&, const FloatOptions&) {
+std::vector<Tensor> backward(const Tensor&, const Tensor&, const IntOptions&,
+                             const FloatOptions& reals) {
   refuse_gradient();
 }
 

@@ -5,14 +5,16 @@
 namespace paddle_moe::shared_expert {
 
 Tensor run(const Tensor& x, const Tensor& w_in, const Tensor& w_out, const OptionalTensor& gate,
-           const OptionalTensor& add_to, const IntOptions& ints, Tensor* kept) {
-  return check_and_run_shared(x, {w_in, w_out, gate, activation_option(ints, 0)}, add_to, kept);
+           const OptionalTensor& add_to, const IntOptions& ints, const FloatOptions& reals,
+           Tensor* kept) {
+  return check_and_run_shared(x, {w_in, w_out, gate, activation_option(ints, 0, reals)}, add_to,
+                              kept);
 }
 
 std::vector<Tensor> forward(const Tensor& x, const Tensor& w_in, const Tensor& w_out,
                             const OptionalTensor& gate, const OptionalTensor& add_to,
-                            const IntOptions& ints, const FloatOptions&) {
-  return {run(x, w_in, w_out, gate, add_to, ints, nullptr)};
+                            const IntOptions& ints, const FloatOptions& reals) {
+  return {run(x, w_in, w_out, gate, add_to, ints, reals, nullptr)};
 }
 
 std::vector<Shape> infer_shapes(const Shape& x, const Shape&, const Shape&, const OptionalShape&,
@@ -33,24 +35,24 @@ enum Input { kX, kWIn, kWOut, kGate, kAddTo };
 
 std::vector<Tensor> forward(const Tensor& x, const Tensor& w_in, const Tensor& w_out,
                             const Tensor& gate, const Tensor& add_to, const IntOptions& ints,
-                            const FloatOptions&) {
+                            const FloatOptions& reals) {
   const Training training(ints);
   Tensor z;
   const Tensor y =
       shared_expert::run(x, w_in, w_out, training.given(kGate, gate),
-                         training.given(kAddTo, add_to), training.own, training.keep_in(&z));
+                         training.given(kAddTo, add_to), training.own, reals, training.keep_in(&z));
   return {y, or_one_row(z, x, w_in)};
 }
 
 std::vector<Tensor> backward(const Tensor& x, const Tensor& w_in, const Tensor& w_out,
                              const Tensor& gate, const Tensor& add_to, const Tensor& z,
-                             const Tensor& dy, const IntOptions& ints, const FloatOptions&) {
+                             const Tensor& dy, const IntOptions& ints, const FloatOptions& reals) {
   const Training training(ints);
   const Device device("x", x);
   check_gradient(device, dy, x.shape(), x.dtype());
   const ExpertGradients d = shared_gradients(
-      device, {w_in, w_out, training.given(kGate, gate), activation_option(training.own, 0)}, x, dy,
-      training.kept(z),
+      device, {w_in, w_out, training.given(kGate, gate), activation_option(training.own, 0, reals)},
+      x, dy, training.kept(z),
       {training.wants(kX), training.wants(kGate), training.wants(kWIn), training.wants(kWOut)});
   // A copy, because Paddle adds to gradients in place.
   const Tensor d_add_to =

@@ -81,8 +81,9 @@ class TrainableExperts {
         inputs_{w_in, w_out, b_in, b_out},
         biases_{training.given(first + 2, b_in), training.given(first + 3, b_out)} {}
 
-  FeedForward matrices() const {
-    return {inputs_[0], inputs_[1], biases_[0], biases_[1], activation_option(training_.own, 0)};
+  FeedForward matrices(const FloatOptions& reals) const {
+    return {inputs_[0], inputs_[1], biases_[0], biases_[1],
+            activation_option(training_.own, 0, reals, 1)};
   }
 
   Wanted wanted(bool x, bool weights) const {

@@ -7,10 +7,14 @@
 
 namespace paddle_moe {
 
-inline Activation activation_option(const std::vector<int>& options, size_t index) {
+inline Activation activation_option(const std::vector<int>& options, size_t index,
+                                    const FloatOptions& reals = {}, size_t first = 0) {
   const int code = option(options, index, 0);
   check_range("the activation's code", code, 0, kActivationCount - 1);
-  return {code};
+  Activation activation{code};
+  if (const float alpha = option(reals, first, 0.f)) activation.alpha = alpha;
+  if (const float limit = option(reals, first + 1, 0.f)) activation.limit = limit;
+  return activation;
 }
 
 inline void check_like_x(const Device& device, const char* name, const Tensor& tensor,

@@ -79,9 +79,10 @@ inline void check_halves(int64_t columns, Activation activation) {
 }
 
 inline Tensor run_grouped_gemm(const Tensor& x, const Tensor& w, const Tensor& given_counts,
-                               const OptionalTensor& bias, const IntOptions& ints, bool masked) {
+                               const OptionalTensor& bias, const IntOptions& ints,
+                               const FloatOptions& reals, bool masked) {
   const bool trans_b = option(ints, 0, 0);
-  const Activation activation = activation_option(ints, 1);
+  const Activation activation = activation_option(ints, 1, reals);
   const Device device("x", x);
   check_floats("x", x);
   const int shape_k = check_rank("x", x, masked ? 3 : 2, masked ? "[E, M, P]" : "[M, P]").width;

@@ -35,12 +35,12 @@ struct Layer {
 
   Scoring scoring() const { return {router_weight, router_bias}; }
   FeedForward experts() const {
-    return {w_in, w_out, b_in, b_out, activation_option(ints, 0), quantization};
+    return {w_in, w_out, b_in, b_out, activation_option(ints, 0, reals, 2), quantization};
   }
   bool wants_only_y() const { return option(ints, 8, 0) != 0; }
   RowLimits limits() const { return {option(reals, 1, 0.f)}; }
   SharedExpert shared() const {
-    return {*shared_w_in, *shared_w_out, shared_gate, activation_option(ints, 1),
+    return {*shared_w_in, *shared_w_out, shared_gate, activation_option(ints, 1, reals, 4),
             shared_quantization};
   }
 
