@@ -25,7 +25,7 @@ from .layers import (
     ShardedExperts,
     SharedExpert,
 )
-from .layers._balance import update_selection_bias
+from .layers._router import update_selection_bias
 
 __version__ = "0.1.0"
 __all__ = [

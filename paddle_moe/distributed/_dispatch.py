@@ -13,9 +13,7 @@ from paddle import Tensor
 from .. import ops
 from .._dtypes import FLOATS, float_name, to_tensor
 from .._paddle.tracing import always_eager
-from .._paddle.training import (
-    without_amp,
-)
+from .._paddle.training import without_amp
 from ._exchange import exchanged, reshaped
 from ._partition import Partition
 from ._transport import all_gather
@@ -62,7 +60,7 @@ def run_across_ranks(
 
 
 class _Dispatch:
-    """One call's way out and back. A rank with no tokens has a blank one, with no expert."""
+    """One call's dispatch and combine. A rank with no tokens uses one token that has no expert."""
 
     def __init__(self, partition: Partition, call: _Call, expert_ids: Tensor) -> None:
         self.partition, self.pairs = partition, [max(call.tokens, 1), call.top_k]
@@ -71,18 +69,18 @@ class _Dispatch:
         expert_ids = expert_ids.detach().reshape(self.pairs)
         has_expert = (expert_ids >= 0) & (expert_ids < partition.num_experts)
         self.expert_ids = _or_none(has_expert, expert_ids)
-        self.destinations = _each_once(_or_none(has_expert, partition.owners(expert_ids)))
-        self.counts, self.total = _agree(partition, self.destinations, call)
+        self.destinations = _without_repeats(_or_none(has_expert, partition.owners(expert_ids)))
+        self.counts, self.total = _gather_counts(partition, self.destinations, call)
 
     def send(self, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The x, local expert ids and weights of the tokens that come to this rank."""
         partition, (tokens, top_k) = self.partition, self.pairs
         x, self.row_id_map = self._rows(reshaped(x, [tokens, x.shape[-1]]))
         weights, _ = self._rows(_float32(reshaped(weights, self.pairs)))
-        # `permute` moves only floats. Counted from 1, the ids of a blank row mean no expert.
+        # `permute` moves only floats. The ids count from 1, so a row of zeros has no expert.
         ids, _ = self._rows(_float32(self.expert_ids + 1))
-        x = _joining(x, self.total.x_wants_grad)
-        weights = _joining(weights, self.total.weights_want_grad)
+        x = _wanting_grad(x, self.total.x_wants_grad)
+        weights = _wanting_grad(weights, self.total.weights_want_grad)
         x, weights, ids = exchanged(partition.group, self.counts, x, weights, ids)
 
         ids = ids.detach().astype("int32") - (partition.held.start + 1)
@@ -95,7 +93,7 @@ class _Dispatch:
         return ops.permute(tensor, self.destinations, max(sent, 1))
 
     def combine(self, y_rows: Tensor) -> Tensor:
-        y_rows = _joining(y_rows, self.total.experts_want_grad)
+        y_rows = _wanting_grad(y_rows, self.total.experts_want_grad)
         (y_rows,) = exchanged(self.partition.group, self.counts.T, y_rows)
         return ops.unpermute(y_rows, self.row_id_map, top_k=self.pairs[1])
 
@@ -104,7 +102,7 @@ def _or_none(keep: Tensor, values: Tensor) -> Tensor:
     return paddle.where(keep, values, paddle.full_like(values, -1))
 
 
-def _each_once(ranks: Tensor) -> Tensor:
+def _without_repeats(ranks: Tensor) -> Tensor:
     """ranks [T, K] with −1 for each repeat within a token."""
     ranks = paddle.sort(ranks, axis=1)
     is_first = paddle.arange(ranks.shape[1]) == 0
@@ -112,7 +110,7 @@ def _each_once(ranks: Tensor) -> Tensor:
 
 
 def _by_expert(expert_ids: Tensor, weights: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    """From [R, K] to a choice for each local expert, since the ops refuse a K above E."""
+    """Turns ids [R, K] into one choice for each local expert, because ops refuse a K above E."""
     each = paddle.arange(experts, dtype="int32").expand([expert_ids.shape[0], experts])
     chosen = expert_ids.unsqueeze(1) == each.unsqueeze(2)
     spread = weights.unsqueeze(1).expand(chosen.shape)
@@ -124,14 +122,16 @@ def _float32(tensor: Tensor) -> Tensor:
     return tensor if tensor.dtype == paddle.float32 else tensor.astype("float32")
 
 
-def _joining(rows: Tensor, ranks_wanting_grad: int) -> Tensor:
+def _wanting_grad(rows: Tensor, ranks_wanting_grad: int) -> Tensor:
     """A rank that wants no gradient must still take part in the others' exchange of theirs."""
     if ranks_wanting_grad and paddle.is_grad_enabled():
         rows.stop_gradient = False
     return rows
 
 
-def _agree(partition: Partition, destinations: Tensor, call: _Call) -> tuple[np.ndarray, _Call]:
+def _gather_counts(
+    partition: Partition, destinations: Tensor, call: _Call
+) -> tuple[np.ndarray, _Call]:
     """How many rows each rank sends to each, and the sum of their calls. This waits for the GPU."""
     size = partition.group.nranks
     sent = ops.count_load_(to_tensor(np.zeros(size, np.int64)), destinations)

@@ -14,9 +14,7 @@ from paddle import Tensor
 from paddle.autograd import PyLayer
 from paddle.distributed.communication.group import Group
 
-from .._paddle.training import (
-    without_amp,
-)
+from .._paddle.training import without_amp
 from ._transport import all_to_all
 
 

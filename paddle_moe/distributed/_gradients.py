@@ -8,10 +8,7 @@ import paddle
 from paddle import Tensor, distributed
 from paddle.nn import Layer
 
-from .._paddle.training import (
-    GradientClip,
-    hybrid_groups,
-)
+from .._paddle.training import GradientClip, hybrid_groups
 from ..ops._arguments import positive_float
 from ._partition import check_group
 
@@ -23,7 +20,7 @@ class _Color(dict[str, Any]):
 
 
 def mark_as_expert(parameter: Tensor) -> None:
-    """By these, Paddle's wrappers and PaddleFormers' trainer know not to average it over ranks."""
+    """Tells Paddle's wrappers and PaddleFormers' trainer not to average it over ranks."""
     parameter.no_sync = parameter.expert = parameter.is_distributed = parameter.is_moe_param = True
     parameter.color = _Color(color="moe_expert")
     hybrid = hybrid_groups()

@@ -31,7 +31,7 @@ def all_to_all(group: Group, rows: Tensor, counts: np.ndarray) -> Tensor:
 def _as_one_collective(group: Group, rows: Tensor, counts: np.ndarray) -> Tensor:
     sent, received = counts[group.rank].tolist(), counts[:, group.rank].tolist()
     result = _empty_rows(rows, sum(received))
-    # The namesake outside `stream` swaps its arguments between Paddle 2.6 and 3.
+    # `distributed.alltoall_single` takes its arguments in one order in Paddle 2.6, another in 3.
     distributed.stream.alltoall_single(
         result,
         rows,

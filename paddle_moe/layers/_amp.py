@@ -9,9 +9,7 @@ from paddle import Tensor
 from paddle.nn import Layer
 
 from .._dtypes import float_name
-from .._paddle.layer import (
-    is_unmodified,
-)
+from .._paddle.layer import is_unmodified
 from .._paddle.tracing import untraced
 from .._paddle.training import amp_dtype
 from ..ops import QuantizedWeight

@@ -8,10 +8,7 @@ from typing import Any
 from paddle import Tensor
 from paddle.nn import Layer
 
-from .._paddle.layer import (
-    ExtensibleLayer,
-    is_constructed,
-)
+from .._paddle.layer import ExtensibleLayer, is_constructed
 from .._paddle.tracing import always_eager
 from ..ops._activations import Activation
 from ..ops._arguments import any_int, check_act_type
@@ -32,7 +29,7 @@ def _checked(name: str, value: Any) -> Any:
 
 
 class WithOptions(ExtensibleLayer):
-    """Reading an option costs nothing extra: it is a plain attribute of the layer that uses it."""
+    """An option is a plain attribute of the layer that uses it, and is checked when assigned."""
 
     _OPTIONS: tuple[str, ...] = ()  # those that each call reads
     _FIXED: tuple[str, ...] = ()  # those that only the constructor reads
@@ -67,11 +64,11 @@ class WithOptions(ExtensibleLayer):
         return name in sizes and sizes[name] == any_int(name, value)
 
     def _belongs_to_subclass(self, name: str, value: Any) -> bool:
-        """A user's subclass may give our names to members and notes of its own."""
+        """A user's subclass may use our names for its own sublayers, tensors and attributes."""
         if type(self).__module__.startswith("paddle_moe."):
             return False
-        is_new_note = name in self._FIXED and name not in self.__dict__
-        return is_new_note or isinstance(value, (Layer, Tensor))
+        is_new_attribute = name in self._FIXED and name not in self.__dict__
+        return is_new_attribute or isinstance(value, (Layer, Tensor))
 
 
 class WithDelegatedOptions(WithOptions):

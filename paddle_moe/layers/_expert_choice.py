@@ -10,16 +10,9 @@ from paddle.nn import Layer
 
 from .. import ops
 from .._dtypes import DTypeLike, float_name
-from .._paddle.layer import (
-    is_unmodified,
-    skippable,
-)
-from .._paddle.tensors import (
-    check_tensor,
-)
-from .._paddle.training import (
-    without_amp,
-)
+from .._paddle.layer import is_unmodified, skippable
+from .._paddle.tensors import check_tensor
+from .._paddle.training import without_amp
 from ..ops._activations import ActivationLike
 from ..ops._arguments import MAX_EXPERTS, capacity_of, positive_float, positive_int
 from ._amp import auto_cast
@@ -92,7 +85,7 @@ class ExpertChoiceLayer(WithDelegatedOptions):
             raise ValueError(
                 "experts.capacity_factor is for token choice: set the layer's capacity_factor"
             )
-        # A subclass that keeps our `forward` loses nothing in the fused op.
+        # The fused op can also stand for a subclass that keeps our `forward`.
         if not (isinstance(experts, Experts) and is_unmodified(experts, type(experts))):
             return self._forward_through_experts(x, router(x), mask)
         cast, w_in, w_out, b_in, b_out = auto_cast(
@@ -167,16 +160,18 @@ class FusedEcMoe(WithOptions):
         super().__init__(dtype=float_name(dtype))
         self.act_type = act_type
         hidden = positive_int("hidden_size", hidden_size)
-        inner = positive_int("inter_size", inter_size)
+        intermediate = positive_int("inter_size", inter_size)
         experts = positive_int("num_experts", num_experts, MAX_EXPERTS)
-        self.bmm_weight0 = new_matrix(self, [experts, hidden, inner], hidden, weight_attr)
-        self.bmm_bias0 = new_bias(self, [experts, 1, inner], bias_attr)
-        self.bmm_weight1 = new_matrix(self, [experts, inner, hidden], inner, weight_attr)
+        self.bmm_weight0 = new_matrix(self, [experts, hidden, intermediate], hidden, weight_attr)
+        self.bmm_bias0 = new_bias(self, [experts, 1, intermediate], bias_attr)
+        self.bmm_weight1 = new_matrix(
+            self, [experts, intermediate, hidden], intermediate, weight_attr
+        )
         self.bmm_bias1 = new_bias(self, [experts, 1, hidden], bias_attr)
 
     def _sizes(self) -> dict[str, int]:
-        experts, hidden, inner = self.bmm_weight0.shape
-        return {"hidden_size": hidden, "inter_size": inner, "num_experts": experts}
+        experts, hidden, intermediate = self.bmm_weight0.shape
+        return {"hidden_size": hidden, "inter_size": intermediate, "num_experts": experts}
 
     def forward(
         self, x: Tensor, gate: Tensor, capacity: int | None = None, mask: Tensor | None = None

@@ -8,9 +8,7 @@ from paddle import Tensor
 
 from .. import ops
 from .._dtypes import DTypeLike, float_name
-from .._paddle.layer import (
-    skippable,
-)
+from .._paddle.layer import skippable
 from ..ops._activations import ActivationLike, as_activation
 from ..ops._arguments import MAX_EXPERTS, flag, positive_int
 from ._amp import auto_cast, cast_matrix
@@ -39,15 +37,15 @@ class _FeedForward(Quantizable):
         self.activation = activation
         self.recompute = recompute
         hidden = positive_int("hidden_size", hidden_size)
-        inner = positive_int("intermediate_size", intermediate_size)
-        columns = 2 * inner if as_activation(activation).gated else inner
+        intermediate = positive_int("intermediate_size", intermediate_size)
+        columns = 2 * intermediate if as_activation(activation).gated else intermediate
         self.w_in = self._new_matrix([*stack, hidden, columns])
-        self.w_out = self._new_matrix([*stack, inner, hidden])
+        self.w_out = self._new_matrix([*stack, intermediate, hidden])
         self.__dict__.update(self._sizes())
 
     def _sizes(self) -> dict[str, int]:
-        inner, hidden = self.w_out.shape[-2:]
-        return {"hidden_size": hidden, "intermediate_size": inner}
+        intermediate, hidden = self.w_out.shape[-2:]
+        return {"hidden_size": hidden, "intermediate_size": intermediate}
 
     def _new_matrix(self, shape: list[int]) -> Tensor:
         return new_matrix(self, shape, shape[-2])

@@ -8,14 +8,9 @@ from paddle.nn import Layer
 
 from .._dtypes import FLOATS, to_tensor
 from .._formats import FORMATS
-from .._paddle.tensors import (
-    awaits_initializer,
-    drop_initializer,
-    share_memory,
-)
+from .._paddle.tensors import awaits_initializer, drop_initializer, share_memory
 from ..ops import QuantizedWeight
-from ._quantized import empty_weight, freeze
-from ._stored_form import load_weight
+from ._quantized import empty_weight, freeze, load_weight
 
 
 def fill_state(layer: Layer, arrays: dict[str, np.ndarray]) -> None:

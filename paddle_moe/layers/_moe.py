@@ -11,12 +11,7 @@ from typing import Any
 from paddle import LazyGuard, Tensor, in_dynamic_mode
 
 from .._dtypes import DTypeLike, float_name
-from .._paddle.layer import (
-    buffers_of,
-    is_unmodified,
-    parameters_of,
-    sublayers_of,
-)
+from .._paddle.layer import buffers_of, is_unmodified, parameters_of, sublayers_of
 from .._paddle.tracing import in_sot
 from .._paddle.training import amp_dtype, keep_float32, keeps_float32
 from ..checkpoints import read_layer

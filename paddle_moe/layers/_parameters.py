@@ -7,9 +7,7 @@ from typing import Any
 import paddle
 from paddle.nn import Layer, initializer
 
-from .._paddle.layer import (
-    default_dtype,
-)
+from .._paddle.layer import default_dtype
 
 
 def new_matrix(

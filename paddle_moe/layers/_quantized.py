@@ -1,45 +1,43 @@
-"""Layers whose `w_in` and `w_out` may be quantised."""
+"""Layers whose `w_in` and `w_out` may be quantised, and their entries in a state dict.
+
+Every later release must read those entries unchanged.
+"""
 
 from __future__ import annotations
 
 import copy
+import functools
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import numpy as np
+import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
 from .._dtypes import FLOATS, to_tensor
-from .._formats import format_named
-from .._paddle.layer import (
-    StateDict,
-    StateRequest,
-)
-from .._paddle.tensors import (
-    check_tensor,
-    is_filled,
-    unfilled_parameter,
-)
-from .._paddle.training import (
-    save_dtypes,
-)
+from .._formats import FORMATS, format_named
+from .._paddle.layer import Slot, StateDict, StateRequest
+from .._paddle.tensors import check_tensor, is_filled, moved, unfilled_parameter
+from .._paddle.training import save_dtypes
 from ..ops import QuantizedWeight, quantize_weight
 from ..ops._activations import as_activation
 from ._attributes import WithOptions
-from ._stored_form import (
-    loading_entries,
-    named,
-    refuse_quantized_state,
-    saved_entries,
-)
+
+VERSION = 1
+_HEADER = ("quant_version", "quant_format")
+
+Weights = Mapping[str, QuantizedWeight]
 
 _MATRICES = ("w_in", "w_out")
 AnyLayer = TypeVar("AnyLayer", bound=Layer)
 
 
 class Quantizable(WithOptions):
-    """A `QuantizedWeight` is a plain attribute, since Paddle would cast a buffer and save it in
-    kernel order. So this class moves, saves and loads it."""
+    """Moves, saves and loads its quantised weights itself.
+
+    They are plain attributes, because Paddle would cast a buffer, and save it in kernel order.
+    """
 
     def _quantized_weights(self) -> dict[str, QuantizedWeight]:
         found = {name: self.__dict__.get(name) for name in _MATRICES}
@@ -60,7 +58,7 @@ class Quantizable(WithOptions):
         prefix, loading, weights = request.prefix, request.loading, self._quantized_weights()
         if not weights:
             if loading:
-                refuse_quantized_state(loading.state, prefix)
+                _refuse_quantized_state(loading.state, prefix)
         elif request.for_export:  # The program reads kernel order.
             for name, weight in weights.items():
                 entries[f"{prefix}{name}.ordered_values"] = weight.values
@@ -68,11 +66,11 @@ class Quantizable(WithOptions):
         elif loading:
             if not loading.use_structured_name:
                 raise ValueError("a quantised layer loads only with use_structured_name=True")
-            entries.update(loading_entries(weights, loading.state, prefix))
+            entries.update(_loading_entries(weights, loading.state, prefix))
         else:
             if request.for_saving:
                 self._refuse_save_dtype(format_named(weights["w_in"].format).scales_dtype)
-            entries.update(saved_entries(weights, prefix))
+            entries.update(_saved_entries(weights, prefix))
         return super()._state_entries(entries, request)
 
     def _refuse_save_dtype(self, scales_dtype: str) -> None:
@@ -119,15 +117,15 @@ def _quantized(name: str, w: Tensor, format: str, gated: bool) -> QuantizedWeigh
     # On a GPU the op cannot raise, because it does not wait for its kernel.
     if not format_named(format).is_finite(weight.scales.numpy()).all():
         raise ValueError(f"cannot quantise {name}: w must be finite, got NaN or infinity")
-    weight.values, weight.scales = named(weight.values), named(weight.scales)
+    weight.values, weight.scales = _named(weight.values), _named(weight.scales)
     return weight
 
 
 def empty_weight(format: str, shape: list[int], gated: bool) -> QuantizedWeight:
-    """Ops refuse its values, which hold no memory. Its scales mark the device to load onto."""
+    """A weight to load into. Its values hold no memory yet, and its scales mark the device."""
     shapes, spec = QuantizedWeight.kernel_shapes(format, shape, gated=gated), format_named(format)
     values = unfilled_parameter(shapes.values, spec.values_dtype)
-    scales = named(to_tensor(np.zeros(shapes.scales, spec.scales_dtype)))
+    scales = _named(to_tensor(np.zeros(shapes.scales, spec.scales_dtype)))
     return QuantizedWeight(values, scales, format, shape, gated)
 
 
@@ -136,3 +134,105 @@ def freeze(layer: Layer) -> None:
         parameter.trainable = False
     for each in layer.sublayers(include_self=True):
         each.training = False  # `eval()` would also switch Paddle's global mode
+
+
+def _saved_entries(weights: Weights, prefix: str) -> dict[str, Tensor]:
+    """Copies on the host, so that saving a model does not need its device memory twice."""
+    header = VERSION, FORMATS[weights["w_in"].format].code
+    entries = {
+        prefix + key: to_tensor(np.array([number], np.int32), paddle.CPUPlace())
+        for key, number in zip(_HEADER, header, strict=True)
+    }
+    for name, weight in weights.items():
+        if not is_filled(weight.values):
+            raise ValueError(f"{prefix}{name} holds no data: load a state dict into it first")
+        values, scales = weight.stored()
+        entries[f"{prefix}{name}.values"] = values.cpu()
+        entries[f"{prefix}{name}.scales"] = scales.cpu()
+    return entries
+
+
+def _refuse_quantized_state(state: Mapping[str, Any], prefix: str) -> None:
+    if prefix + _HEADER[0] in state:
+        raise ValueError(
+            f"{prefix}w_in is quantised in the state dict, but not in the layer: "
+            "load it into the result of quantize()"
+        )
+
+
+def _loading_entries(weights: Weights, state: Mapping[str, Any], prefix: str) -> dict[str, Slot]:
+    """Checks `state`, and returns the slots through which `set_state_dict` will then load it."""
+    if prefix + "w_in" in state:
+        raise ValueError(
+            f"{prefix}w_in is quantised in the layer, but not in the state dict: "
+            "load it into an unquantised layer, and quantize() that"
+        )
+    expected: dict[str, tuple[str, tuple[int, ...]]]
+    expected = {prefix + key: ("int32", (1,)) for key in _HEADER}
+    for name, weight in weights.items():
+        shapes = QuantizedWeight.stored_shapes(weight.format, weight.shape, gated=weight.gated)
+        expected[f"{prefix}{name}.values"] = FORMATS[weight.format].values_dtype, shapes.values
+        expected[f"{prefix}{name}.scales"] = FORMATS[weight.format].scales_dtype, shapes.scales
+    slots = {key: Slot(shape) for key, (_, shape) in expected.items()}
+    if not any(key in state for key in expected):
+        return slots  # Paddle reports them as missing, as in any partial load.
+
+    for key, (dtype, shape) in expected.items():
+        _check_entry(state, key, dtype, shape)
+        _check_header(key, state[key], weights["w_in"].format)
+    slots[prefix + _HEADER[0]] = Slot((1,), functools.partial(_load, weights, state, prefix))
+    return slots
+
+
+def _check_entry(state: Mapping[str, Any], key: str, dtype: str, shape: tuple[int, ...]) -> None:
+    if key not in state:
+        raise ValueError(f"the state dict lacks {key}, which a quantised layer needs")
+    entry = state[key]
+    if not isinstance(entry, (Tensor, np.ndarray)):
+        raise TypeError(f"{key} must be a paddle.Tensor or an array, got {type(entry).__name__}")
+    wanted = getattr(paddle, dtype) if isinstance(entry, Tensor) else np.dtype(dtype)
+    if entry.dtype != wanted or tuple(entry.shape) != shape:
+        raise ValueError(
+            f"{key} must be {dtype} of shape {list(shape)}, "
+            f"got {entry.dtype} of shape {list(entry.shape)}"
+        )
+
+
+def _check_header(key: str, entry: Any, format: str) -> None:
+    if key.endswith("quant_version") and entry.item() != VERSION:
+        raise ValueError(
+            f"{key} is {entry.item()}, but this paddle_moe reads only version {VERSION}: upgrade it"
+        )
+    if key.endswith("quant_format") and entry.item() != FORMATS[format].code:
+        names = {each.code: each.name for each in FORMATS.values()}
+        found = names.get(entry.item(), f"the unknown format {entry.item()}")
+        raise ValueError(f"{key} says {found}, but the layer is in {format}")
+
+
+def _load(weights: Weights, state: Mapping[str, Any], prefix: str, _version: Any) -> None:
+    for name, weight in weights.items():
+        load_weight(weight, state[f"{prefix}{name}.values"], state[f"{prefix}{name}.scales"])
+
+
+def load_weight(weight: QuantizedWeight, values: Any, scales: Any) -> None:
+    """In place, so that CUDA graphs and traced programs see the new values."""
+    place = weight.scales.place
+    values, scales = (_on(place, each) for each in (values, scales))
+    new = QuantizedWeight.from_stored(
+        values, scales, weight.format, weight.shape, gated=weight.gated
+    )
+    weight.scales.copy_(new.scales, True)
+    if is_filled(weight.values):
+        weight.values.copy_(new.values, True)
+    else:
+        weight.values = _named(new.values)
+
+
+def _on(place: Any, entry: Tensor | np.ndarray) -> Tensor:
+    return to_tensor(entry, place) if isinstance(entry, np.ndarray) else moved(entry, place)
+
+
+def _named(tensor: Tensor) -> Tensor:
+    """A traced program knows a layer's tensors by their names."""
+    tensor.name = paddle.utils.unique_name.generate("quantized_weight")
+    return tensor

@@ -1,30 +1,31 @@
-"""Token-choice routing."""
+"""Token-choice routing, and balancing its load without a loss."""
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
+import paddle
 from paddle import Tensor, in_dynamic_mode
+from paddle.nn import Layer
 
 from .. import ops
-from .._dtypes import DTypeLike, float_name, to_tensor
-from .._paddle.layer import (
-    StateDict,
-    StateRequest,
-    skippable,
-)
+from .._dtypes import FLOATS, DTypeLike, float_name, to_numpy, to_tensor
+from .._paddle.layer import Slot, StateDict, StateRequest, skippable
 from .._paddle.stack import inside_backward
+from .._paddle.tensors import is_filled
 from .._paddle.tracing import always_eager, untraced
-from .._paddle.training import (
-    keeps_float32,
-)
-from ..ops._arguments import MAX_EXPERTS, flag, positive_int
+from .._paddle.training import keeps_float32
+from ..ops._arguments import MAX_EXPERTS, flag, non_negative_float, positive_int
 from ..ops._options import option_numbers
 from ._amp import auto_cast
 from ._attributes import WithOptions
 from ._parameters import new_bias, new_matrix
-from ._router_state import accept_other_forms
+
+# To NumPy, Paddle passes bfloat16 as uint16.
+_HALVES = (np.float16, FLOATS["bfloat16"], np.uint16)
 
 
 @skippable("logits")
@@ -103,7 +104,7 @@ class Router(WithOptions):
             super().__setattr__(name, value)
 
     def _check_options(self) -> None:
-        """The op would refuse the same, but only at the first call."""
+        """The op refuses the same mistakes, but not before the first call."""
         option_numbers({name: getattr(self, name) for name in Router._OPTIONS})
         group_size, left_over = divmod(self.num_experts, self.num_groups)
         if left_over:
@@ -140,8 +141,9 @@ class Router(WithOptions):
     def _state_entries(self, entries: StateDict, request: StateRequest) -> StateDict:
         entries = super()._state_entries(entries, request)
         if request.loading:
-            accept_other_forms(entries, request.prefix, *request.loading)
-        if request.for_export and self.expert_load is not None:  # A program in training counts.
+            _accept_other_forms(entries, request.prefix, *request.loading)
+        # A program that is exported in training mode counts the load.
+        if request.for_export and self.expert_load is not None:
             entries[f"{request.prefix}expert_load"] = self.expert_load
         return entries
 
@@ -207,3 +209,63 @@ def _count_once(load: Tensor, expert_ids: Tensor) -> Tensor:
     if in_dynamic_mode() and inside_backward():
         return load
     return ops.count_load_(load, expert_ids)
+
+
+def update_selection_bias(model: Layer, rate: float = 1e-3, *, group: Any = None) -> None:
+    """Moves each router's selection bias towards its idle experts. Call it after an optimiser step.
+
+    For every `Router` in `model` that has a selection bias, this adds rate · sign(mean load − load)
+    to the bias and zeroes `expert_load`.
+
+    Args:
+        model: any layer that holds routers, or a router.
+        group: once `paddle.distributed` is initialised, the load is first summed over this group,
+            by default over all ranks. Each of its ranks must call this, and hold the same routers.
+    """
+    if not isinstance(model, Layer):
+        raise TypeError(f"model must be a paddle.nn.Layer, got {type(model).__name__}")
+    rate = non_negative_float("rate", rate)  # A schedule may end on 0.
+    routers = [
+        layer
+        for layer in model.sublayers(include_self=True)
+        if isinstance(layer, Router) and layer.selection_bias is not None
+    ]
+    if not routers:
+        raise ValueError("model has no Router with a selection bias: pass selection_bias=True")
+    for router in routers:
+        if paddle.distributed.is_initialized():
+            paddle.distributed.all_reduce(router.expert_load, group=group)
+        ops.balance_bias_(router.selection_bias, router.expert_load, rate)
+
+
+def _accept_other_forms(
+    entries: MutableMapping[str, Any], prefix: str, state: Mapping[str, Any], by_key: bool
+) -> None:
+    """Lets a float32 tensor take half precision, and the selection bias either [E] or [1, E].
+
+    `by_key` is `set_state_dict`'s `use_structured_name`.
+    """
+    for name in ("weight", "bias", "selection_bias"):
+        if (target := entries.get(prefix + name)) is None:
+            continue
+        entry = state.get(prefix + name if by_key else target.name)
+        if not isinstance(entry, (Tensor, np.ndarray)) or not is_filled(target):
+            continue
+        shape, size = tuple(entry.shape), target.shape[-1]
+        reshapes = name == "selection_bias" and {shape, tuple(target.shape)} == {(size,), (1, size)}
+        if reshapes or (shape == tuple(target.shape) and _is_half_of_float32(entry, target)):
+            entries[prefix + name] = Slot(shape, functools.partial(_set, target), target.name)
+
+
+def _is_half_of_float32(entry: Tensor | np.ndarray, target: Tensor) -> bool:
+    halves = (paddle.float16, paddle.bfloat16) if isinstance(entry, Tensor) else _HALVES
+    return target.dtype == paddle.float32 and entry.dtype in halves
+
+
+def _set(target: Tensor, entry: Tensor | np.ndarray) -> None:
+    """Converts on the host, because Paddle may have no kernels for the GPU."""
+    array = to_numpy(entry) if isinstance(entry, Tensor) else entry
+    if _is_half_of_float32(array, target):
+        floats = array.view(FLOATS["bfloat16"]) if array.dtype == np.uint16 else array
+        array = floats.astype(np.float32)
+    target.set_value(to_tensor(array.reshape(target.shape), target.place))

@@ -12,15 +12,9 @@ import paddle
 from paddle import Tensor
 
 from .._dtypes import DTypeLike, float_name, to_tensor
-from .._paddle.layer import (
-    Slot,
-    StateDict,
-    StateRequest,
-)
+from .._paddle.layer import Slot, StateDict, StateRequest
 from .._paddle.stack import Loading
-from .._paddle.tensors import (
-    check_tensor,
-)
+from .._paddle.tensors import check_tensor
 from ..distributed._dispatch import run_across_ranks
 from ..distributed._gradients import mark_as_expert
 from ..distributed._partition import Partition
@@ -95,7 +89,7 @@ class ShardedExperts(Experts):
             mark_as_expert(parameter)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A parameter's deep copy loses its marks."""
+        """A parameter's deep copy loses the attributes that mark it as an expert's."""
         super().__setstate__(state)
         self._mark_parameters()
 
@@ -112,7 +106,7 @@ class ShardedExperts(Experts):
         )
 
     def _check_inputs(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> None:
-        """The op would refuse the same, but in terms of the rows that it received."""
+        """The op refuses the same mistakes, but its message would describe the exchanged rows."""
         for name, given in {"x": x, "expert_ids": expert_ids, "weights": weights}.items():
             check_tensor(name, given)
         float_name(x.dtype, "x")

@@ -17,7 +17,7 @@ def is_within(module: str, package: str) -> bool:
     return f"{module}.".startswith(f"{package}.")
 
 
-def has_stock_forward(layer: Layer) -> bool:
+def has_unmodified_forward(layer: Layer) -> bool:
     module = getattr(type(layer).forward, "__module__", "")
     is_theirs = is_within(module, "paddleformers") or is_within(module, "paddle")
     return is_theirs and "forward" not in layer.__dict__

@@ -1,4 +1,4 @@
-"""Tensors that stand for the stock model's in a state dict. A write to one reaches our stack."""
+"""State dict entries as the unmodified model has them. A write to one reaches our stack."""
 
 from __future__ import annotations
 
@@ -10,10 +10,7 @@ import paddle
 from paddle import Tensor
 
 from ..._paddle.stack import callers
-from ..._paddle.tensors import (
-    over_storage,
-    shares_memory,
-)
+from ..._paddle.tensors import over_storage, shares_memory
 from ._layout import Piece
 
 

@@ -1,4 +1,4 @@
-"""Our experts, with the call and the state dict of the stock ones that they replace."""
+"""Our experts, with the call and the state dict of the unmodified ones that they replace."""
 
 from __future__ import annotations
 
@@ -8,23 +8,14 @@ import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
-from ..._paddle.layer import (
-    StateDict,
-    StateRequest,
-    run_state_hooks,
-)
-from ..._paddle.tensors import (
-    drop_initializer,
-    is_filled,
-    share_memory,
-)
+from ..._paddle.layer import StateDict, StateRequest, run_state_hooks
+from ..._paddle.tensors import drop_initializer, is_filled, share_memory
 from ...layers import Experts
 from ...layers._parameters import new_bias
-from ._callers import caller_wants_parameters
+from ._callers import caller_wants_parameters, warn_of_missed_lora_targets
 from ._entries import Entries
 from ._layout import Piece
-from ._lora import warn_of_missed_lora_targets
-from ._stock_experts import TRAINING_ATTRIBUTES, StockExperts
+from ._unmodified_experts import TRAINING_ATTRIBUTES, UnmodifiedExperts
 
 
 def _alias(name: str) -> property:
@@ -38,19 +29,19 @@ class PatchedExperts(Experts):
     b_in: Any = _alias("bias_in")
     b_out: Any = _alias("bias_out")
 
-    def __init__(self, stock: Layer, described: StockExperts, recompute: bool) -> None:
-        """Takes the values of `stock`, and leaves it as it is."""
-        pieces, activation, experts, hidden, inner, dtype = described
+    def __init__(self, original: Layer, described: UnmodifiedExperts, recompute: bool) -> None:
+        """Takes the values of `original`, and leaves it as it is."""
+        pieces, activation, experts, hidden, intermediate, dtype = described
         has_bias = any(piece.parameter == "bias_in" for piece in pieces)
         with paddle.LazyGuard():
             super().__init__(
-                hidden, inner, experts, dtype, activation=activation, recompute=recompute
+                hidden, intermediate, experts, dtype, activation=activation, recompute=recompute
             )
-            self.bias_in = new_bias(self, [experts, 2 * inner]) if has_bias else None
+            self.bias_in = new_bias(self, [experts, 2 * intermediate]) if has_bias else None
             self.bias_out = new_bias(self, [experts, hidden]) if has_bias else None
         self._pieces, self._entries = pieces, Entries()
-        self.training = stock.training
-        tensors = dict(stock.named_parameters())
+        self.training = original.training
+        tensors = dict(original.named_parameters())
         for piece in pieces:
             self._take(piece, tensors[piece.key])
 
@@ -69,7 +60,7 @@ class PatchedExperts(Experts):
     def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
         self._entries.settle()
         y = super().forward(x, expert_ids, weights)
-        return y if y.dtype == x.dtype else y.astype(x.dtype)  # as the stock ones do under O1
+        return y if y.dtype == x.dtype else y.astype(x.dtype)  # as the unmodified ones do under O1
 
     def __getstate__(self) -> dict[str, Any]:
         self._entries.settle()
@@ -83,7 +74,7 @@ class PatchedExperts(Experts):
         prefix = request.prefix
         if not prefix:  # LoRA asks each layer by itself, and again through each of its parents
             warn_of_missed_lora_targets(self, self._pieces)
-        # `jit.save` needs what its program reads, and quantised weights have no stock form.
+        # `jit.save` needs what its program reads, and quantised weights have only our form.
         if request.for_export or self._quantized_weights():
             return super()._state_entries(entries, request)
 

@@ -8,9 +8,7 @@ from collections import Counter
 import paddle
 from paddle.nn import Layer
 
-from ..._paddle.training import (
-    optimized_parameters,
-)
+from ..._paddle.training import optimized_parameters
 
 _WRAPPERS = ("DataParallel", "MetaParallelBase", "GroupShardedStage2", "GroupShardedStage3")
 

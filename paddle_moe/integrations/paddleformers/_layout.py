@@ -1,4 +1,4 @@
-"""Where each of the stock model's tensors lies in our stacked parameters."""
+"""Where each of the unmodified model's tensors lies in our stacked parameters."""
 
 from __future__ import annotations
 
@@ -7,20 +7,16 @@ from typing import Literal, NamedTuple
 import paddle
 from paddle import Tensor
 
-from ..._paddle.tensors import (
-    moved,
-)
-from ..._paddle.training import (
-    without_amp,
-)
+from ..._paddle.tensors import moved
+from ..._paddle.training import without_amp
 
 # "interleaved" is gpt-oss's order, in which gate and up columns alternate.
 Columns = Literal["all", "gate", "up", "interleaved"]
 
 
 class Piece(NamedTuple):
-    key: str  # in the stock experts' state dict
-    name: str  # the stock tensor's own
+    key: str  # in the unmodified experts' state dict
+    name: str  # the unmodified tensor's own
     parameter: str  # ours
     expert: int | None  # None for the whole stack
     columns: Columns

@@ -2,12 +2,27 @@
 
 from __future__ import annotations
 
+import types
+
 from paddle.nn import Layer
 
-from ._blocks import BLOCKS, PARALLEL_BLOCKS, inspect_block, is_patched, swap_experts
-from ._classes import is_a, is_within
+from . import _ernie
+from ._classes import has_unmodified_forward, is_a, is_within
+from ._experts import PatchedExperts, PatchedGptOssExperts, PatchedStackedExperts
 from ._holders import check_not_held
-from ._stock_experts import StockExperts, UnsupportedError
+from ._unmodified_experts import UnmodifiedExperts, UnsupportedError, describe
+
+_ERNIE, _GPT_OSS = "Ernie4_5_MoeSparseMoeBlock", "GptOssMLP"
+_BLOCKS = (
+    "Qwen2MoeSparseMoeBlock",
+    "Qwen3MoeSparseMoeBlock",
+    "DeepseekV3MoE",
+    "Glm4MoeMoE",
+    _ERNIE,
+    _GPT_OSS,
+)
+# What the models build in place of those under expert parallelism.
+_PARALLEL_BLOCKS = ("ModularMoELayer", "MoEFlexTokenLayer")
 
 
 def patch(model: Layer) -> list[str]:
@@ -26,11 +41,11 @@ def patch(model: Layer) -> list[str]:
     """
     if not isinstance(model, Layer):
         raise TypeError(f"model must be a paddle.nn.Layer, got {type(model).__name__}")
-    blocks = {name: block for name, block in _find_blocks(model).items() if not is_patched(block)}
+    blocks = {name: block for name, block in _find_blocks(model).items() if not _is_patched(block)}
     described = {name: _inspect(name, block) for name, block in blocks.items()}
     check_not_held(model, blocks)
     for name, block in blocks.items():
-        swap_experts(block, described[name])
+        _swap_experts(block, described[name])
     for layer in model.sublayers(include_self=True):
         if is_a(layer, "PipelinePretrainedModel"):
             layer._set_pipeline_name_mapping()  # it has cached the names of the parameters
@@ -39,7 +54,9 @@ def patch(model: Layer) -> list[str]:
 
 def _find_blocks(model: Layer) -> dict[str, Layer]:
     layers = dict(model.named_sublayers(include_self=True))
-    blocks = {name: each for name, each in layers.items() if is_a(each, *BLOCKS, *PARALLEL_BLOCKS)}
+    blocks = {
+        name: each for name, each in layers.items() if is_a(each, *_BLOCKS, *_PARALLEL_BLOCKS)
+    }
     if blocks:
         return blocks
     classes = {base for each in layers.values() for base in type(each).__mro__}
@@ -49,12 +66,45 @@ def _find_blocks(model: Layer) -> dict[str, Layer]:
             "build the model with PaddleFormers' class that ends in ForCausalLMDeprecated"
         )
     raise ValueError(
-        f"found no MoE block in {type(model).__name__}; patch knows {', '.join(BLOCKS)}"
+        f"found no MoE block in {type(model).__name__}; patch knows {', '.join(_BLOCKS)}"
     )
 
 
-def _inspect(name: str, block: Layer) -> StockExperts:
+def _inspect(name: str, block: Layer) -> UnmodifiedExperts:
     try:
-        return inspect_block(block)
+        return _inspect_block(block)
     except UnsupportedError as error:
         raise ValueError(f"cannot patch {name or type(block).__name__}: {error}") from None
+
+
+def _is_patched(block: Layer) -> bool:
+    return isinstance(getattr(block, "experts", None), PatchedExperts)
+
+
+def _inspect_block(block: Layer) -> UnmodifiedExperts:
+    """Changes nothing. Raises UnsupportedError for a block that `_swap_experts` cannot serve."""
+    if is_a(block, *_PARALLEL_BLOCKS):
+        raise UnsupportedError(f"{type(block).__name__} is PaddleFormers' expert-parallel block")
+    config = getattr(block, "config", block)
+    if getattr(config, "tensor_model_parallel_size", 1) > 1 or config.sequence_parallel:
+        raise UnsupportedError("it is tensor or sequence parallel")
+    if not has_unmodified_forward(block):
+        raise UnsupportedError("its forward is not PaddleFormers' own. Patch before to_static")
+    if is_a(block, _ERNIE):
+        _ernie.check(block)
+    return describe(block.experts)
+
+
+def _swap_experts(block: Layer, described: UnmodifiedExperts) -> None:
+    if is_a(block, _ERNIE):
+        block.experts = PatchedExperts(block.experts, described, block.recompute)
+        # Unlike a closure, a bound method follows the block through deepcopy.
+        block.forward = types.MethodType(_ernie.forward, block)
+    elif is_a(block, _GPT_OSS):
+        block.experts = PatchedGptOssExperts(block.experts, described, False)
+    else:
+        kind = PatchedStackedExperts if block.fd_fallback else PatchedExperts
+        block.experts = kind(block.experts, described, False)
+        # The block's own forward now calls experts(x, expert_ids, weights). The config, by which
+        # checkpoints are converted, keeps its value.
+        block.fd_fallback = True

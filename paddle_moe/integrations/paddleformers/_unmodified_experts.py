@@ -1,4 +1,4 @@
-"""Reads a block's stock experts, and refuses those that ours cannot stand in for."""
+"""Reads a block's unmodified experts, and refuses those that ours cannot stand in for."""
 
 from __future__ import annotations
 
@@ -8,14 +8,9 @@ from typing import Any, NamedTuple
 from paddle import Tensor, nn
 
 from ..._dtypes import float_name
-from ..._paddle.layer import (
-    has_forward_hooks,
-    is_exact_gelu,
-)
-from ..._paddle.tensors import (
-    is_filled,
-)
-from ._classes import has_stock_forward, is_a
+from ..._paddle.layer import has_forward_hooks, is_exact_gelu
+from ..._paddle.tensors import is_filled
+from ._classes import has_unmodified_forward, is_a
 from ._layout import Columns, Piece
 
 _LISTED: dict[str, tuple[str, Columns]] = {
@@ -47,7 +42,7 @@ class UnsupportedError(Exception):
     """Its message completes "cannot patch <block>: "."""
 
 
-class StockExperts(NamedTuple):
+class UnmodifiedExperts(NamedTuple):
     """Holds no tensor, so that each block's memory is freed as soon as it is patched."""
 
     pieces: tuple[Piece, ...]
@@ -58,7 +53,7 @@ class StockExperts(NamedTuple):
     dtype: str
 
 
-def describe(experts: nn.Layer) -> StockExperts:
+def describe(experts: nn.Layer) -> UnmodifiedExperts:
     if isinstance(experts, nn.LayerList):
         pieces, activation = _describe_list(experts)
     else:
@@ -68,8 +63,10 @@ def describe(experts: nn.Layer) -> StockExperts:
     _check_tensors(pieces, tensors)
     down = tensors[next(piece.key for piece in pieces if piece.parameter == "w_out")]
     count = len(experts) if isinstance(experts, nn.LayerList) else down.shape[0]
-    inner, hidden = down.shape[-2:]
-    return StockExperts(tuple(pieces), activation, count, hidden, inner, _dtype(tensors.values()))
+    intermediate, hidden = down.shape[-2:]
+    return UnmodifiedExperts(
+        tuple(pieces), activation, count, hidden, intermediate, _dtype(tensors.values())
+    )
 
 
 def _describe_list(experts: nn.LayerList) -> tuple[list[Piece], str]:
@@ -87,7 +84,7 @@ def _describe_list(experts: nn.LayerList) -> tuple[list[Piece], str]:
 
 
 def _describe_stack(experts: nn.Layer) -> tuple[list[Piece], str]:
-    if not (is_a(experts, "MoeExperts") and has_stock_forward(experts)):
+    if not (is_a(experts, "MoeExperts") and has_unmodified_forward(experts)):
         raise UnsupportedError(
             f"its experts are a {type(experts).__name__}, not PaddleFormers' plain ones. "
             "Merge any LoRA weights first"
@@ -105,12 +102,12 @@ def _describe_stack(experts: nn.Layer) -> tuple[list[Piece], str]:
 def _check_mlp(name: str, expert: nn.Layer | None) -> None:
     if expert is None:
         raise UnsupportedError(f"it is expert parallel: {name} is on another rank")
-    if not (is_a(expert, "MLP") and has_stock_forward(expert)):
+    if not (is_a(expert, "MLP") and has_unmodified_forward(expert)):
         raise UnsupportedError(f"{name} does not run PaddleFormers' own MLP")
     if getattr(expert, "moe_dropout_prob", 0) > 0:
         raise UnsupportedError("our experts have no dropout, but moe_dropout_prob is not 0")
     for key, child in expert.named_children():
-        if key != "act_fn" and not (type(child) is nn.Linear and has_stock_forward(child)):
+        if key != "act_fn" and not (type(child) is nn.Linear and has_unmodified_forward(child)):
             raise UnsupportedError(
                 f"{name}.{key} is a {type(child).__name__}, not a plain Linear. "
                 "LoRA, quantised and tensor-parallel experts are not supported"
@@ -154,7 +151,7 @@ def _check_tensors(pieces: list[Piece], tensors: dict[str, Tensor]) -> None:
             raise UnsupportedError(f"it is expert or tensor parallel: see experts.{piece.key}")
         stacks.setdefault(piece.parameter, []).append(tensor)
     if ("bias_in" in stacks) != ("bias_out" in stacks):
-        raise UnsupportedError("only one of its experts' two products has a bias")
+        raise UnsupportedError("only one of its experts' two GEMMs has a bias")
     _check_alike("device", [str(tensor.place) for tensor in tensors.values()])
     for stack in stacks.values():
         for attribute in TRAINING_ATTRIBUTES:
