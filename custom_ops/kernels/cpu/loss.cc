@@ -5,7 +5,7 @@
 #include "kernels/cpu/floats.h"
 #include "kernels/cpu/parallel.h"
 #include "kernels/cpu/ranking.h"
-#include "kernels/routing/token_loss.h"
+#include "kernels/routing/loss.h"
 
 namespace paddle_moe {
 namespace {

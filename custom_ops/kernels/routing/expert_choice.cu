@@ -4,7 +4,7 @@
 
 #include "kernels/common/dtype.cuh"
 #include "kernels/routing/expert_choice.h"
-#include "kernels/routing/softmax.cuh"
+#include "kernels/routing/route.cuh"
 
 namespace paddle_moe {
 namespace {
@@ -43,7 +43,7 @@ __global__ void count_ranks_kernel(const ExpertChoiceParams p) {
   }
 }
 
-// The scratch memory, cut up. Keys and tokens are [lists,S].
+// The arrays of the sort, inside the scratch memory. Keys and tokens are [lists,S].
 struct Sort {
   cub::DoubleBuffer<uint32_t> keys, tokens;
   int32_t* offsets;  // [lists + 1]
@@ -97,7 +97,7 @@ size_t scratch_bytes(const ExpertChoiceParams& p, const Gpu& gpu) {
   if (p.length <= kLongestCounted) return 0;
   Sort sort(p);
   size_t cub_bytes = 0;
-  sort.sort(nullptr, cub_bytes, gpu);  // an error here recurs in the real call
+  sort.sort(nullptr, cub_bytes, gpu);  // The real call will report any error.
   return sort.own_bytes() + cub_bytes;
 }
 
@@ -111,7 +111,7 @@ Status run(const ExpertChoiceParams& p, const Gpu& gpu) {
     return launch(name, count_ranks_kernel, grid_of(lists * kThreads), gpu, p);
 
   Sort sort(p);
-  size_t bytes = SIZE_MAX;  // CUB only checks that it has enough, and got what it asked for
+  size_t bytes = SIZE_MAX;  // CUB only checks this, and scratch_bytes() gave it enough.
   const Status written = launch(name, write_keys_kernel, grid_of(sort.entries), gpu, p, sort);
   if (!written.ok()) return written;
   if (const cudaError_t error = sort.sort(sort.rest, bytes, gpu)) return to_status(error, name);

@@ -6,7 +6,8 @@
 
 namespace paddle_moe {
 
-// Give either `weights` and `token_ids`, or `expert_ids`, which the gradient of `weights` may join.
+// The output is either `weights` and `token_ids`, or `expert_ids`. With `expert_ids`, the kernel
+// also copies `dweights`, if given, to `dprobabilities`.
 struct ExpertChoiceParams {
   Floats gate;           // [B,S,E] logits
   Mask mask;             // [B,S]

@@ -4,8 +4,8 @@
 
 namespace paddle_moe {
 
-// A block counts each expert's pairs in [begin, end) that `keep`, in `bins` [E] of shared memory,
-// then calls add(expert, count) for each expert that has any.
+// A block counts each expert's pairs in [begin, end) for which keep(pair) is true. It then calls
+// add(expert, count) for each expert that has any. `bins` [E] lies in shared memory.
 template <class Keep, class Add>
 __device__ void count_pairs(Integers expert_ids, int64_t begin, int64_t end, int experts, int* bins,
                             Keep&& keep, Add&& add) {

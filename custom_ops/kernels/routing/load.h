@@ -25,7 +25,7 @@ Status run(const CountLoadParams& params, const Gpu& gpu);
 Status run(const BalanceParams& params, const Cpu& cpu);
 Status run(const BalanceParams& params, const Gpu& gpu);
 
-// sign(total / experts − load), in integers: floats would take large, close loads for equal.
+// sign(total / experts − load), in integers: as floats, large loads that are close would be equal.
 MOE_HOST_DEVICE int bias_direction(int64_t load, int64_t total, int experts) {
   const int64_t whole_mean = total / experts;
   return load == whole_mean ? total % experts > 0 : load < whole_mean ? 1 : -1;

@@ -1,8 +1,9 @@
-// Integer atomics make the tallies, a warp takes a token, and one block sums in a fixed order.
+// Integer atomics count the tallies. A warp then computes each token's term, and one block sums the
+// terms in a fixed order, so that the loss has the same bits on every run.
 #include "kernels/common/dtype.cuh"
 #include "kernels/routing/histogram.cuh"
-#include "kernels/routing/softmax.cuh"
-#include "kernels/routing/token_loss.h"
+#include "kernels/routing/loss.h"
+#include "kernels/routing/route.cuh"
 
 namespace paddle_moe {
 namespace {

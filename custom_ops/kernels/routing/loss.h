@@ -1,8 +1,9 @@
 // The router's auxiliary losses, as one weighted sum, and its gradient.
 #pragma once
 
-#include "kernels/common/dtype.h"
-#include "kernels/common/target.h"
+#include <cmath>
+
+#include "kernels/routing/route.h"
 
 namespace paddle_moe {
 
@@ -28,7 +29,7 @@ struct LossInputs {
   int length;  // of each sequence
   int experts;
   LossOptions options;
-  int32_t* summary;  // of the ids and the mask, [summary_cells()]: the tallies, then a flag a token
+  int32_t* summary;  // [summary_cells()] the tallies, then each token's padding flag
 
   MOE_HOST_DEVICE int tokens() const { return sequences * length; }
   MOE_HOST_DEVICE int64_t tally_cells() const { return 2 + (sequences + 1ll) * (experts + 1); }
@@ -81,5 +82,78 @@ Status run(const LossParams& params, const Cpu& cpu);
 Status run(const LossParams& params, const Gpu& gpu);
 Status run(const LossGradientParams& params, const Cpu& cpu);
 Status run(const LossGradientParams& params, const Gpu& gpu);
+
+// The rest is the losses' maths, which all back ends share.
+//
+// Both balance losses are linear in a token's probabilities p, with coefficients that depend only
+// on how often each expert was chosen. So a token adds Σₑ p[e] · coefficient(e) + z · logsumexp².
+
+// p is the softmax of this. For sigmoid that is each score over the scores' sum, even where all
+// of them underflow.
+MOE_HOST_DEVICE float log_score(float logit, bool sigmoid) {
+  return sigmoid ? lesser(logit, 0.f) - log1pf(expf(-fabsf(logit))) : logit;
+}
+
+MOE_HOST_DEVICE float log_score_slope(float logit, bool sigmoid) {
+  return sigmoid ? ExactMath::sigmoid(-logit) : 1.f;
+}
+
+// The token must not be padding. Then none of the tallies that this divides by is zero.
+struct LossCoefficients {
+  Tally batch, sequence;
+  float per_batch_pair, per_sequence_pair, z;
+
+  MOE_HOST_DEVICE LossCoefficients(const LossInputs& in, int64_t token)
+      : batch(in.batch_tally()), sequence(in.sequence_tally(token / in.length)) {
+    const float tokens = batch.tokens(), length = sequence.tokens();
+    const float choices = in.top_k() > 0 ? in.top_k() : 1;
+    per_batch_pair = in.options.balance * in.experts / (tokens * tokens);
+    per_sequence_pair =
+        in.options.sequence * in.experts / (choices * length * length * in.nonempty_sequences());
+    z = in.options.z / tokens;
+  }
+
+  MOE_HOST_DEVICE float operator()(int expert) const {
+    return per_batch_pair * batch.pairs(expert) + per_sequence_pair * sequence.pairs(expert);
+  }
+};
+
+// One token's share of the loss. `Reduce` has softmax(size, f) and sum(size, f), both over f(0) to
+// f(size − 1).
+template <class Reduce, class Logit>
+struct TokenLoss {
+  const Logit& logit;
+  const bool sigmoid;
+  const LossCoefficients coefficient;
+  Scorer of_logits, of_log_scores;
+  float mean_coefficient, log_sum_exp;
+
+  MOE_HOST_DEVICE TokenLoss(const LossInputs& in, int64_t token, const Logit& logit)
+      : logit(logit), sigmoid(in.options.sigmoid), coefficient(in, token) {
+    of_logits = of_log_scores = Reduce::softmax(in.experts, logit);
+    if (sigmoid) {
+      of_log_scores = Reduce::softmax(in.experts, [&](int e) { return log_score(logit(e), true); });
+    }
+    mean_coefficient =
+        Reduce::sum(in.experts, [&](int e) { return probability(e) * coefficient(e); });
+    log_sum_exp = of_logits.max_logit + logf(of_logits.exp_sum);
+  }
+
+  MOE_HOST_DEVICE float probability(int expert) const {
+    return of_log_scores(log_score(logit(expert), sigmoid));
+  }
+
+  // These two skip a z-loss of weight 0, because an infinite logit would make it NaN.
+  MOE_HOST_DEVICE float value() const {
+    return mean_coefficient +
+           (coefficient.z != 0 ? coefficient.z * log_sum_exp * log_sum_exp : 0.f);
+  }
+
+  MOE_HOST_DEVICE float gradient(int expert) const {
+    const float slope = probability(expert) * log_score_slope(logit(expert), sigmoid);
+    return slope * (coefficient(expert) - mean_coefficient) +
+           (coefficient.z != 0 ? 2 * coefficient.z * log_sum_exp * of_logits(logit(expert)) : 0.f);
+  }
+};
 
 }  // namespace paddle_moe

@@ -5,7 +5,7 @@
 #include "kernels/common/dtype.cuh"
 #include "kernels/common/prefetch.cuh"
 #include "kernels/common/warp.cuh"
-#include "kernels/routing/runs.h"
+#include "kernels/routing/plan.h"
 
 namespace paddle_moe {
 namespace {
@@ -106,9 +106,9 @@ struct BlockSort {
 
   __device__ int* mine() const { return counters + threadIdx.x / 32 * experts; }
 
-  // Turns each warp's count of an expert into its first position, given the block's by
-  // first_position(expert, start, count). Starts and counts are of all blocks if `merges`.
-  // Returns the sum of the counts.
+  // Replaces each warp's count of an expert with the position of the warp's first pair of it, and
+  // returns the sum of the counts. first_position(expert, start, count) says where an expert
+  // begins. If `merges`, `start` and `count` cover all blocks, and otherwise only this one.
   template <class FirstPosition>
   __device__ int scan(bool merges, FirstPosition&& first_position) const {
     __shared__ Scan::TempStorage scan_storage;
@@ -158,7 +158,7 @@ struct BlockSort {
 __global__ __launch_bounds__(kThreads, 1) void place_kernel(const PlanParams p, const int size) {
   extern __shared__ int counters[];
   clear(counters, size);
-  // After a histogram launch, which has waited for them, the ids are ready.
+  // With several blocks the ids are ready, because the histogram launch has waited for them.
   if (gridDim.x == 1) await_earlier_kernels();
   let_next_kernel_start();
   const BlockSort sort(p, Run{0, p.pairs}.part(blockIdx.x, gridDim.x), p.experts, counters, size);

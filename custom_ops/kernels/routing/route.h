@@ -32,7 +32,7 @@ struct RouteParams {
   int experts;
   RouteOptions options;
 
-  MOE_HOST_DEVICE int keys() const { return experts + options.num_groups; }  // of a token
+  MOE_HOST_DEVICE int keys() const { return experts + options.num_groups; }  // for each token
 };
 
 Status run(const RouteParams& params, const Cpu& cpu);
@@ -54,7 +54,7 @@ MOE_HOST_DEVICE uint32_t order_key(float value) {
 // One token's scores.
 struct Scorer {
   bool sigmoid;
-  float max_logit = 0.f;  // these two serve softmax
+  float max_logit = 0.f;  // Only softmax uses these two.
   float exp_sum = 1.f;
 
   MOE_HOST_DEVICE float operator()(float logit) const {

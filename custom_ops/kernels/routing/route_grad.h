@@ -1,4 +1,4 @@
-// The logits' gradient, from that of the weights which select gave them.
+// The logits' gradient, from that of the weights that route.h chose.
 #pragma once
 
 #include "kernels/routing/route.h"
@@ -22,27 +22,29 @@ Status run(const RouteGradParams& params, const Gpu& gpu);
 // One token's gradient, from sums over its choices.
 struct ChoiceSums {
   float scores = 0.f;
-  float products = 0.f;  // of each score and its weight's gradient
+  float weighted_grads = 0.f;  // Σ score · dweight
 
-  // A score times its own gradient.
-  MOE_HOST_DEVICE float share(const RouteOptions& options, float score, float dweight) const {
-    if (options.renormalize) dweight -= products / (scores + 1e-20f);
+  // A chosen score times the gradient of that score.
+  MOE_HOST_DEVICE float score_times_grad(const RouteOptions& options, float score,
+                                         float dweight) const {
+    if (options.renormalize) dweight -= weighted_grads / (scores + 1e-20f);
     return dweight * final_weight(score, scores, options);
   }
 
-  // What softmax takes from every logit, for each unit of its score. Renormalising cancels it.
-  MOE_HOST_DEVICE float spill(const RouteOptions& options) const {
-    return options.sigmoid || options.renormalize ? 0.f : options.scale * products;
+  // Softmax subtracts this, times the logit's own score, from every logit's gradient. Renormalising
+  // cancels that term.
+  MOE_HOST_DEVICE float softmax_term(const RouteOptions& options) const {
+    return options.sigmoid || options.renormalize ? 0.f : options.scale * weighted_grads;
   }
 
   MOE_HOST_DEVICE float of_chosen(const RouteOptions& options, float score, float dweight) const {
-    const float own = share(options, score, dweight);
-    return options.sigmoid ? own * (1.f - score) : own - score * spill(options);
+    const float own = score_times_grad(options, score, dweight);
+    return options.sigmoid ? own * (1.f - score) : own - score * softmax_term(options);
   }
 
-  // Exactly 0 for padding, whatever its logits.
+  // For an expert that was not chosen. Padding gets exactly 0, even if its logits are not finite.
   MOE_HOST_DEVICE float of_other(const RouteOptions& options, float score) const {
-    return spill(options) == 0.f ? 0.f : -score * spill(options);
+    return softmax_term(options) == 0.f ? 0.f : -score * softmax_term(options);
   }
 };
 

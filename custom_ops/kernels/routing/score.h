@@ -1,11 +1,12 @@
 // Score: logits = x · wᵀ + bias.
 //
-// The result is small and the depth long, so few tiles would leave most of a GPU idle. The depth is
-// therefore split: on Hopper over a cluster, and elsewhere by the grouped GEMM, whose partial
-// results the combine sums.
+// The output is small and K is long, so whole tiles would leave most of a GPU idle. All GPU back
+// ends therefore use split-K. Hopper has kernels of its own, in sm90/. Other back ends use the
+// grouped GEMM: see gemm/router.cc.
 #pragma once
 
-#include "kernels/gemm/gemm.h"
+#include "kernels/common/dtype.h"
+#include "kernels/common/target.h"
 
 namespace paddle_moe {
 
@@ -18,18 +19,12 @@ struct ScoreParams {
   int tokens;
   int hidden;
   int experts;
-
-  GemmParams as_gemm() const {
-    const Segments all_tokens{nullptr, nullptr, 1, tokens};
-    return {x,      nullptr, unquantized(w, true), bias, {}, logits, all_tokens, nullptr,
-            hidden, experts};
-  }
 };
 
 inline size_t scratch_bytes(const ScoreParams&, const Cpu&) { return 0; }
 size_t scratch_bytes(const ScoreParams& params, const Gpu& gpu);
 
-inline Status run(const ScoreParams& params, const Cpu& cpu) { return run(params.as_gemm(), cpu); }
+Status run(const ScoreParams& params, const Cpu& cpu);
 Status run(const ScoreParams& params, const Gpu& gpu);
 
 }  // namespace paddle_moe

@@ -26,7 +26,7 @@ struct SegmentParams {
 
   MOE_HOST_DEVICE bool masked() const { return capacity >= 0; }
 
-  // An invalid count becomes one that is past the rows, and that 64 bits can still sum.
+  // An invalid count becomes rows + 1. The sum is then too large, but cannot overflow 64 bits.
   MOE_HOST_DEVICE int64_t bounded_count(int expert) const {
     const int64_t count = given_counts[expert];
     return count < 0 || count > (masked() ? capacity : rows) ? int64_t{rows} + 1 : count;
@@ -36,7 +36,7 @@ struct SegmentParams {
 // Why the counts, which must be in host memory, are invalid.
 Status check_counts(const SegmentParams& params);
 
-// Rows from each pair's position within its expert.
+// Finds each pair's row (moe_scatter calls it a slot) from its position within its expert.
 struct SlotParams {
   Integers counts;      // [E]; a negative one counts as 0
   Integers expert_ids;  // [T,K]
@@ -45,7 +45,7 @@ struct SlotParams {
   int32_t* slots;       // [T,K]; −1 with no expert, or an offset outside its expert or the rows
   int pairs;
   int experts;
-  Bytes read_next;  // which a GPU prefetches
+  Bytes read_next;  // A GPU prefetches this for the next kernel.
 
   MOE_HOST_DEVICE int64_t count(int expert) const {
     return counts[expert] < 0 ? 0 : lesser<int64_t>(counts[expert], INT32_MAX);

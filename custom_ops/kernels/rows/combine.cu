@@ -1,9 +1,10 @@
 // A thread sums chunks of one token's columns, with several loads in flight.
 #include "kernels/common/activation.h"
 #include "kernels/common/launch.cuh"
-#include "kernels/rows/bursts.cuh"
-#include "kernels/rows/chunk.cuh"
+#include "kernels/common/warp.cuh"
 #include "kernels/rows/combine.h"
+#include "kernels/rows/pair_grad.h"
+#include "kernels/rows/streaming.cuh"
 
 namespace paddle_moe {
 namespace {
@@ -21,7 +22,8 @@ __device__ __forceinline__ void prefetch_burst(const CombineParams& p, const Bur
     prefetch_bytes(static_cast<const uint4*>(p.rows.data) + row * chunks, chunks * sizeof(uint4));
 }
 
-// kRows rows are read at a time, kChunks chunks of each. The grid is (tokens × slabs).
+// kRows rows are read at a time, kChunks chunks of each. The grid is (tokens × slabs), where
+// a slab is the range of columns that one block sums.
 template <class In, class Out, int kSize, int kRows, int kChunks>
 __global__ __launch_bounds__(kThreads) void combine_kernel(const CombineParams p, const int slabs,
                                                            const Bursts bursts) {
@@ -33,7 +35,7 @@ __global__ __launch_bounds__(kThreads) void combine_kernel(const CombineParams p
   if (kRows == kFewChoices && bursts.tokens && first_chunk == threadIdx.x)
     prefetch_burst(p, bursts, token, chunks);
 
-  float sums[kChunks][kSize] = {};
+  float acc[kChunks][kSize] = {};
   const auto read = [&](const void* rows, int64_t row, Values& values) {
     for (int j = 0, chunk = first_chunk; j < kChunks; ++j, chunk += blockDim.x) {
       if (chunk < chunks)
@@ -43,7 +45,7 @@ __global__ __launch_bounds__(kThreads) void combine_kernel(const CombineParams p
   };
   const auto add = [&](float weight, const Values& values) {
     for (int j = 0; j < kChunks; ++j) {
-      for (int i = 0; i < kSize; ++i) sums[j][i] = fmaf(weight, values[j][i], sums[j][i]);
+      for (int i = 0; i < kSize; ++i) acc[j][i] = fmaf(weight, values[j][i], acc[j][i]);
     }
   };
 
@@ -62,7 +64,7 @@ __global__ __launch_bounds__(kThreads) void combine_kernel(const CombineParams p
         const int row = __shfl_sync(kWholeWarp, my_row, __ffs(unread) - 1);
         if (unread != 0) read(p.rows.data, row, values[k]);
       }
-      // Only now, so that the wait for it passes while the rows arrive.
+      // The weight is loaded after the rows, so that the two waits overlap.
       const float my_weight =
           my_row >= 0 && p.weights.data ? load(p.weights, token * p.map.choices + choice) : 1.f;
 #pragma unroll
@@ -74,7 +76,7 @@ __global__ __launch_bounds__(kThreads) void combine_kernel(const CombineParams p
   }
   if (faulty || (p.normalize && kept_weight > 0.f)) {
     const float factor = faulty ? NAN : 1.f / kept_weight;
-    for (auto& chunk : sums) {
+    for (auto& chunk : acc) {
       for (float& sum : chunk) sum *= factor;
     }
   }
@@ -84,7 +86,7 @@ __global__ __launch_bounds__(kThreads) void combine_kernel(const CombineParams p
     add(p.extra_logits ? ExactMath::sigmoid(p.extra_logits[token]) : 1.f, values);
   }
   for (int j = 0, chunk = first_chunk; j < kChunks; ++j, chunk += blockDim.x) {
-    const auto result = Chunk<Out, kSize>::of([&](int i) { return sums[j][i]; });
+    const auto result = Chunk<Out, kSize>::of([&](int i) { return acc[j][i]; });
     if (chunk < chunks) result.write(p.out.data, token * chunks + chunk);
   }
 }
@@ -115,6 +117,29 @@ Status choose_loads(const CombineParams& p, const Gpu& gpu) {
                                       : launch_combine<In, Out, kSize, 4, 1>(p, gpu);
 }
 
+constexpr int kGradThreads = 256;
+
+// A thread takes a pair. With a bias, a warp does.
+template <int kLanes>
+__global__ void pair_grad_kernel(const PairGradParams p) {
+  const int64_t pair = (int64_t{blockIdx.x} * kGradThreads + threadIdx.x) / kLanes;
+  const int lane = threadIdx.x % kLanes;
+  await_earlier_kernels();
+  if (pair >= p.pairs) return;
+  const int row = p.row(pair);
+  float sum = 0.f;
+  for (int64_t part = lane; row >= 0 && part < p.parts; part += kLanes)
+    sum += p.dots[part * p.rows + row];
+  if (kLanes > 1 && row >= 0) {
+    const int64_t token = pair / p.top_k, expert = p.expert_ids[pair];
+#pragma unroll 4
+    for (int i = lane; i < p.width; i += kLanes)
+      sum += load(p.dy, token * p.width + i) * load(p.b_out, expert * p.width + i);
+    sum = warp_sum(sum);
+  }
+  if (lane == 0) store(p.out, pair, sum);
+}
+
 }  // namespace
 
 Status run(const CombineParams& params, const Gpu& gpu) {
@@ -128,6 +153,13 @@ Status run(const CombineParams& params, const Gpu& gpu) {
     }
     return choose_loads<Out, Out>(params, gpu);
   });
+}
+
+Status run(const PairGradParams& p, const Gpu& gpu) {
+  const bool bias = p.b_out.data;
+  const Grid grid{dim3(ceil_div(p.pairs, bias ? kGradThreads / 32 : kGradThreads)), kGradThreads};
+  return launch("routing weights' gradient", bias ? pair_grad_kernel<32> : pair_grad_kernel<1>,
+                grid, gpu, p);
 }
 
 }  // namespace paddle_moe

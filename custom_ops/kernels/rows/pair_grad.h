@@ -1,5 +1,6 @@
-// The routing weights' gradient: a pair's parts of ⟨g, activation(z)⟩, plus ⟨dy[token],
-// b_out[expert]⟩. It is 0 for a pair with no row.
+// The gradient of the combine's weights. The backward GEMM leaves each row's dot product of the
+// activation with its gradient in several parts. This sums them, and adds dy[token] ·
+// b_out[expert]. A pair with no row gets 0.
 #pragma once
 
 #include "kernels/common/dtype.h"
@@ -15,7 +16,7 @@ struct PairGradParams {
   int pairs;
   MutableFloats out;  // [T,K]
 
-  Floats b_out;  // [E,width], optional; the rest serve only it
+  Floats b_out;  // [E,width], optional; the members below are read only with it
   Floats dy;     // [T,width]
   Integers expert_ids;
   int top_k = 0;

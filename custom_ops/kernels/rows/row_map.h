@@ -9,7 +9,7 @@ namespace paddle_moe {
 constexpr int kNoRow = -1;   // the pair was dropped
 constexpr int kBadRow = -2;  // its index points past the rows
 
-// With so few choices, reads and writes come in like amounts, and the kernels are tuned apart.
+// Up to this many choices, a kernel reads about as much as it writes, and needs other tuning.
 constexpr int kFewChoices = 2;
 
 struct RowMap {

@@ -1,10 +1,10 @@
-// A block reads a slab of one token's row once, and writes it to each of that token's rows.
+// A block reads a slab (a range of columns) of one token once, and writes it to each of its rows.
 #include <algorithm>
 
+#include "kernels/common/warp.cuh"
 #include "kernels/routing/route.h"
-#include "kernels/rows/bursts.cuh"
-#include "kernels/rows/chunk.cuh"
-#include "kernels/rows/row_sources.cuh"
+#include "kernels/rows/spread.h"
+#include "kernels/rows/streaming.cuh"
 
 namespace paddle_moe {
 namespace {
@@ -12,6 +12,102 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kMostThreads = 2 * kThreads;  // only without weights
 constexpr int kChunks = 2;                  // that a thread has in flight
+
+// A whole warp calls each of these three functions with the same arguments.
+
+// The pairs of experts below `expert` in this lane's run.
+__device__ __forceinline__ int pairs_below(const SortedRuns& runs, int expert) {
+  const int run = threadIdx.x % kRuns;
+  const int below = runs.below[expert * kRuns + run], total = runs.totals[run];
+  return expert < runs.experts[run] ? below : total;  // all three loads are in flight at once
+}
+
+__device__ __forceinline__ int start_of(const SortedRuns& runs, int expert) {
+  return warp_sum(pairs_below(runs, expert));
+}
+
+// This does not apply the plan's limit.
+__device__ __forceinline__ int position_of(const PlanParams& p, const SortedRuns& runs, int pair,
+                                           int expert) {
+  const bool earlier_run = int64_t{threadIdx.x % kRuns + 1} * runs.run_pairs <= pair;
+  const int rank = runs.ranks[pair], before = pairs_below(runs, expert + earlier_run);
+  return rank + warp_sum(p.within_expert ? before - pairs_below(runs, expert) : before);
+}
+
+// The kernel learns its rows from a Source: MappedRows or SortedRows. A Source adds spare_blocks()
+// blocks to the grid, which call finish() with a function that zeroes a row. They come first in the
+// grid if kLeadingBlocks is not 0, and otherwise last.
+struct MappedRows {
+  static constexpr int kCheckedRows = 32;  // by a spare block: one for each lane
+  static constexpr int kLeadingBlocks = 0;
+
+  int spare_blocks(const SpreadParams& p) const {
+    return p.row_pairs ? ceil_div(p.row_count(), kCheckedRows) : 0;
+  }
+
+  // Waits for earlier kernels, then fills rows [K] in shared memory.
+  __device__ void find(const SpreadParams& p, int token, int* rows) const {
+    await_earlier_kernels();
+    for (int k = threadIdx.x; k < p.map.choices; k += blockDim.x) rows[k] = p.map.row(token, k);
+  }
+
+  template <class Zero>
+  __device__ void finish(const SpreadParams& p, int block, Zero&& zero) const {
+    const int64_t first = int64_t{block} * kCheckedRows, candidate = first + threadIdx.x % 32;
+    unsigned spare = __ballot_sync(kWholeWarp, candidate < p.row_count() && p.is_spare(candidate));
+    for (; spare != 0; spare &= spare - 1) zero(first + __ffs(spare) - 1);
+  }
+};
+
+// Finds the rows from the runs that the launch before has sorted, and completes their plan.
+struct SortedRows {
+  static constexpr int kSpareBlocks = 256;
+  static constexpr int kLeadingBlocks = kSpareBlocks;  // Run last, they would finish late.
+
+  PlanParams plan;
+  SortedRuns runs;
+
+  int spare_blocks(const SpreadParams&) const { return kSpareBlocks; }
+
+  __device__ void find(const SpreadParams& p, int token, int* rows) const {
+    constexpr int kBatch = 2;  // pairs whose loads a warp has in flight
+    const int lane = threadIdx.x % 32, stride = blockDim.x / 32 * kBatch;
+    // The launch before has waited for the ids.
+    const auto read_experts = [&](int first, int (&experts)[kBatch]) {
+      for (int i = 0; i < kBatch; ++i)
+        experts[i] = first + i < plan.top_k ? plan.expert_of(token * plan.top_k + first + i) : -1;
+    };
+    int first = threadIdx.x / 32 * kBatch, experts[kBatch];
+    read_experts(first, experts);
+    await_earlier_kernels();
+    for (; first < plan.top_k; read_experts(first += stride, experts)) {
+      int positions[kBatch];
+      for (int i = 0; i < kBatch; ++i) {
+        const int pair = token * plan.top_k + min(first + i, plan.top_k - 1);
+        positions[i] = position_of(plan, runs, pair, max(experts[i], 0));
+      }
+      for (int i = 0; i < kBatch; ++i) {
+        if (lane != i || first + i >= plan.top_k) continue;
+        const bool kept = experts[i] >= 0 && positions[i] < plan.limit;
+        plan.positions[p.map.index(token, first + i)] = kept ? positions[i] : -1;
+        rows[first + i] =
+            kept ? (plan.within_expert ? experts[i] * plan.limit : 0) + positions[i] : kNoRow;
+      }
+    }
+  }
+
+  template <class Zero>
+  __device__ void finish(const SpreadParams&, int block, Zero&& zero) const {
+    for (int e = block; plan.counts && e < plan.experts; e += kSpareBlocks) {
+      const int start = start_of(runs, e);
+      plan.record_expert(e, start, start_of(runs, e + 1) - start, threadIdx.x == 0);
+    }
+    if (plan.within_expert) return;
+    for (int64_t row = int64_t{start_of(runs, plan.experts)} + block; row < plan.limit;
+         row += kSpareBlocks)
+      zero(row);
+  }
+};
 
 struct Shape {
   int chunks;  // of a row
@@ -121,9 +217,9 @@ __global__ void invert_kernel(const InvertParams p) {
   if (pair < p.map.tokens * p.map.choices) p.record(pair);
 }
 
-// Memory takes writes fastest from few places at a time. Unused shared memory keeps Hopper to about
-// 48 slabs an SM.
-size_t ballast_bytes(const SpreadParams& p, int threads, const Gpu& gpu) {
+// DRAM is fastest when few places are written at a time. So the launch asks for shared memory that
+// it does not use, which limits a Hopper SM to writing about 48 slabs at once.
+size_t occupancy_limit_bytes(const SpreadParams& p, int threads, const Gpu& gpu) {
   if (gpu.capability != 90 || threads < kThreads || p.map.choices < 4) return 0;
   return std::min(p.map.choices, 8) * 4 << 10;
 }
@@ -142,7 +238,7 @@ Status launch_spread(const SpreadParams& p, const Source& source, const Gpu& gpu
   if (streams)
     shape.bursts = Bursts::of(16ll * shape.chunks, few ? 1 : 4, 8 << 20, (few ? 2 : 1) << 20);
   const Grid grid{dim3(0u + p.map.tokens * shape.slabs + source.spare_blocks(p)), threads,
-                  streams ? ballast_bytes(p, threads, gpu) : 0};
+                  streams ? occupancy_limit_bytes(p, threads, gpu) : 0};
   return launch("row copy", spread_kernel<T, kSize, kWeighted, Source>, grid, gpu, p, shape,
                 source);
 }

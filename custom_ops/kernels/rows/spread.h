@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/common/target.h"
-#include "kernels/routing/runs.h"
+#include "kernels/routing/plan.h"
 #include "kernels/rows/row_map.h"
 
 namespace paddle_moe {
@@ -21,8 +21,8 @@ struct SpreadParams {
   // `dots` become the gradient of the undivided ones.
   bool normalize = false;
 
-  // If given, rows of no pair become zero. An entry counts only if the map points back to it, so
-  // those of such rows may hold anything.
+  // If this is given, rows that belong to no pair are zeroed. The entries of such rows may hold
+  // anything, because an entry is trusted only if the map leads from its pair back to its row.
   const int32_t* row_pairs = nullptr;  // [row_count()], t·K + k
 
   // What the launch before should prefetch, so that the memory works while it plans.

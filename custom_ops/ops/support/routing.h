@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "kernels/gemm/gemm.h"
 #include "kernels/routing/route.h"
 #include "kernels/routing/score.h"
 #include "ops/support/plan.h"

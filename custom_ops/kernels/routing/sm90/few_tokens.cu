@@ -1,14 +1,17 @@
-// For few tokens, latency is everything.
+// With few tokens, only latency matters.
 //
-// A cluster owns a few experts' logits, and each of its warps 256 adjacent bytes of their weights
-// in every 16 KB. A warp has all its loads in flight at once, straight into mma fragments: a dot
-// product does not mind the order of its terms, so a lane takes 8 adjacent values of both operands.
+// A cluster owns the logits of a few experts. Each of its warps owns 256 adjacent bytes in every 16
+// KB of their weights. A warp issues all its loads at once, straight into the MMA's operand
+// registers. The order of a dot product's terms is free, so a lane takes 8 adjacent values of both
+// operands.
 //
-// A fragment has four lanes to a row, but loads are faster if eight lanes read a whole line. So
-// those eight read from both their rows, and each keeps what it has read: of the line's first half
-// its own row, and of the second half its neighbours'. The latter's sums change places at the end.
+// An MMA operand gives a row to four lanes, but loads are faster if eight lanes read a whole line.
+// So eight lanes read both of their two rows together, and each lane keeps what it has read. In the
+// line's first half that is its own row, and in the second half it is its neighbours' row. The
+// accumulators of the second half are swapped back at the end.
 #include <algorithm>
 #include <cute/arch/cluster_sm90.hpp>
+#include <cute/arch/mma_sm80.hpp>
 
 #include "kernels/arch/sm80/instructions.cuh"
 #include "kernels/arch/sm90/barrier.cuh"
@@ -16,8 +19,8 @@
 #include "kernels/common/launch.cuh"
 #include "kernels/common/prefetch.cuh"
 #include "kernels/common/terms.cuh"
-#include "kernels/routing/sm90/logits.cuh"
 #include "kernels/routing/sm90/score.h"
+#include "kernels/routing/sm90/split_k.cuh"
 
 namespace paddle_moe::sm90 {
 namespace {
@@ -26,25 +29,12 @@ constexpr int kWarps = 8;
 constexpr int kThreads = 32 * kWarps;
 constexpr int kCluster = 8;
 
-// An asynchronous store into block `rank`, which counts down its `inbox`. An ordinary store would
-// need a cluster-wide fence. `target` and `inbox` are this block's copies.
-__device__ __forceinline__ void send(float4 v, float4* target, Barrier& inbox, int rank) {
-  const auto remote = [&](void* local) {
-    return cute::set_block_rank(cute::cast_smem_ptr_to_uint(local), rank);
-  };
-  asm volatile(
-      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, "
-      "[%1];" ::"r"(remote(target)),
-      "r"(remote(&inbox)), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w)
-      : "memory");
-}
-
 // Eight adjacent values, as they lie in memory.
 template <class T>
 using Eight = Pack<uint32_t, 2 * sizeof(T)>;
 
 template <class T>
-__device__ void multiply(const Eight<T> (&x)[2], const Eight<T>& w, float4& d) {
+__device__ void mma(const Eight<T> (&x)[2], const Eight<T>& w, float4& d) {
 #pragma unroll
   for (int i = 0; i < 4; i += 2) {
     warp_mma<T>(&d.x, {x[0].values[i], x[1].values[i], x[0].values[i + 1], x[1].values[i + 1]},
@@ -54,7 +44,7 @@ __device__ void multiply(const Eight<T> (&x)[2], const Eight<T>& w, float4& d) {
 
 // TF32 holds either kind of x exactly, and two of its terms hold 23 bits of a float32 weight.
 template <class T>
-__device__ void multiply(const Eight<T> (&x)[2], const Eight<float>& w, float4& d) {
+__device__ void mma(const Eight<T> (&x)[2], const Eight<float>& w, float4& d) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const float2 tokens[] = {unpack<T>(x[0].values[i]), unpack<T>(x[1].values[i])};
@@ -79,8 +69,8 @@ template <class T>
 struct Lines {
   Eight<T> of_rows[2];  // the even and the odd one
 
-  // Of the line's first half, or its second.
-  __device__ __forceinline__ Eight<T> fragment(int second) const {
+  // The MMA operand for the line's first half, or for its second.
+  __device__ __forceinline__ Eight<T> operand(int second) const {
     const bool odd = threadIdx.x & 4;
     Eight<T> chosen;
 #pragma unroll
@@ -90,7 +80,7 @@ struct Lines {
   }
 };
 
-// From the eight rows that follow first_row + ahead. Those from end_row are zero.
+// Reads eight rows, starting at first_row + ahead. Rows from end_row on read as zero.
 template <class T>
 __device__ __forceinline__ Lines<T> read_lines(const void* matrix, int hidden, int first_row,
                                                int ahead, int end_row, int first_column) {
@@ -107,30 +97,37 @@ __device__ __forceinline__ Lines<T> read_lines(const void* matrix, int hidden, i
   return lines;
 }
 
-// For sums whose rows and columns have both changed places in pairs.
-__device__ __forceinline__ float4 swap_back(float4 sums) {
+// For accumulators whose rows and columns have both changed places in pairs.
+__device__ __forceinline__ float4 swap_back(float4 acc) {
   const auto across = [](float sum) { return __shfl_xor_sync(kWholeWarp, sum, 4); };
-  return {across(sums.y), across(sums.x), across(sums.w), across(sums.z)};
+  return {across(acc.y), across(acc.x), across(acc.w), across(acc.z)};
 }
 
-// The grid is (cluster, tiles of up to kExperts). A piece is one lane's part of a product of 16
-// tokens by 8 experts.
+__device__ __forceinline__ void store_logit(const ScoreParams& p, int64_t token, int expert,
+                                            float sum) {
+  if (token >= p.tokens || expert >= p.experts) return;
+  store(p.logits, token * p.experts + expert, p.bias.data ? sum + load(p.bias, expert) : sum);
+}
+
+// The grid is (cluster, tiles of up to kExperts). A fragment is one lane's four accumulators of an
+// MMA of 16 tokens by 8 experts.
 template <class T, class W, int kExperts>
 __global__ __launch_bounds__(kThreads, 2) void few_tokens_kernel(const ScoreParams p,
                                                                  const int tile) {
-  constexpr int kProducts = kExperts / 8, kPieces = 32 * kProducts, kShare = kPieces / kCluster;
-  constexpr int kWarpDepth = 2 * kLineBytes / sizeof(W), kWarpLines = kWarpDepth / kLine;
-  static_assert(kFewTokens == 16 && kPieces <= kThreads);
-  __shared__ float4 of_warps[kWarps][kPieces], of_blocks[kCluster][kShare];
+  constexpr int kMmaTiles = kExperts / 8, kFragments = 32 * kMmaTiles,
+                kShare = kFragments / kCluster;
+  constexpr int kWarpK = 2 * kLineBytes / sizeof(W), kWarpLines = kWarpK / kLine;
+  static_assert(kFewTokens == 16 && kFragments <= kThreads);
+  __shared__ float4 of_warps[kWarps][kFragments], of_blocks[kCluster][kShare];
   __shared__ uint64_t inbox_word;
   Barrier& inbox = reinterpret_cast<Barrier&>(inbox_word);
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, rank = blockIdx.x;
   const int first_expert = blockIdx.y * tile, end_expert = min(first_expert + tile, p.experts);
 
-  const int first = (warp * kCluster + rank) * kWarpDepth;
-  for (int n = 0; n < kProducts; ++n) {
-    const int expert = first_expert + 8 * n + lane / 4, column = first + lane % 4 * kWarpDepth / 2;
-    if (expert < end_expert && column < min(p.hidden, first + kWarpDepth))
+  const int first = (warp * kCluster + rank) * kWarpK;
+  for (int n = 0; n < kMmaTiles; ++n) {
+    const int expert = first_expert + 8 * n + lane / 4, column = first + lane % 4 * kWarpK / 2;
+    if (expert < end_expert && column < min(p.hidden, first + kWarpK))
       prefetch_line(static_cast<const W*>(p.w.data) + int64_t{expert} * p.hidden + column);
   }
   if (threadIdx.x == 0) {
@@ -142,44 +139,46 @@ __global__ __launch_bounds__(kThreads, 2) void few_tokens_kernel(const ScorePara
   cute::cluster_wait();
   await_earlier_kernels();
 
-  float4 sums[kProducts] = {};
+  float4 acc[kMmaTiles] = {};
 #pragma unroll 1
-  for (int start = first; start < p.hidden; start += kCluster * kWarps * kWarpDepth) {
-    Lines<W> w[kWarpLines][kProducts];
+  for (int start = first; start < p.hidden; start += kCluster * kWarps * kWarpK) {
+    Lines<W> w[kWarpLines][kMmaTiles];
     Lines<T> x[kWarpLines][2];
 #pragma unroll
     for (int line = 0, column = start; line < kWarpLines; ++line, column += kLine) {
-      for (int n = 0; n < kProducts; ++n)
+      for (int n = 0; n < kMmaTiles; ++n)
         w[line][n] = read_lines<W>(p.w.data, p.hidden, first_expert, 8 * n, end_expert, column);
       for (int i = 0; i < 2; ++i)
         x[line][i] = read_lines<T>(p.x.data, p.hidden, 0, 8 * i, p.tokens, column);
     }
-    __syncwarp();  // or ptxas saves registers by moving loads behind products
-    float4 swapped[kProducts] = {};
+    __syncwarp();  // Without this, ptxas saves registers by moving loads after the MMAs.
+    float4 swapped[kMmaTiles] = {};
 #pragma unroll
     for (int i = 0; i < 2 * kWarpLines; ++i) {
       const int line = i / 2, second = i % 2;
-      const Eight<T> tokens[] = {x[line][0].fragment(second), x[line][1].fragment(second)};
-      for (int n = 0; n < kProducts; ++n)
-        multiply<T>(tokens, w[line][n].fragment(second), second ? swapped[n] : sums[n]);
+      const Eight<T> tokens[] = {x[line][0].operand(second), x[line][1].operand(second)};
+      for (int n = 0; n < kMmaTiles; ++n)
+        mma<T>(tokens, w[line][n].operand(second), second ? swapped[n] : acc[n]);
     }
-    for (int n = 0; n < kProducts; ++n) add(sums[n], swap_back(swapped[n]));
+    for (int n = 0; n < kMmaTiles; ++n) add(acc[n], swap_back(swapped[n]));
   }
 
-  for (int n = 0; n < kProducts; ++n) of_warps[warp][32 * n + lane] = sums[n];
+  for (int n = 0; n < kMmaTiles; ++n) of_warps[warp][32 * n + lane] = acc[n];
   __syncthreads();
-  if (threadIdx.x < kPieces) {
+  if (threadIdx.x < kFragments) {
     float4 sum = {};
-    for (const auto& pieces : of_warps) add(sum, pieces[threadIdx.x]);
-    send(sum, &of_blocks[rank][threadIdx.x % kShare], inbox, threadIdx.x / kShare);
+    for (const auto& fragments : of_warps) add(sum, fragments[threadIdx.x]);
+    const int owner = threadIdx.x / kShare;
+    send(sum, in_block(owner, &of_blocks[rank][threadIdx.x % kShare]), in_block(owner, &inbox));
   }
   if (threadIdx.x >= 4 * kShare) return;
-  const int piece = rank * kShare + threadIdx.x / 4, part = threadIdx.x % 4;
+  const int fragment = rank * kShare + threadIdx.x / 4, part = threadIdx.x % 4;
   wait(inbox, 0);
   float sum = 0.f;
-  for (const auto& pieces : of_blocks) sum += reinterpret_cast<const float*>(pieces)[threadIdx.x];
-  const int expert = first_expert + piece / 32 * 8 + piece % 4 * 2 + part % 2;
-  if (expert < end_expert) store_logit(p, piece % 32 / 4 + part / 2 * 8, expert, sum);
+  for (const auto& fragments : of_blocks)
+    sum += reinterpret_cast<const float*>(fragments)[threadIdx.x];
+  const int expert = first_expert + fragment / 32 * 8 + fragment % 4 * 2 + part % 2;
+  if (expert < end_expert) store_logit(p, fragment % 32 / 4 + part / 2 * 8, expert, sum);
 }
 
 template <class T, int kExperts>
@@ -198,8 +197,8 @@ Status launch_tiles(const ScoreParams& p, int tile, const Gpu& gpu) {
 
 }  // namespace
 
-// The fullest SM sets the time. So either every block has an SM of its own, or the tiles are as
-// narrow as lets all blocks run at once, two to an SM.
+// The SM with the most work sets the time. So each block gets an SM of its own if there are enough.
+// Otherwise the tiles are the narrowest with which all blocks run at once, two on each SM.
 Status score_few_tokens(const ScoreParams& p, const Gpu& gpu) {
   const int sms = std::max(gpu.sm_count * 9 / 10, kCluster);  // clusters cannot use every SM
   if (kCluster * ceil_div(p.experts, 16) <= sms) return launch_tiles<16>(p, 16, gpu);

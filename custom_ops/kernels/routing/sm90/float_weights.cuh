@@ -1,8 +1,8 @@
 // How many_tokens.cu multiplies float32 weights: a thread splits its own into terms of x's type, in
 // registers, and wgmma takes each term from there.
 //
-// Tensor cores cut their sums off rather than round them, and over a long K that error would pile
-// up. So each line's sums begin at zero, and are then added in float32.
+// Tensor cores truncate their accumulators instead of rounding them, and over a long K that error
+// would grow. So each line starts from zero, and its result is added with an ordinary float32 add.
 #pragma once
 
 #include "kernels/arch/sm90/wgmma.cuh"
@@ -12,8 +12,8 @@ namespace paddle_moe::sm90 {
 
 constexpr int kLineFloats = kLineBytes / sizeof(float);
 
-// The first of a thread's two experts within its group. Half a warp reads four rows at once, and
-// the swizzle keeps them in different banks only if no two are neighbours.
+// The first of a thread's two experts within its warpgroup. Half a warp reads four rows at once,
+// and the swizzle keeps them in different banks only if no two are neighbours.
 __device__ __forceinline__ int float_weights_row() {
   return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 16 / 4 * 2 + threadIdx.x % 32 / 16;
 }
@@ -32,12 +32,12 @@ __device__ __forceinline__ float fit_to_half(float2 (&pairs)[4]) {
   return __int_as_float(exponent << 23);
 }
 
-// Adds the products of one line of a group's 64 experts. `tokens` is the address in shared memory
+// Accumulates one line of K for a consumer's 64 experts. `tokens` is the address in shared memory
 // of the same K in x's lines.
 template <class T, int kTokens>
-__device__ __forceinline__ void multiply_float_line(const uint8_t* weights, uint32_t tokens,
-                                                    float (&sums)[kTokens / 2]) {
-  // With the sign of the second, two float16 terms have 23 bits.
+__device__ __forceinline__ void mma_float_line(const uint8_t* weights, uint32_t tokens,
+                                               float (&acc)[kTokens / 2]) {
+  // Two float16 terms hold 23 bits, because the second has a sign of its own.
   constexpr bool kIsHalf = std::is_same_v<T, half>;
   constexpr int kTerms = kIsHalf ? 2 : 3, kSlices = kLineFloats / 16;
   const int row = float_weights_row(), lane = threadIdx.x % 4;
@@ -63,21 +63,21 @@ __device__ __forceinline__ void multiply_float_line(const uint8_t* weights, uint
     }
   }
 
-  float parts[kTokens / 2];
+  float line_acc[kTokens / 2];
   cute::warpgroup_arrive();
 #pragma unroll
   for (int i = 0; i < kTerms * kSlices; ++i) {  // the smallest terms first
     const int k = i % kSlices;
     issue<FromRegisters<T, kTokens>>(terms[kTerms - 1 - i / kSlices][k],
-                                     describe(tokens / 16 + k * kAlongLine), parts, i > 0,
+                                     describe(tokens / 16 + k * kAlongLine), line_acc, i > 0,
                                      std::make_index_sequence<kTokens / 2>{});
   }
   cute::warpgroup_commit_batch();
   cute::warpgroup_wait<0>();
-  fence_accumulators(parts);
+  fence_accumulators(line_acc);
 #pragma unroll
-  for (int i = 0; i < kTokens / 2; ++i) sums[i] = fmaf(parts[i], scales[i / 2 % 2], sums[i]);
-  fence_accumulators(sums);  // or the next line begins first, in more registers
+  for (int i = 0; i < kTokens / 2; ++i) acc[i] = fmaf(line_acc[i], scales[i / 2 % 2], acc[i]);
+  fence_accumulators(acc);  // Without this the next line starts first, and needs more registers.
 }
 
 }  // namespace paddle_moe::sm90

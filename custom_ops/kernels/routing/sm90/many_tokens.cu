@@ -1,62 +1,61 @@
-// A cluster owns a tile of the logits, and each of its blocks a slice of the depth. One warp loads
-// by TMA; each of up to four warpgroups multiplies 64 experts by the tile's tokens. The blocks then
-// add up their sums (split_sums.cuh).
+// A cluster owns a tile of the logits, and each of its blocks a slice of K. In a block, one
+// producer warp loads by TMA. Each of up to four consumer warpgroups multiplies 64 experts by the
+// tile's tokens (swap-AB). The blocks then add up their accumulators (split_k.cuh).
 //
-// A cluster may own several tiles of the same tokens. Twin blocks then take turns to load those,
-// for all.
+// A cluster may own several tiles of the same tokens. The blocks that have the same slice of K are
+// then peers: they take turns to load the tokens, and multicast them to each other.
 #include <algorithm>
 #include <array>
 #include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
 #include <map>
 
+#include "kernels/arch/sm80/instructions.cuh"
 #include "kernels/arch/sm90/barrier.cuh"
 #include "kernels/arch/sm90/tma.cuh"
 #include "kernels/common/launch.cuh"
 #include "kernels/routing/sm90/float_weights.cuh"
 #include "kernels/routing/sm90/score.h"
-#include "kernels/routing/sm90/split_sums.cuh"
+#include "kernels/routing/sm90/split_k.cuh"
 
 namespace paddle_moe::sm90 {
 namespace {
-
-using Hint = cute::TMA::CacheHintSm90;
 
 struct Params {
   CUtensorMap x, w;
   ScoreParams score;
   ScoreShape shape;
   int steps;  // of each block
-  int slots;
-  Hint x_hint;
+  int stages;
+  uint64_t x_hint;
 };
 
 struct Barriers {
-  Barrier loaded[kMostSlots], freed[kMostSlots], received;
+  Barrier full[kMostStages], empty[kMostStages], received;
 };
-constexpr int kBarrierBytes = 1024;  // keeps the slots aligned
+constexpr int kBarrierBytes = 1024;  // keeps the stages aligned
 static_assert(sizeof(Barriers) <= kBarrierBytes);
 
-// What a block works on. A cluster holds one tile's blocks, and then its twins'.
+// What a block works on. A cluster holds the splits of its first tile, then those of the next.
 struct Work {
   int token, expert;  // the tile's first
-  int split, twin;
+  int split, peer;
 
   __device__ explicit Work(const Params& p) {
     const int tile = blockIdx.x / p.shape.splits, expert_tiles = p.shape.expert_tiles(p.score);
     token = tile / expert_tiles * p.shape.tokens;
     expert = tile % expert_tiles * p.shape.experts();
     split = blockIdx.x % p.shape.splits;
-    twin = tile % p.shape.twins;
+    peer = tile % p.shape.multicast;
   }
 
   __device__ int k(const Params& p, int step) const { return (split * p.steps + step) * kLine; }
-  __device__ int rank_of_twin(const Params& p, int which) const {
+  __device__ int rank_of_peer(const Params& p, int which) const {
     return which * p.shape.splits + split;
   }
 };
 
-// The maps count elements of two bytes, so a step has as many lines of weights as this.
+// The TMA descriptors count 2-byte elements, so a step loads two lines of float32 weights.
 template <class W>
 constexpr int kWeightLines = sizeof(W) / kElementBytes;
 
@@ -64,7 +63,7 @@ constexpr int kWeightLines = sizeof(W) / kElementBytes;
 template <class W>
 __device__ void prefetch_operands(const Params& p, const Work& work) {
   constexpr int kTokenSteps = 3;
-  for (int step = 0; step < p.slots; ++step) {
+  for (int step = 0; step < p.stages; ++step) {
     const int k = work.k(p, step);
     if (work.expert == 0 && step < kTokenSteps)
       cute::SM90_TMA_LOAD_2D::PREFETCH::copy(&p.x, k, work.token);
@@ -74,115 +73,116 @@ __device__ void prefetch_operands(const Params& p, const Work& work) {
 }
 
 template <class W>
-__device__ void load_operands(const Params& p, const Work& work, Barriers& barriers,
-                              uint8_t* slots) {
-  const auto x_hint = static_cast<uint64_t>(p.x_hint);
-  uint16_t twins = 0;
-  for (int twin = 0; twin < p.shape.twins; ++twin) twins |= 1 << work.rank_of_twin(p, twin);
-  PipelineState ring{p.slots}, turn{p.shape.twins};
-  for (int step = 0; step < p.steps; ++step, ring.advance(), turn.advance()) {
-    uint8_t* w = slots + ring.index * p.shape.slot_bytes();
+__device__ void produce(const Params& p, const Work& work, Barriers& barriers, uint8_t* stages) {
+  const uint64_t x_hint = p.x_hint;
+  uint16_t peers = 0;
+  for (int peer = 0; peer < p.shape.multicast; ++peer) peers |= 1 << work.rank_of_peer(p, peer);
+  PipelineState state{p.stages}, turn{p.shape.multicast};
+  for (int step = 0; step < p.steps; ++step, state.advance(), turn.advance()) {
+    uint8_t* w = stages + state.index * p.shape.stage_bytes();
     uint8_t* x = w + kWeightLines<W> * p.shape.experts() * kLineBytes;
-    auto* loaded = reinterpret_cast<uint64_t*>(&barriers.loaded[ring.index]);
+    auto* full = reinterpret_cast<uint64_t*>(&barriers.full[state.index]);
     const int k = work.k(p, step);
-    wait(barriers.freed[ring.index], ring.parity ^ 1);
-    barriers.loaded[ring.index].arrive_and_expect_tx(p.shape.slot_bytes());
-    if (p.shape.twins == 1) {
-      cute::SM90_TMA_LOAD_2D::copy(&p.x, loaded, x_hint, x, k, work.token);
-    } else if (turn.index == work.twin) {
-      cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&p.x, loaded, twins, x_hint, x, k, work.token);
+    wait(barriers.empty[state.index], state.parity ^ 1);
+    barriers.full[state.index].arrive_and_expect_tx(p.shape.stage_bytes());
+    if (p.shape.multicast == 1) {
+      cute::SM90_TMA_LOAD_2D::copy(&p.x, full, x_hint, x, k, work.token);
+    } else if (turn.index == work.peer) {
+      cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&p.x, full, peers, x_hint, x, k, work.token);
     }
     for (int line = 0; line < kWeightLines<W>; ++line) {
-      cute::SM90_TMA_LOAD_2D::copy(&p.w, loaded, static_cast<uint64_t>(Hint::EVICT_NORMAL),
-                                   w + line * p.shape.experts() * kLineBytes,
+      cute::SM90_TMA_LOAD_2D::copy(&p.w, full, kKeepInL2, w + line * p.shape.experts() * kLineBytes,
                                    k * kWeightLines<W> + line * kLine, work.expert);
     }
   }
 }
 
-__device__ uint32_t slot_address(const Params& p, const uint8_t* slots, const PipelineState& ring) {
-  return cute::cast_smem_ptr_to_uint(slots) % (1 << 18) + ring.index * p.shape.slot_bytes();
+__device__ uint32_t stage_address(const Params& p, const uint8_t* stages,
+                                  const PipelineState& state) {
+  return shared_address(stages) % (1 << 18) + state.index * p.shape.stage_bytes();
 }
 
 template <class T, int kTokens>
-__device__ void multiply(const Params& p, const Work& work, Barriers& barriers, uint8_t* slots,
-                         int group, float (&sums)[kTokens / 2]) {
-  PipelineState ring{p.slots};
-  const int twin = threadIdx.x / 32 % kMostTwins, twin_block = work.rank_of_twin(p, twin);
-  const bool tells_twin = twin < p.shape.twins && threadIdx.x % 32 == 0;
-  for (float& sum : sums) sum = 0.f, cute::warpgroup_fence_operand(sum);
+__device__ void consume(const Params& p, const Work& work, Barriers& barriers, uint8_t* stages,
+                        int consumer, float (&acc)[kTokens / 2]) {
+  PipelineState state{p.stages};
+  const int peer = threadIdx.x / 32 % kMostMulticast, peer_block = work.rank_of_peer(p, peer);
+  const bool signals_peer = peer < p.shape.multicast && threadIdx.x % 32 == 0;
+  for (float& sum : acc) sum = 0.f, cute::warpgroup_fence_operand(sum);
   __builtin_assume(p.steps > 0);
 #pragma unroll 1
-  for (int step = 0; step < p.steps; ++step, ring.advance()) {
-    const uint32_t slot = slot_address(p, slots, ring);
-    const uint32_t w = (slot + group * kBoxBytes) / 16,
-                   x = (slot + p.shape.experts() * kLineBytes) / 16;
-    wait(barriers.loaded[ring.index], ring.parity);
+  for (int step = 0; step < p.steps; ++step, state.advance()) {
+    const uint32_t stage = stage_address(p, stages, state);
+    const uint32_t w = (stage + consumer * kBoxBytes) / 16,
+                   x = (stage + p.shape.experts() * kLineBytes) / 16;
+    wait(barriers.full[state.index], state.parity);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int k = 0; k < kLine / 16; ++k) {
-      issue<Instruction<T, kTokens, gmma::Major::K>>(describe(w + 2 * k), describe(x + 2 * k), sums,
-                                                     true, std::make_index_sequence<kTokens / 2>{});
+      issue<Instruction<T, kTokens, gmma::Major::K>>(describe(w + k * kAlongLine),
+                                                     describe(x + k * kAlongLine), acc, true,
+                                                     std::make_index_sequence<kTokens / 2>{});
     }
     cute::warpgroup_commit_batch();
     cute::warpgroup_wait<1>();
-    if (step > 0) barriers.freed[ring.previous()].arrive(twin_block, tells_twin);
+    if (step > 0) barriers.empty[state.previous()].arrive(peer_block, signals_peer);
   }
   cute::warpgroup_wait<0>();
-  for (float& sum : sums) cute::warpgroup_fence_operand(sum);
+  fence_accumulators(acc);
 }
 
-// Each thread reads weights itself, so each frees the slot.
+// Every thread reads weights from the stage itself, so every thread arrives at its empty barrier.
 template <class T, int kTokens>
-__device__ void multiply_floats(const Params& p, Barriers& barriers, uint8_t* slots, int group,
-                                float (&sums)[kTokens / 2]) {
-  PipelineState ring{p.slots};
+__device__ void consume_floats(const Params& p, Barriers& barriers, uint8_t* stages, int consumer,
+                               float (&acc)[kTokens / 2]) {
+  PipelineState state{p.stages};
   const int line_bytes = p.shape.experts() * kLineBytes;
-  for (float& sum : sums) sum = 0.f;
+  for (float& sum : acc) sum = 0.f;
 #pragma unroll 1
-  for (int step = 0; step < p.steps; ++step, ring.advance()) {
-    const uint8_t* w = slots + ring.index * p.shape.slot_bytes() + group * kBoxBytes;
-    const uint32_t x = slot_address(p, slots, ring) + 2 * line_bytes;
-    wait(barriers.loaded[ring.index], ring.parity);
+  for (int step = 0; step < p.steps; ++step, state.advance()) {
+    const uint8_t* w = stages + state.index * p.shape.stage_bytes() + consumer * kBoxBytes;
+    const uint32_t x = stage_address(p, stages, state) + 2 * line_bytes;
+    wait(barriers.full[state.index], state.parity);
 #pragma unroll
     for (int line = 0; line < 2; ++line)
-      multiply_float_line<T, kTokens>(w + line * line_bytes, x + line * kLineFloats * sizeof(T),
-                                      sums);
-    barriers.freed[ring.index].arrive();
+      mma_float_line<T, kTokens>(w + line * line_bytes, x + line * kLineFloats * sizeof(T), acc);
+    barriers.empty[state.index].arrive();
   }
 }
 
 // `expert` is the first of the thread's two.
 template <int kTokens, int kSplits = 1>
 __device__ __forceinline__ void finish(const Params& p, const Work& work, int expert,
-                                       const float (&sums)[kTokens / 2], uint8_t* inbox,
+                                       const float (&acc)[kTokens / 2], uint8_t* inbox,
                                        Barrier& received) {
   if constexpr (kSplits < kMostBlocks) {
     if (p.shape.splits > kSplits)
-      return finish<kTokens, 2 * kSplits>(p, work, expert, sums, inbox, received);
+      return finish<kTokens, 2 * kSplits>(p, work, expert, acc, inbox, received);
   }
-  const SplitSums<kTokens, kSplits> totals(sums, work.split, work.twin * kSplits,
-                                           reinterpret_cast<float4*>(inbox), received);
+  const SplitK<kTokens, kSplits> totals(acc, work.split, work.peer * kSplits,
+                                        reinterpret_cast<float4*>(inbox), received);
   __syncwarp();
   cute::cluster_arrive_relaxed();
   totals.write(p.score, work.token, expert);
 }
 
 template <class T, class W, int kTokens>
-__global__ __launch_bounds__(128 * most_groups(kTokens, std::is_same_v<W, float>) +
+__global__ __launch_bounds__(kGroupThreads* most_consumers(kTokens, std::is_same_v<W, float>) +
                              32) void many_tokens_kernel(const __grid_constant__ Params p) {
   constexpr bool kFloats = std::is_same_v<W, float>;
   extern __shared__ __align__(1024) uint8_t memory[];
   Barriers& barriers = *reinterpret_cast<Barriers*>(memory);
-  uint8_t* slots = memory + kBarrierBytes;
-  const int group = __shfl_sync(kWholeWarp, threadIdx.x / 128, 0);
-  const bool multiplies = group < p.shape.groups, loads = !multiplies && cute::elect_one_sync();
+  uint8_t* stages = memory + kBarrierBytes;
+  const int consumer = uniform(threadIdx.x / kGroupThreads);
+  const bool is_consumer = consumer < p.shape.consumers,
+             is_producer = !is_consumer && cute::elect_one_sync();
   const Work work(p);
 
-  if (loads) {
-    const int readers = kFloats ? p.shape.math_threads() : p.shape.groups * p.shape.twins;
-    for (int i = 0; i < p.slots; ++i) barriers.loaded[i].init(1), barriers.freed[i].init(readers);
-    expect_pieces(barriers.received, p.shape, work.split);
+  if (is_producer) {
+    const int readers =
+        kFloats ? p.shape.consumer_threads() : p.shape.consumers * p.shape.multicast;
+    for (int i = 0; i < p.stages; ++i) barriers.full[i].init(1), barriers.empty[i].init(readers);
+    expect_fragments(barriers.received, p.shape, work.split);
     cutlass::arch::fence_barrier_init();
     prefetch_operands<W>(p, work);
   }
@@ -190,19 +190,19 @@ __global__ __launch_bounds__(128 * most_groups(kTokens, std::is_same_v<W, float>
   if (p.shape.cluster() > 1) cute::cluster_arrive_relaxed(), cute::cluster_wait();
   await_earlier_kernels();
 
-  if (multiplies) {
-    float sums[kTokens / 2];
+  if (is_consumer) {
+    float acc[kTokens / 2];
     if constexpr (kFloats) {
-      multiply_floats<T, kTokens>(p, barriers, slots, group, sums);
+      consume_floats<T, kTokens>(p, barriers, stages, consumer, acc);
     } else {
-      multiply<T, kTokens>(p, work, barriers, slots, group, sums);
+      consume<T, kTokens>(p, work, barriers, stages, consumer, acc);
     }
     const int expert =
-        work.expert + group * kLine + (kFloats ? float_weights_row() : accumulator_row());
-    finish<kTokens>(p, work, expert, sums, slots + p.slots * p.shape.slot_bytes(),
+        work.expert + consumer * kLine + (kFloats ? float_weights_row() : accumulator_row());
+    finish<kTokens>(p, work, expert, acc, stages + p.stages * p.shape.stage_bytes(),
                     barriers.received);
   } else {
-    if (loads) load_operands<W>(p, work, barriers, slots);
+    if (is_producer) produce<W>(p, work, barriers, stages);
     __syncwarp();
     cute::cluster_arrive_relaxed();
   }
@@ -210,7 +210,7 @@ __global__ __launch_bounds__(128 * most_groups(kTokens, std::is_same_v<W, float>
   cute::cluster_wait();  // no block may leave while another can write to its memory
 }
 
-// A cluster must fit one of the chip's groups of SMs, whose sizes differ from card to card.
+// A cluster must fit in one GPC, and the GPCs' sizes differ from card to card.
 ResidentBlocks resident_blocks() {
   ResidentBlocks blocks{};
   const auto kernel = many_tokens_kernel<half, half, kMostMmaN>;
@@ -228,21 +228,21 @@ ResidentBlocks resident_blocks() {
 
 // The search takes microseconds, and a model's layers ask for the same sizes in a row.
 ScoreShape shape_for(const ScoreParams& p) {
-  struct Known {
+  struct Cached {
     ResidentBlocks resident = resident_blocks();
     std::array<int, 4> sizes{};
     ScoreShape shape;
   };
-  static thread_local std::map<int, Known> of_devices;
+  static thread_local std::map<int, Cached> of_devices;
   int device = 0;
   cudaGetDevice(&device);
-  Known& known = of_devices[device];
+  Cached& cached = of_devices[device];
   if (const std::array sizes{p.tokens, p.hidden, p.experts, size_of(p.w.dtype)};
-      sizes != known.sizes) {
-    known.sizes = sizes;
-    known.shape = choose_shape(p, known.resident);
+      sizes != cached.sizes) {
+    cached.sizes = sizes;
+    cached.shape = choose_shape(p, cached.resident);
   }
-  return known.shape;
+  return cached.shape;
 }
 
 template <class T, class W, int kTokens = kMmaNStep>
@@ -264,18 +264,18 @@ Status launch_tiles(const ScoreParams& score, const ScoreShape& shape, const Gpu
   p.score = score;
   p.shape = shape;
   p.steps = shape.steps(score);
-  p.slots = shape.slots(score);
+  p.stages = shape.stages(score);
   // An x that L2 could not keep anyway should not evict the weights.
   const bool streams =
-      2ll * score.tokens * score.hidden > 40 << 20 && shape.expert_tiles(score) == shape.twins;
-  p.x_hint = streams ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL;
+      2ll * score.tokens * score.hidden > 40 << 20 && shape.expert_tiles(score) == shape.multicast;
+  p.x_hint = streams ? kReadOnce : kKeepInL2;
   const Status status =
       first_failure({matrix_map(&p.x, score.x.data, score.tokens, score.hidden, shape.tokens),
                      matrix_map(&p.w, score.w.data, score.experts,
                                 score.hidden << shape.float_weights, shape.experts())});
   if (!status.ok()) return status;
-  const size_t bytes = kBarrierBytes + p.slots * shape.slot_bytes() + shape.inbox_bytes();
-  const Grid grid{dim3(shape.blocks(score)), shape.math_threads() + 32, bytes, shape.cluster()};
+  const size_t bytes = kBarrierBytes + p.stages * shape.stage_bytes() + shape.inbox_bytes();
+  const Grid grid{dim3(shape.blocks(score)), shape.consumer_threads() + 32, bytes, shape.cluster()};
   const auto kernel =
       score.x.dtype == DType::kFloat16 ? kernel_of<half>(shape) : kernel_of<bfloat16>(shape);
   return launch("Hopper router GEMM for many tokens", kernel, grid, gpu, p);

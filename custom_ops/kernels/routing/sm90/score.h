@@ -1,4 +1,4 @@
-// The router's product on Hopper. Both kernels split the depth over a cluster.
+// The router's GEMM on Hopper. Both kernels split K over the blocks of a cluster.
 #pragma once
 
 #include "kernels/routing/score.h"
