@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ..ops import QuantizedWeight
-from ._pieces import Layout, Piece, Storage
+from ._pieces import Layout, Piece, Quantization, Storage
 from ._tensors import FP8, Tensors
 
-BLOCK = 128
+_BLOCK = 128
 _SCALES = "_scale_inv"  # despite the name, they multiply
 
 
-def with_fp8_pieces(
+def _replace_matrices(
     tensors: Tensors, block: str, layout: Layout, pieces: list[Piece]
 ) -> list[Piece]:
     """Replaces the matrices' pieces in each sublayer that the checkpoint holds in FP8."""
@@ -46,10 +46,10 @@ def _check_storage(storage: Storage, block: str, piece: Piece) -> None:
     name, inner = block + piece.source, piece.target_shape[-1] // 2
     if storage is Storage.INTERLEAVED:
         raise ValueError(f"{name} interleaves gate and up, which cannot be read in FP8")
-    if storage is Storage.STACKED and piece.target.endswith("w_in") and inner % BLOCK:
+    if storage is Storage.STACKED and piece.target.endswith("w_in") and inner % _BLOCK:
         raise ValueError(
             f"{name} stacks gate and up of width {inner}, so a block of scales spans both: in FP8 "
-            f"the width must be a multiple of {BLOCK}, or each matrix must be stored by itself"
+            f"the width must be a multiple of {_BLOCK}, or each matrix must be stored by itself"
         )
 
 
@@ -58,7 +58,7 @@ def _values_and_scales(parts: list[Piece]) -> list[Piece]:
     target, shape = parts[0].target, parts[0].target_shape
     stored = QuantizedWeight.stored_shapes("fp8", shape, gated=target.endswith("w_in"))
     *stack, rows, columns = parts[0].source_shape
-    blocks = (*stack, -(-rows // BLOCK), -(-columns // BLOCK))
+    blocks = (*stack, -(-rows // _BLOCK), -(-columns // _BLOCK))
     pieces = []
     for place, part in enumerate(parts):
         values = Piece(
@@ -80,3 +80,15 @@ def _values_and_scales(parts: list[Piece]) -> list[Piece]:
         )
         pieces += [values, scales]
     return pieces
+
+
+QUANTIZATION = Quantization(
+    "block FP8",
+    _SCALES,
+    {
+        "weight_block_size": (None, [_BLOCK, _BLOCK]),
+        "fmt": ("e4m3", "e4m3"),
+        "activation_scheme": ("dynamic", "dynamic"),
+    },
+    _replace_matrices,
+)

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from ._tensors import Tensors
+
 _SHARED_MATRICES = ("gate_proj", "up_proj", "down_proj")
 SHARED_GATE = "shared_expert_gate.weight"
 SELECTION_BIAS = "router.selection_bias"
@@ -54,6 +56,19 @@ class Piece:
     row: int | None = None
     run: int | None = None
     dtype: str | None = None  # the target's, if it does not follow the layer's
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """How the checkpoints of one `quant_method` are recognised and read."""
+
+    name: str  # for messages
+    suffix: str  # of a tensor that only such checkpoints have
+    # For each key of `quantization_config`: its value if it is absent, and the one that we support.
+    settings: Mapping[str, tuple[Any, Any]]
+    # Takes the tensors, the block's prefix, its layout, and the pieces of an unquantised layer.
+    # Returns those pieces, with values and scales in place of each quantised matrix.
+    replace_matrices: Callable[[Tensors, str, Layout, list[Piece]], list[Piece]]
 
 
 def list_pieces(layout: Layout, arguments: Mapping[str, Any], held: range) -> list[Piece]:

@@ -1,14 +1,16 @@
-"""Recognises quantised checkpoints, of which only block FP8 is read."""
+"""Recognises quantised checkpoints, and lists those that can be read."""
 
 from __future__ import annotations
 
 import json
 
-from ._block_fp8 import BLOCK
+from . import _block_fp8
 from ._config import Config
+from ._pieces import Quantization
 
-# What each format stores in place of, or beside, a matrix.
-_FORMATS_BY_SUFFIX = {
+_BY_METHOD = {"fp8": _block_fp8.QUANTIZATION}
+# What the methods that we do not read store in place of, or beside, a matrix.
+_UNREAD_BY_SUFFIX = {
     "_proj_blocks": "MXFP4",
     "qweight": "GPTQ or AWQ",
     "weight_packed": "compressed-tensors",
@@ -16,34 +18,33 @@ _FORMATS_BY_SUFFIX = {
     "absmax": "bitsandbytes",
     "SCB": "bitsandbytes",
 }
-_UNDECLARED_FP8 = {"_scale_inv": "block FP8 that config.json does not describe"}
-# Each setting's value if it is absent, and the one that is supported.
-_FP8_SETTINGS = {
-    "weight_block_size": (None, [BLOCK, BLOCK]),
-    "fmt": ("e4m3", "e4m3"),
-    "activation_scheme": ("dynamic", "dynamic"),
-}
 
 
-def declares_block_fp8(config: Config) -> bool:
-    """Refuses any other quantised format."""
-    declared = False
+def declared_quantization(config: Config) -> Quantization | None:
+    """Refuses a method, or a setting of one, that cannot be read."""
+    declared = None
     for key in ("quantization_config", "compression_config", "quantization"):
         if settings := config.get(key):
             named = settings if isinstance(settings, dict) else {}
             method = named.get("quant_method") or named.get("quant_algo") or settings
             evidence = f"{key} in {config.path}"
-            if method != "fp8":
+            if not isinstance(method, str) or method not in _BY_METHOD:
                 raise _refusal(method, evidence)
-            for name, (default, supported) in _FP8_SETTINGS.items():
+            declared = _BY_METHOD[method]
+            for name, (default, supported) in declared.settings.items():
                 if (value := named.get(name, default)) != supported:
-                    raise _refusal(f"fp8 whose {name} is {json.dumps(value)}", evidence)
-            declared = True
+                    found = f"{json.dumps(value)}, not {json.dumps(supported)}"
+                    raise _refusal(f"{method} whose {name} is {found}", evidence)
     return declared
 
 
-def refuse_quantized_tensors(names: list[str], block_fp8: bool) -> None:
-    for suffix, method in (_FORMATS_BY_SUFFIX | ({} if block_fp8 else _UNDECLARED_FP8)).items():
+def refuse_undeclared_tensors(names: list[str], declared: Quantization | None) -> None:
+    undeclared = {
+        each.suffix: f"{each.name} that config.json does not describe"
+        for each in _BY_METHOD.values()
+        if each is not declared
+    }
+    for suffix, method in (_UNREAD_BY_SUFFIX | undeclared).items():
         for name in names:
             if name.endswith(suffix):
                 raise _refusal(method, name)
@@ -51,6 +52,6 @@ def refuse_quantized_tensors(names: list[str], block_fp8: bool) -> None:
 
 def _refusal(method: object, evidence: str) -> ValueError:
     return ValueError(
-        f"the checkpoint is quantised with {method} (see {evidence}); only float32, float16, "
-        f"bfloat16, and FP8 e4m3 in {BLOCK} × {BLOCK} blocks with dynamic activations can be read"
+        f"the checkpoint is quantised with {method} (see {evidence}); only these can be read: "
+        f"float32, float16, bfloat16, {', '.join(each.name for each in _BY_METHOD.values())}"
     )

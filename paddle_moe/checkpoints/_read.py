@@ -11,12 +11,11 @@ from numpy import ndarray
 from .._dtypes import FLOATS
 from ..ops._arguments import any_int, int_in_range
 from ._assemble import assemble
-from ._block_fp8 import with_fp8_pieces
 from ._config import Config
 from ._families import Family, find_family
 from ._files import open_files
 from ._pieces import list_pieces
-from ._quantized import declares_block_fp8, refuse_quantized_tensors
+from ._quantized import declared_quantization, refuse_undeclared_tensors
 from ._tensors import Tensors
 
 _MAX_LAYERS = 10_000  # far more than any model has, and few enough to list
@@ -40,7 +39,7 @@ def read_layer(
     config = Config(files.fetch("config.json"))
     family = find_family(config)
     config.defaults = family.defaults
-    block_fp8 = declares_block_fp8(config)
+    quantization = declared_quantization(config)
     _check_layer_index(layer_index, family, config)
     arguments = family.arguments(config)
 
@@ -51,13 +50,14 @@ def read_layer(
     stored = {name.removeprefix(prefix) for name in tensors.names if name.startswith(prefix)}
     layout = family.layout_of(stored)
     block = prefix + layout.block
-    refuse_quantized_tensors([name for name in tensors.names if name.startswith(block)], block_fp8)
+    in_block = [name for name in tensors.names if name.startswith(block)]
+    refuse_undeclared_tensors(in_block, quantization)
 
     count = arguments["num_experts"]
     experts = held(count)
     pieces = list_pieces(layout, arguments, experts)
-    if block_fp8:
-        pieces = with_fp8_pieces(tensors, block, layout, pieces)
+    if quantization:
+        pieces = quantization.replace_matrices(tensors, block, layout, pieces)
     others = tuple(f"{block}experts.{e}." for e in range(count) if e not in experts)
     arrays, arguments["dtype"] = assemble(
         tensors, block, pieces, dtype, router_dtype, _declared_dtype(config), others

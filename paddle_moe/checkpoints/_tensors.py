@@ -16,7 +16,7 @@ from ._files import Folder, Repository, read_json_object
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _FLOAT_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-FP8 = "F8_E4M3"
+FP8, BYTES = "F8_E4M3", "U8"
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,13 @@ class StoredTensor:
         if self.dtype_code not in _FLOAT_NAMES:
             raise ValueError(
                 f"{self.name} is stored as {self.dtype_code}; only float32, float16 and bfloat16 "
-                "can be read, and FP8 in the experts' matrices if config.json declares it"
+                "can be read, and quantised experts' matrices if config.json declares them"
             )
         return _FLOAT_NAMES[self.dtype_code]
 
     def read(self, row: int | None = None) -> np.ndarray:
         """The whole tensor, or one index of its first axis. FP8 comes as uint8."""
-        dtype = np.dtype(np.uint8 if self.dtype_code == FP8 else FLOATS[self.dtype])
+        dtype = np.dtype(np.uint8 if self.dtype_code in (FP8, BYTES) else FLOATS[self.dtype])
         shape = self.shape if row is None else self.shape[1:]
         size = math.prod(shape)
         offset = self.offset + (row or 0) * size * dtype.itemsize
