@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from . import fp8, int4, int8
+from . import fp8, int4, int8, mxfp4
 from .format import Format, Shapes, Sizes
 
-FORMATS: dict[str, Format] = {each.name: each for each in (fp8.FORMAT, int8.FORMAT, int4.FORMAT)}
+FORMATS: dict[str, Format] = {
+    each.name: each for each in (fp8.FORMAT, int8.FORMAT, int4.FORMAT, mxfp4.FORMAT)
+}
 
 __all__ = ["FORMATS", "Format", "Shapes", "Sizes", "format_named"]
 
