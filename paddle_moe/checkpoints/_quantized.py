@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import json
 
-from . import _block_fp8
+from . import _block_fp8, _mxfp4
 from ._config import Config
 from ._pieces import Quantization
 
-_BY_METHOD = {"fp8": _block_fp8.QUANTIZATION}
+_BY_METHOD = {"fp8": _block_fp8.QUANTIZATION, "mxfp4": _mxfp4.QUANTIZATION}
 # What the methods that we do not read store in place of, or beside, a matrix.
 _UNREAD_BY_SUFFIX = {
-    "_proj_blocks": "MXFP4",
     "qweight": "GPTQ or AWQ",
     "weight_packed": "compressed-tensors",
     "weight_scale": "scaled FP8, FP4 or int8",
