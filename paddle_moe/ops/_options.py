@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from .._formats import format_named
+from ..build._stamp import SOURCES
 from ._activations import ACTIVATIONS, as_activation
 from ._arguments import (
     MAX_CHOICES,
@@ -20,59 +22,17 @@ from ._arguments import (
     positive_int,
 )
 
-_ROUTING = "top_k scoring renormalize num_groups top_groups group_score"
-_TRAINING = "absent frozen recompute"
-_MATRICES = "format hidden_size intermediate_size"
-_SHARED_MATRICES = "shared_format shared_hidden_size shared_intermediate_size"
-_LAYER = f"activation shared_activation {_ROUTING} only_y"
-_WEIGHT = "format experts inputs outputs gated"
-# Each op's int options and float options, in order.
-_OPTIONS = {
-    "balance_bias": ("", "rate"),
-    "count_load": ("", ""),
-    "deepgemm_depermute": ("", ""),
-    "deepgemm_permute": ("num_experts max_tokens_per_expert", ""),
-    "depend_on": ("", ""),
-    "dequantize_weight": (f"{_WEIGHT} dtype", ""),
-    "expert_choice": ("activation residual capacity", "capacity_factor"),
-    "expert_choice_route": ("capacity", ""),
-    "fp8_masked_gemm": ("activation dtype", ""),
-    "fused_experts": ("activation", "capacity_factor"),
-    "grouped_gemm": ("trans_b activation", ""),
-    "layer": (_LAYER, "scale capacity_factor"),
-    "masked_grouped_gemm": ("trans_b activation", ""),
-    "moe_gather": ("normalize_scores", ""),
-    "moe_scatter": ("", ""),
-    "order_weight": (_WEIGHT, ""),
-    "permute": ("num_out_tokens", ""),
-    "quantize_rows": ("", ""),
-    "quantize_weight": (_WEIGHT, ""),
-    "quantized_experts": (f"{_MATRICES} activation", "capacity_factor"),
-    "quantized_layer": (f"{_MATRICES} {_SHARED_MATRICES} {_LAYER}", "scale capacity_factor"),
-    "quantized_shared_expert": (f"{_MATRICES} activation", ""),
-    "route": (_ROUTING, "scale"),
-    "router_gemm": ("float32_logits", ""),
-    "router_loss": ("scoring", "balance sequence z"),
-    "shared_expert": ("activation", ""),
-    "store_weight": (_WEIGHT, ""),
-    "top_k_gating": ("top_k", ""),
-    "trainable_expert_choice": (f"{_TRAINING} activation residual capacity", "capacity_factor"),
-    "trainable_expert_choice_route": (f"{_TRAINING} capacity", ""),
-    "trainable_fused_experts": (f"{_TRAINING} activation", "capacity_factor"),
-    "trainable_grouped_gemm": (f"{_TRAINING} trans_b activation masked", ""),
-    "trainable_layer": (f"{_TRAINING} {_LAYER}", "scale capacity_factor"),
-    "trainable_router_gemm": (f"{_TRAINING} float32_logits", ""),
-    "trainable_shared_expert": (f"{_TRAINING} activation", ""),
-    "unpermute": ("fp8_format", ""),
-    "unpermute_backward": ("fp8_format", ""),
-    "unpermute_sum": ("fp8_format top_k", ""),
-}
+
+@cache
+def _table() -> dict[tuple[str, str], list[str]]:
+    text = (SOURCES / "ops" / "options.h").read_text(encoding="utf-8")
+    entries = re.findall(r"^(INT|FLOAT)_OPTIONS\((\w+),([^)]*)\)", text, re.MULTILINE)
+    return {(kind, op): re.findall(r"\w+", names) for kind, op, names in entries}
 
 
 def option_names(op: str) -> tuple[list[str], list[str]]:
-    """The names of an op's int options and of its float options, in order."""
-    ints, floats = _OPTIONS[op]
-    return ints.split(), floats.split()
+    """An op's int options and its float options, in the order of custom_ops/ops/options.h."""
+    return _table().get(("INT", op), []), _table().get(("FLOAT", op), [])
 
 
 class Snapshot:
