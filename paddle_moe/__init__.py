@@ -26,9 +26,11 @@ from .layers import (
     SharedExpert,
 )
 from .layers._router import update_selection_bias
+from .ops._activations import Activation
 
 __version__ = "0.1.0"
 __all__ = [
+    "Activation",
     "BuildError",
     "ExpertChoiceLayer",
     "Experts",

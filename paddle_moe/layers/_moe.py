@@ -44,7 +44,7 @@ class MoELayer(WithDelegatedOptions):
     you may assign. The other options are fixed.
 
     Args:
-        activation: see `ops.fused_experts`. The shared expert uses it too.
+        activation: a name, or an `Activation`. The shared expert uses it too.
         bias: give the routed experts biases.
         scoring, renormalize, num_groups, top_groups, group_score, scale: see `ops.route`.
         router_bias, selection_bias, count_load: `Router`'s `bias`, and its options of those names.

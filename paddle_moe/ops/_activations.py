@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
+from .._paddle.tracing import always_eager
 from ._arguments import one_of, positive_float
 
 
@@ -29,7 +29,6 @@ ACTIVATIONS: dict[str | None, _Definition] = {
 PARAMETERS = ("alpha", "limit")
 
 
-@dataclass(frozen=True, repr=False)
 class Activation:
     """An activation with its parameters. Every op and layer takes one in place of a name.
 
@@ -41,16 +40,30 @@ class Activation:
         limit: the bound to which the gate and up halves are clamped.
     """
 
-    name: str | None
-    _: KW_ONLY
+    # This is no dataclass, because SOT rebuilds those field by field, and fails on a frozen one.
+    # SOT also hashes an object before its `__init__` has run, which these defaults allow.
+    name: str | None = None
     alpha: float | None = None
     limit: float | None = None
 
-    def __post_init__(self) -> None:
-        one_of("activation", self.name, tuple(ACTIVATIONS))
-        for parameter in PARAMETERS:
-            value = _checked(self.name, parameter, getattr(self, parameter))
-            object.__setattr__(self, parameter, value)
+    @always_eager
+    def __init__(
+        self, name: str | None, *, alpha: float | None = None, limit: float | None = None
+    ) -> None:
+        one_of("activation", name, tuple(ACTIVATIONS))
+        alpha, limit = _checked(name, "alpha", alpha), _checked(name, "limit", limit)
+        vars(self).update(name=name, alpha=alpha, limit=limit)
+
+    def __setattr__(self, name: str, value: Any = None) -> NoReturn:
+        raise AttributeError(f"an Activation is frozen, so {name} cannot change: make a new one")
+
+    __delattr__ = __setattr__
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Activation) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.alpha, self.limit))
 
     @property
     def gated(self) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from .._formats import format_named
 from ..build._stamp import SOURCES
-from ._activations import ACTIVATIONS, as_activation
+from ._activations import ACTIVATIONS, PARAMETERS, as_activation
 from ._arguments import (
     MAX_CHOICES,
     MAX_EXPERTS,
@@ -86,6 +86,9 @@ def option_number(name: str, setting: Any) -> Any:
 def option_numbers(settings: dict[str, Any]) -> dict[str, Any]:
     """Checks settings, such as `scoring="sigmoid"`, and returns each option's number by name."""
     options = {name: option_number(name, setting) for name, setting in settings.items()}
+    for name in options.keys() & {"activation", "shared_activation"}:
+        activation = as_activation(settings[name])
+        options |= {f"{name}_{each}": getattr(activation, each) or 0.0 for each in PARAMETERS}
     if "top_groups" in options:
         positive_int("top_groups", options["top_groups"], options["num_groups"])
     return options

@@ -134,10 +134,10 @@ def test_one_bad_block_leaves_all_unpatched(message):
     assert_refused(model, f"cannot patch model.layers.1.mlp: .*{message}")
 
 
-def test_another_gpt_oss_activation_is_refused():
+def test_an_impossible_gpt_oss_activation_is_refused():
     model = tiny_model("gpt_oss")
-    last_block(model).experts.limit = 10.0
-    assert_refused(model, "limit=10.0")
+    last_block(model).experts.limit = -1.0
+    assert_refused(model, "limit must be positive")
 
 
 @pytest.mark.parametrize(

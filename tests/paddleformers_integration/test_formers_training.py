@@ -49,6 +49,15 @@ def assert_same_step(stock, patched):
     assert loss < LOSS_TOLERANCE and gradients < GRADIENT_TOLERANCE
 
 
+def test_gpt_oss_keeps_its_own_alpha_and_limit():
+    models = tiny_model("gpt_oss"), tiny_model("gpt_oss")
+    for model in models:
+        last_block(model).experts.alpha, last_block(model).experts.limit = 0.5, 0.25
+    patch(models[1])
+    assert last_block(models[1]).experts.activation.limit == 0.25
+    assert_same_step(*models)
+
+
 @pytest.mark.parametrize("kind", RUN_STOCK)
 def test_twenty_steps_match_and_the_stock_model_loads_the_result(kind, tmp_path):
     stock, patched = models = tiny_model(kind), patched_model(kind)

@@ -10,6 +10,7 @@ from paddle import Tensor, nn
 from ..._dtypes import float_name
 from ..._paddle.layer import has_forward_hooks, is_exact_gelu
 from ..._paddle.tensors import is_filled
+from ...ops._activations import Activation, ActivationLike
 from ._classes import has_unmodified_forward, is_a
 from ._layout import Columns, Piece
 
@@ -46,7 +47,7 @@ class UnmodifiedExperts(NamedTuple):
     """Holds no tensor, so that each block's memory is freed as soon as it is patched."""
 
     pieces: tuple[Piece, ...]
-    activation: str
+    activation: ActivationLike
     num_experts: int
     hidden_size: int
     intermediate_size: int
@@ -69,7 +70,7 @@ def describe(experts: nn.Layer) -> UnmodifiedExperts:
     )
 
 
-def _describe_list(experts: nn.LayerList) -> tuple[list[Piece], str]:
+def _describe_list(experts: nn.LayerList) -> tuple[list[Piece], ActivationLike]:
     pieces: list[Piece] = []
     for index, expert in enumerate(experts):
         _check_mlp(f"experts.{index}", expert)
@@ -83,7 +84,7 @@ def _describe_list(experts: nn.LayerList) -> tuple[list[Piece], str]:
     return pieces, activations[0]
 
 
-def _describe_stack(experts: nn.Layer) -> tuple[list[Piece], str]:
+def _describe_stack(experts: nn.Layer) -> tuple[list[Piece], ActivationLike]:
     if not (is_a(experts, "MoeExperts") and has_unmodified_forward(experts)):
         raise UnsupportedError(
             f"its experts are a {type(experts).__name__}, not PaddleFormers' plain ones. "
@@ -91,12 +92,13 @@ def _describe_stack(experts: nn.Layer) -> tuple[list[Piece], str]:
         )
     if not is_a(experts, "GptOssExperts"):
         return _pieces(experts, _STACKED, None), _activation(experts.act_fn)
-    if (experts.alpha, experts.limit) != (1.702, 7.0):
-        raise UnsupportedError(
-            f"its activation has alpha={experts.alpha} and limit={experts.limit}, "
-            "but clamped_swiglu has 1.702 and 7"
-        )
-    return _pieces(experts, _GPT_OSS, None), "clamped_swiglu"
+    try:
+        activation = Activation("clamped_swiglu", alpha=experts.alpha, limit=experts.limit)
+    except (TypeError, ValueError) as error:
+        raise UnsupportedError(f"its activation's {error}") from None
+    # The usual parameters need no object, so `experts.activation` is then a name like any other.
+    is_usual = activation == Activation("clamped_swiglu")
+    return _pieces(experts, _GPT_OSS, None), activation.name if is_usual else activation
 
 
 def _check_mlp(name: str, expert: nn.Layer | None) -> None:
