@@ -58,7 +58,7 @@ def main() -> None:
     print(f"{'experts':<10}{'perplexity':>12}{'same best token':>18}")
     losses, first_guesses = predict(model, tokens, args.window)
     print(f"{args.dtype:<10}{np.exp(losses.mean()):>12.3f}", flush=True)
-    for format in ("fp8", "int8", "int4"):
+    for format in ("fp8", "int8", "int4", "mxfp4"):
         model.moe = [layer.quantize(format) for layer in unquantized]
         losses, guesses = predict(model, tokens, args.window)
         same = np.mean(guesses == first_guesses)

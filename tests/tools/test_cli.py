@@ -96,18 +96,21 @@ def bench(tmp_path, *arguments, status=0):
 @pytest.mark.parametrize("op", ["experts", "layer"])
 def test_bench_counts_each_formats_bytes_and_limit(device, tmp_path, capsys, op):
     options = ["--op", op, "--tokens", "1", "19", "--dtype", "bfloat16", "--ceilings", "1", "99"]
-    results = bench(tmp_path, "256,128,8,2", *options, "--format", "none", "fp8", "int8", "int4")
+    results = bench(tmp_path, "256,128,8,2", *options, "--format", "none", *FORMATS)
     values = 3 * 256 * 128
     expert_bytes = {
         None: 2 * values,
         "fp8": values + 4 * 6,
         "int8": values + 4 * (2 * 128 + 256),
         "int4": values / 2 + 4 * values / 128,
+        "mxfp4": values / 2 + values / 32,
     }
     cases = [(format, tokens) for format in expert_bytes for tokens in (1, 19)]
     assert [(r["format"], r["tokens"]) for r in results] == cases
     used = [r["tb_per_s"] * r["microseconds"] * 1e6 / expert_bytes[r["format"]] for r in results]
-    assert used == pytest.approx([2, used[1]] * 4)  # every format gets the same routings
+    assert used == pytest.approx(
+        [2, used[1]] * len(expert_bytes)
+    )  # every format gets the same routings
     for r in results:
         assert r["share_of_limit"] == pytest.approx(r["tflops"] / (1 + (r["format"] == "fp8")))
     assert "unquantised µs" in capsys.readouterr().out
