@@ -48,6 +48,11 @@ class Config:
             raise self.error(key, "a finite number that float32 can hold")
         return float(value)
 
+    def positive(self, key: str) -> float:
+        if (value := self.number(key)) <= 0:
+            raise self.error(key, "positive")
+        return value
+
     def flag(self, key: str) -> bool:
         value = self.get(key)
         if value not in (True, False, None):

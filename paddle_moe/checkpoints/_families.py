@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ..ops._activations import Activation
 from ..ops._arguments import MAX_EXPERTS
 from ._config import Config
 from ._pieces import Layout, Storage
@@ -83,10 +84,11 @@ def _ernie(config: Config) -> dict[str, Any]:
 
 
 def _gpt_oss(config: Config) -> dict[str, Any]:
-    config.require("swiglu_limit", 7.0)
-    config.require("swiglu_alpha", 1.702)
+    # Like transformers, this does not read hidden_act.
+    alpha, limit = config.positive("swiglu_alpha"), config.positive("swiglu_limit")
+    activation = Activation("clamped_swiglu", alpha=alpha, limit=limit)
     return _sizes(config, "intermediate_size") | {
-        "activation": "clamped_swiglu",  # whatever hidden_act says
+        "activation": activation.name if activation == Activation(activation.name) else activation,
         "bias": True,
         "router_bias": True,
         "renormalize": True,
@@ -223,7 +225,10 @@ _FAMILIES = {
         | {"moe_norm_min": 1e-12},
     ),
     "gpt_oss": Family(
-        _gpt_oss, _all_layers, _GPT_OSS, _defaults(36, 2880, 128, 4, intermediate_size=2880)
+        _gpt_oss,
+        _all_layers,
+        _GPT_OSS,
+        _defaults(36, 2880, 128, 4, intermediate_size=2880, swiglu_alpha=1.702, swiglu_limit=7.0),
     ),
 }
 

@@ -112,6 +112,7 @@ def test_output_equals_transformers(family, form, tmp_path):
         ("ernie4_5_moe", {"moe_num_shared_experts": 0}),
         ("mixtral", {"hidden_act": "swish"}),
         ("gpt_oss", {"hidden_act": "gelu"}),
+        ("gpt_oss", {"swiglu_alpha": 0.8, "swiglu_limit": 2.5}),
         # Square matrices, whose shapes say nothing of their orientation.
         ("granitemoe", {"intermediate_size": HIDDEN // 2, "num_local_experts": HIDDEN}),
         ("mixtral", {"intermediate_size": HIDDEN}),

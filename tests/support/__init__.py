@@ -12,14 +12,21 @@ import numpy as np
 import paddle
 import pytest
 
-from paddle_moe import MoELayer, _gpu, ops, reference
+from paddle_moe import Activation, MoELayer, _gpu, ops, reference
 from paddle_moe._dtypes import FLOATS, to_numpy, to_tensor
 from paddle_moe.build._stamp import SOURCES
 from paddle_moe.build._toolchain import find_cxx
 
 ROOT = Path(__file__).parents[2]
 STORED = ROOT / "tests" / "stored"
-GATED = ["swiglu", "geglu", "clamped_swiglu"]
+# Unit-scale pre-activations lie on both sides of this limit.
+LIMIT = 1.3125
+GATED = [
+    "swiglu",
+    "geglu",
+    "clamped_swiglu",
+    Activation("clamped_swiglu", alpha=0.75, limit=LIMIT),
+]
 ACTIVATIONS = [*GATED, "gelu", "gelu_tanh", "relu", "silu", None]
 TOLERANCES = {"float32": 1e-5, "float16": 1.5e-3, "bfloat16": 1e-2}
 

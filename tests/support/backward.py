@@ -8,7 +8,7 @@ import pytest
 
 from paddle_moe import ops, reference_gradients
 from paddle_moe._dtypes import FLOATS, to_numpy, to_tensor
-from support import assert_same_bits, experts_case, normal
+from support import GATED, LIMIT, assert_same_bits, experts_case, normal
 
 GRADIENT_TOLERANCES = {"float32": 1e-4, "float16": 3e-3, "bfloat16": 1.5e-2}
 STACKS = ("w_in", "w_out", "b_in", "b_out", "w", "bias")
@@ -153,10 +153,22 @@ def assert_gradients_match_reference(name, dtype, dy, arguments, **options):
     return actual
 
 
+def _away_from_the_limit(case, matrix, bias):
+    """Rounding a pre-activation across a limit would switch its gradient on or off.
+
+    So this makes the pre-activations multiples of 1/8, which every dtype holds exactly.
+    """
+    if getattr(case["activation"], "limit", None) == LIMIT:
+        for name, step in (("x", 1), (matrix, 1 / 8), (bias, 1 / 8)):
+            if case[name] is not None:
+                case[name][...] = np.rint(case[name] / step) * step
+    return case
+
+
 def experts_step(random, dtype, tokens, hidden, *sizes, **options):
     """dy, and the arguments of `fused_experts` with skewed routing."""
     case = experts_case(random, dtype, tokens, hidden, *sizes, **options)
-    return normal(random, dtype, tokens, hidden), case
+    return normal(random, dtype, tokens, hidden), _away_from_the_limit(case, "w_in", "b_in")
 
 
 def ragged_step(random, dtype, hidden, inner, **options):
@@ -190,8 +202,9 @@ def choice_step(random, dtype, batch, hidden, inner, experts, **options):
 def gemm_step(random, dtype, rows, counts, depth, columns, trans_b=False, activation=None):
     """dy, and the arguments of a grouped GEMM with a bias, for x [*rows, depth]."""
     matrix = (columns, depth) if trans_b else (depth, columns)
-    width = columns // 2 if activation and activation.endswith("glu") else columns
-    return normal(random, dtype, *rows, width), {
+    width = columns // 2 if activation in GATED else columns
+    dy = normal(random, dtype, *rows, width)
+    case = {
         "x": normal(random, dtype, *rows, depth),
         "w": normal(random, dtype, len(counts), *matrix, scale=depth**-0.5),
         "counts": np.asarray(counts),
@@ -199,3 +212,4 @@ def gemm_step(random, dtype, rows, counts, depth, columns, trans_b=False, activa
         "bias": normal(random, dtype, len(counts), columns),
         "activation": activation,
     }
+    return dy, _away_from_the_limit(case, "w", "bias")
