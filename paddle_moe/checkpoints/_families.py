@@ -11,7 +11,12 @@ from ..ops._arguments import MAX_EXPERTS
 from ._config import Config
 from ._pieces import Layout, Storage
 
-_ACTIVATIONS = {"silu": "swiglu", "swish": "swiglu", "gelu": "geglu"}
+_ACTIVATIONS = {
+    "silu": "swiglu",
+    "swish": "swiglu",
+    "gelu": "geglu",
+    "gelu_pytorch_tanh": "geglu_tanh",
+}
 
 
 def _sizes(config: Config, width_key: str) -> dict[str, Any]:

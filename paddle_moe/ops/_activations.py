@@ -25,6 +25,7 @@ ACTIVATIONS: dict[str | None, _Definition] = {
     "gelu_tanh": _Definition(5),
     "relu": _Definition(6),
     "silu": _Definition(7),
+    "geglu_tanh": _Definition(8, gated=True),
 }
 PARAMETERS = ("alpha", "limit")
 

@@ -89,6 +89,7 @@ ACTIVATIONS: dict[str | None, Callable[..., list[Curve]]] = {
     "swiglu": lambda: [_SILU, _IDENTITY],
     "geglu": lambda: [_GELU, _IDENTITY],
     "clamped_swiglu": _clamped_swiglu,
+    "geglu_tanh": lambda: [_GELU_TANH, _IDENTITY],
 }
 
 

@@ -53,7 +53,10 @@ QWEN = {"model_type": "qwen3_moe"}
     [
         ({"model_type": "llama"}, 'one of deepseek_v3, .*, qwen3_next, got "llama"'),
         ({"model_type": ["mixtral"]}, "model_type must be one of"),
-        ({"hidden_act": "relu"}, 'hidden_act must be one of gelu, silu, swish, got "relu"'),
+        (
+            {"hidden_act": "relu"},
+            'hidden_act must be one of gelu, gelu_pytorch_tanh, silu, swish, got "relu"',
+        ),
         ({"hidden_size": "24"}, 'hidden_size must be an integer of at least 1, got "24"'),
         ({"n_routed_experts": None}, "n_routed_experts must be an integer .*, got null"),
         ({"num_local_experts": 4}, "num_local_experts = 4 and n_routed_experts = 8 .* disagree"),

@@ -111,6 +111,7 @@ def test_output_equals_transformers(family, form, tmp_path):
         ("glm4_moe", {"n_group": 1, "topk_group": 1}),
         ("ernie4_5_moe", {"moe_num_shared_experts": 0}),
         ("mixtral", {"hidden_act": "swish"}),
+        ("qwen2_moe", {"hidden_act": "gelu_pytorch_tanh"}),
         ("gpt_oss", {"hidden_act": "gelu"}),
         ("gpt_oss", {"swiglu_alpha": 0.8, "swiglu_limit": 2.5}),
         # Square matrices, whose shapes say nothing of their orientation.

@@ -24,6 +24,7 @@ LIMIT = 1.3125
 GATED = [
     "swiglu",
     "geglu",
+    "geglu_tanh",
     "clamped_swiglu",
     Activation("clamped_swiglu", alpha=0.75, limit=LIMIT),
 ]

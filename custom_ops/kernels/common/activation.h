@@ -124,7 +124,7 @@ struct ClampedSwiglu : Gated {
 // Exported models store the places in this list, so only append.
 template <class Math>
 using All = TypeList<Identity, Glu<Silu<Math>>, Glu<Gelu<Math>>, ClampedSwiglu<Math>, Gelu<Math>,
-                     GeluTanh<Math>, Relu, Silu<Math>>;
+                     GeluTanh<Math>, Relu, Silu<Math>, Glu<GeluTanh<Math>>>;
 
 template <class... Functions>
 constexpr unsigned gated_codes(TypeList<Functions...>) {
