@@ -26,6 +26,7 @@ ACTIVATIONS: dict[str | None, _Definition] = {
     "relu": _Definition(6),
     "silu": _Definition(7),
     "geglu_tanh": _Definition(8, gated=True),
+    "relu2": _Definition(9),
 }
 PARAMETERS = ("alpha", "limit")
 

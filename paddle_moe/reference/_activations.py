@@ -90,6 +90,7 @@ ACTIVATIONS: dict[str | None, Callable[..., list[Curve]]] = {
     "geglu": lambda: [_GELU, _IDENTITY],
     "clamped_swiglu": _clamped_swiglu,
     "geglu_tanh": lambda: [_GELU_TANH, _IDENTITY],
+    "relu2": lambda: [_RELU.then(Curve(np.square, lambda x: 2 * x))],
 }
 
 

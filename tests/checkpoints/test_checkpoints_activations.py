@@ -16,6 +16,7 @@ SIZES = {"hidden_size": HIDDEN, "intermediate_size": INNER, "mlp_bias": False}
 # Our activation, then the model that has it, the class of its block, and that class's config.
 BLOCKS = [
     ("geglu_tanh", "gemma2", "Gemma2MLP", {"hidden_activation": "gelu_pytorch_tanh"}),
+    ("relu2", "nemotron_h", "NemotronHMLP", {"mlp_hidden_act": "relu2"}),
 ]
 
 

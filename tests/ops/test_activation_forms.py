@@ -49,6 +49,7 @@ WORKED = {
         swish(LIMIT, 0.75) * (1 + LIMIT),
     ],
     "geglu_tanh": [-0.045402306 * -4, 0.841191991 * 0.5, 2.996362608 * 4],
+    "relu2": [0, 1, 9],
 }
 each_form = pytest.mark.parametrize("activation", WORKED, ids=str)
 each_path = pytest.mark.parametrize(("tokens", "kernel"), [(5, DECODE), (211, GEMM)])

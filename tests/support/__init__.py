@@ -28,7 +28,7 @@ GATED = [
     "clamped_swiglu",
     Activation("clamped_swiglu", alpha=0.75, limit=LIMIT),
 ]
-ACTIVATIONS = [*GATED, "gelu", "gelu_tanh", "relu", "silu", None]
+ACTIVATIONS = [*GATED, "gelu", "gelu_tanh", "relu", "relu2", "silu", None]
 TOLERANCES = {"float32": 1e-5, "float16": 1.5e-3, "bfloat16": 1e-2}
 
 # The worked example of docs/switching.md: three tokens of width 1, three experts, two choices.

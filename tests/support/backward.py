@@ -12,7 +12,7 @@ from support import GATED, LIMIT, assert_same_bits, experts_case, normal
 
 GRADIENT_TOLERANCES = {"float32": 1e-4, "float16": 3e-3, "bfloat16": 1.5e-2}
 STACKS = ("w_in", "w_out", "b_in", "b_out", "w", "bias")
-SMOOTH_ACTIVATIONS = ["swiglu", "geglu", "geglu_tanh", "gelu", "gelu_tanh", "silu", None]
+SMOOTH_ACTIVATIONS = ["swiglu", "geglu", "geglu_tanh", "gelu", "gelu_tanh", "relu2", "silu", None]
 # Experts that end before, on and past the edges of Hopper's tiles, and an empty one.
 RAGGED_COUNTS = np.array([1, 15, 0, 17, 63, 65, 193, 400, 1100], np.int32)
 # A layer with every option: first those that the reference takes, then those that add state.

@@ -121,10 +121,17 @@ struct ClampedSwiglu : Gated {
   }
 };
 
+struct Relu2 : Ungated {
+  MOE_HOST_DEVICE float value(float x, float) const { return x < 0.f ? 0.f : x * x; }
+  MOE_HOST_DEVICE Slopes slopes(float x, float) const {
+    return {value(x, 0.f), x < 0.f ? 0.f : 2.f * x, 0.f};
+  }
+};
+
 // Exported models store the places in this list, so only append.
 template <class Math>
 using All = TypeList<Identity, Glu<Silu<Math>>, Glu<Gelu<Math>>, ClampedSwiglu<Math>, Gelu<Math>,
-                     GeluTanh<Math>, Relu, Silu<Math>, Glu<GeluTanh<Math>>>;
+                     GeluTanh<Math>, Relu, Silu<Math>, Glu<GeluTanh<Math>>, Relu2>;
 
 template <class... Functions>
 constexpr unsigned gated_codes(TypeList<Functions...>) {
