@@ -27,6 +27,7 @@ ACTIVATIONS: dict[str | None, _Definition] = {
     "silu": _Definition(7),
     "geglu_tanh": _Definition(8, gated=True),
     "relu2": _Definition(9),
+    "swiglu_limit_before": _Definition(10, gated=True, parameters={"limit": None}),
 }
 PARAMETERS = ("alpha", "limit")
 

@@ -91,6 +91,10 @@ ACTIVATIONS: dict[str | None, Callable[..., list[Curve]]] = {
     "clamped_swiglu": _clamped_swiglu,
     "geglu_tanh": lambda: [_GELU_TANH, _IDENTITY],
     "relu2": lambda: [_RELU.then(Curve(np.square, lambda x: 2 * x))],
+    "swiglu_limit_before": lambda limit: [
+        _clip(-math.inf, limit).then(_SILU),
+        _clip(-limit, limit),
+    ],
 }
 
 

@@ -7,7 +7,7 @@ import pytest
 from support import assert_rows_close, call, normal
 from support.backward import assert_gradients_close, backward
 
-from paddle_moe import ops
+from paddle_moe import Activation, ops
 
 torch = pytest.importorskip("torch")
 
@@ -17,6 +17,12 @@ SIZES = {"hidden_size": HIDDEN, "intermediate_size": INNER, "mlp_bias": False}
 BLOCKS = [
     ("geglu_tanh", "gemma2", "Gemma2MLP", {"hidden_activation": "gelu_pytorch_tanh"}),
     ("relu2", "nemotron_h", "NemotronHMLP", {"mlp_hidden_act": "relu2"}),
+    (
+        Activation("swiglu_limit_before", limit=1.5),
+        "deepseek_v4",
+        "DeepseekV4MLP",
+        {"hidden_act": "silu", "swiglu_limit": 1.5},
+    ),
 ]
 
 

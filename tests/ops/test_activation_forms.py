@@ -50,6 +50,11 @@ WORKED = {
     ],
     "geglu_tanh": [-0.045402306 * -4, 0.841191991 * 0.5, 2.996362608 * 4],
     "relu2": [0, 1, 9],
+    Activation("swiglu_limit_before", limit=LIMIT): [
+        swish(-2) * -LIMIT,
+        swish(1) * 0.5,
+        swish(LIMIT) * LIMIT,
+    ],
 }
 each_form = pytest.mark.parametrize("activation", WORKED, ids=str)
 each_path = pytest.mark.parametrize(("tokens", "kernel"), [(5, DECODE), (211, GEMM)])

@@ -128,10 +128,23 @@ struct Relu2 : Ungated {
   }
 };
 
+// silu(min(x, limit)) · clip(up)
+template <class Math>
+struct SwigluLimitBefore : Gated {
+  MOE_HOST_DEVICE float value(float x, float up) const {
+    return Silu<Math>{}.value(at_most(x, limit), 0.f) * clip(up, limit);
+  }
+  MOE_HOST_DEVICE Slopes slopes(float x, float up) const {
+    return times_up(Silu<Math>{}.slopes(at_most(x, limit), 0.f), clip(up, limit), x > limit,
+                    fabsf(up) > limit);
+  }
+};
+
 // Exported models store the places in this list, so only append.
 template <class Math>
-using All = TypeList<Identity, Glu<Silu<Math>>, Glu<Gelu<Math>>, ClampedSwiglu<Math>, Gelu<Math>,
-                     GeluTanh<Math>, Relu, Silu<Math>, Glu<GeluTanh<Math>>, Relu2>;
+using All =
+    TypeList<Identity, Glu<Silu<Math>>, Glu<Gelu<Math>>, ClampedSwiglu<Math>, Gelu<Math>,
+             GeluTanh<Math>, Relu, Silu<Math>, Glu<GeluTanh<Math>>, Relu2, SwigluLimitBefore<Math>>;
 
 template <class... Functions>
 constexpr unsigned gated_codes(TypeList<Functions...>) {
