@@ -28,6 +28,7 @@ ACTIVATIONS: dict[str | None, _Definition] = {
     "geglu_tanh": _Definition(8, gated=True),
     "relu2": _Definition(9),
     "swiglu_limit_before": _Definition(10, gated=True, parameters={"limit": None}),
+    "swiglu_limit_after": _Definition(11, gated=True, parameters={"limit": None}),
 }
 PARAMETERS = ("alpha", "limit")
 

@@ -95,6 +95,7 @@ ACTIVATIONS: dict[str | None, Callable[..., list[Curve]]] = {
         _clip(-math.inf, limit).then(_SILU),
         _clip(-limit, limit),
     ],
+    "swiglu_limit_after": lambda limit: [_SILU.then(_clip(-math.inf, limit)), _clip(-limit, limit)],
 }
 
 

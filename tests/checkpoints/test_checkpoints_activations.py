@@ -23,6 +23,12 @@ BLOCKS = [
         "DeepseekV4MLP",
         {"hidden_act": "silu", "swiglu_limit": 1.5},
     ),
+    (
+        Activation("swiglu_limit_after", limit=1.5),
+        "step3p7",
+        "Step3p7MLP",
+        {"hidden_act": "silu", "swiglu_limits_shared": [1.5]},
+    ),
 ]
 
 
@@ -31,7 +37,8 @@ BLOCKS = [
 )
 def test_a_shared_expert_equals_the_block(random, activation, model, name, config):
     module = pytest.importorskip(f"transformers.models.{model}.modeling_{model}")
-    block = getattr(module, name)(SimpleNamespace(**SIZES, **config))
+    layer_index = [0] if model == "step3p7" else []  # It has a limit for each layer.
+    block = getattr(module, name)(SimpleNamespace(**SIZES, **config), *layer_index)
     first = [block.gate_proj, block.up_proj] if hasattr(block, "gate_proj") else [block.up_proj]
 
     def as_ours(take):

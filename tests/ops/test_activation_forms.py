@@ -55,6 +55,11 @@ WORKED = {
         swish(1) * 0.5,
         swish(LIMIT) * LIMIT,
     ],
+    Activation("swiglu_limit_after", limit=LIMIT): [
+        swish(-2) * -LIMIT,
+        swish(1) * 0.5,
+        LIMIT * LIMIT,
+    ],
 }
 each_form = pytest.mark.parametrize("activation", WORKED, ids=str)
 each_path = pytest.mark.parametrize(("tokens", "kernel"), [(5, DECODE), (211, GEMM)])

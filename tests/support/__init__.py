@@ -28,6 +28,7 @@ GATED = [
     "clamped_swiglu",
     Activation("clamped_swiglu", alpha=0.75, limit=LIMIT),
     Activation("swiglu_limit_before", limit=LIMIT),
+    Activation("swiglu_limit_after", limit=LIMIT),
 ]
 ACTIVATIONS = [*GATED, "gelu", "gelu_tanh", "relu", "relu2", "silu", None]
 TOLERANCES = {"float32": 1e-5, "float16": 1.5e-3, "bfloat16": 1e-2}

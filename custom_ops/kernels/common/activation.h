@@ -140,11 +140,24 @@ struct SwigluLimitBefore : Gated {
   }
 };
 
+// min(silu(x), limit) · clip(up)
+template <class Math>
+struct SwigluLimitAfter : Gated {
+  MOE_HOST_DEVICE float value(float x, float up) const {
+    return at_most(Silu<Math>{}.value(x, 0.f), limit) * clip(up, limit);
+  }
+  MOE_HOST_DEVICE Slopes slopes(float x, float up) const {
+    const Slopes gate = Silu<Math>{}.slopes(x, 0.f);
+    return times_up({at_most(gate.value, limit), gate.by_x, 0.f}, clip(up, limit),
+                    gate.value > limit, fabsf(up) > limit);
+  }
+};
+
 // Exported models store the places in this list, so only append.
 template <class Math>
-using All =
-    TypeList<Identity, Glu<Silu<Math>>, Glu<Gelu<Math>>, ClampedSwiglu<Math>, Gelu<Math>,
-             GeluTanh<Math>, Relu, Silu<Math>, Glu<GeluTanh<Math>>, Relu2, SwigluLimitBefore<Math>>;
+using All = TypeList<Identity, Glu<Silu<Math>>, Glu<Gelu<Math>>, ClampedSwiglu<Math>, Gelu<Math>,
+                     GeluTanh<Math>, Relu, Silu<Math>, Glu<GeluTanh<Math>>, Relu2,
+                     SwigluLimitBefore<Math>, SwigluLimitAfter<Math>>;
 
 template <class... Functions>
 constexpr unsigned gated_codes(TypeList<Functions...>) {
