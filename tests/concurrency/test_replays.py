@@ -39,6 +39,7 @@ SCENARIOS = {
     "decode": Scenario(2000, 128, (264, 264, 96, 8)),
     "decode_fp8": Scenario(1500, 33, (264, 264, 48, 8), "fp8"),
     "decode_int4": Scenario(1000, 16, (264, 264, 48, 8), "int4"),
+    "decode_mxfp4": Scenario(1000, 16, (264, 264, 48, 8), "mxfp4"),
     "prefill": Scenario(1500, 4096, (264, 264, 96, 8)),
     "prefill_fp8": Scenario(800, 4096, (264, 264, 48, 8), "fp8"),
     "prefill_int8": Scenario(400, 4096, (264, 264, 48, 8), "int8"),

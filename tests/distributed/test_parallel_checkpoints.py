@@ -47,7 +47,7 @@ def reloaded(group, state, format):
     return state_of(load(new_model(group, format), own))
 
 
-@pytest.mark.parametrize("format", [None, "fp8", "int4"])
+@pytest.mark.parametrize("format", [None, "fp8", "int4", "mxfp4"])
 def test_set_state_dict_takes_all_experts_or_this_ranks(on_ranks, random, format):
     state = whole_state(random, format)
     assert_same_state(joined(on_ranks(4, reloaded, state=state, format=format)), state)
@@ -123,7 +123,7 @@ def on_any(on_ranks, size, function, **arguments):
 
 
 @needs_sharded_weights
-@pytest.mark.parametrize("format", [None, "int4"])
+@pytest.mark.parametrize("format", [None, "int4", "mxfp4"])
 @pytest.mark.parametrize(("savers", "loaders"), [(2, 1), (2, 2), (2, 4), (1, 2), (4, 2)])
 def test_a_checkpoint_loads_into_any_number_of_ranks(
     on_ranks, random, tmp_path, savers, loaders, format

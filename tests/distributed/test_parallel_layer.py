@@ -349,7 +349,7 @@ def quantized_outputs(group, format, state, x):
     return call(copy.deepcopy(layer.quantize(format)), x[group.rank])
 
 
-@pytest.mark.parametrize("format", ["fp8", "int8", "int4"])
+@pytest.mark.parametrize("format", ["fp8", "int8", "int4", "mxfp4"])
 def test_quantised(on_ranks, random, format):
     whole, state = random_layer(random, (HIDDEN, INNER, 7, 2), **EVERYTHING)
     x = normal(random, "float32", 2, 9, HIDDEN)

@@ -109,7 +109,7 @@ def test_an_unused_experts_nan_scales_are_not_read(device, random, format, token
     for name in ("w_in", "w_out"):
         w = quantized[name]
         scales = to_numpy(w.scales)
-        scales[[0, 2]] = np.nan
+        scales[[0, 2]] = 255 if format == "mxfp4" else np.nan
         quantized[name] = ops.QuantizedWeight(w.values, to_tensor(scales), format, w.shape, w.gated)
     assert_experts_close(device, format, call(ops.fused_experts, **quantized), dequantized)
 

@@ -131,6 +131,11 @@ def test_gemm_int4(device, random):
         check(device, random, "fused_experts_int4", **MANY)
 
 
+def test_gemm_mxfp4(device, random):
+    with takes(device, GEMM):
+        check(device, random, "fused_experts_mxfp4", **MANY)
+
+
 def test_training(device, random):
     # The router's gradients have rows of three elements, which only the portable kernels take.
     kernels = MANY_TOKENS, TRAINING_GEMM, GEMM, BACKWARD_GEMM, WEIGHT_GRADIENT, *PORTABLE_STEP
@@ -167,6 +172,10 @@ def test_decode_int8(device, random):
 
 def test_decode_int4(device, random):
     check_decode(device, random, "_int4")
+
+
+def test_decode_mxfp4(device, random):
+    check_decode(device, random, "_mxfp4")
 
 
 def test_portable(device, random, monkeypatch):

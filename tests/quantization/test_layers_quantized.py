@@ -28,7 +28,7 @@ from support.layers import (
     expected_output,
     new_layer,
 )
-from support.quantized import each_format
+from support.quantized import FORMATS, each_format
 
 from paddle_moe import ExpertChoiceLayer, Experts, MoELayer, SharedExpert, ops, reference
 from paddle_moe._dtypes import to_numpy, to_tensor
@@ -49,7 +49,7 @@ def dequantized(state, format, options):
 @each_route
 @each_configuration
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("format", ["int8", "int4"])
+@pytest.mark.parametrize("format", ["int8", "int4", "mxfp4"])
 def test_it_matches_the_reference(device, random, format, dtype, options, composed):
     layer, state = new_layer(random, dtype, options, composed)
     x, mask = normal(random, dtype, 19, HIDDEN), random.random(19) < 0.8
@@ -205,7 +205,7 @@ def test_to_static_sees_a_later_load(random, composed, full_graph):
 @each_tracer
 def test_the_one_op_breaks_no_graph(random, to_static):
     layer, x = new_layer(random)[0], normal(random, "float32", 7, HIDDEN)
-    for format in ("fp8", "int8", "int4"):  # SOT treats an option that varies differently
+    for format in FORMATS:  # SOT treats an option that varies differently
         small = layer.quantize(format)
         expected = call(small, x)
         assert_same_bits(call(to_static(small), x), expected)

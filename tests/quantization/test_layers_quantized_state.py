@@ -35,7 +35,9 @@ def test_the_state_dict_holds_the_stored_form(device, random, format):
     expected = {name: array for name, array in state.items() if ".w_" not in name}
     for block in ("experts", "shared_expert"):
         expected[f"{block}.quant_version"] = np.int32([1])
-        expected[f"{block}.quant_format"] = np.int32([{"fp8": 1, "int8": 2, "int4": 3}[format]])
+        expected[f"{block}.quant_format"] = np.int32(
+            [{"fp8": 1, "int8": 2, "int4": 3, "mxfp4": 4}[format]]
+        )
         for name in (f"{block}.w_in", f"{block}.w_out"):
             stored = reference.quantize_weight(state[name], format, gated=name.endswith("w_in"))
             expected[f"{name}.values"], expected[f"{name}.scales"] = stored
@@ -141,6 +143,7 @@ def test_a_save_dtype_may_not_round_the_scales(random):
 
 # Version 1 of the stored form, for one gated expert with H = 3 and I = 1. Never edit these.
 W_IN = [[[1, 6], [-2, 0], [3.5, -3]]]
+W_IN_E2M1 = [[[1, 6], [-2, 0], [3, -3]]]  # It has no 3.5.
 W_OUT = [[[2, -1, 0.5]]]
 VERSION_1 = {
     "fp8": {
@@ -164,12 +167,19 @@ VERSION_1 = {
         "w_out.values": [[[0x08], [0x0F], [0x01]]],
         "w_out.scales": [[[-0.25], [1], [0.5]]],
     },
+    "mxfp4": {
+        "quant_format": [4],
+        "w_in.values": [[[0xC2, 0x05], [0x05, 0x0B]]],
+        "w_in.scales": [[[127], [128]]],
+        "w_out.values": [[[0x06], [0x09], [0x02]]],
+        "w_out.scales": [[[126], [128], [126]]],
+    },
 }
 
 
 @each_format
 def test_version_1_is_read_for_ever(device, format):
-    dtypes = {"values": np.uint8, "scales": np.float32}
+    dtypes = {"values": np.uint8, "scales": np.uint8 if format == "mxfp4" else np.float32}
     state = {
         name: np.array(entry, dtypes.get(name.partition(".")[2], np.int32))
         for name, entry in {"quant_version": [1], **VERSION_1[format]}.items()
@@ -177,6 +187,8 @@ def test_version_1_is_read_for_ever(device, format):
     with paddle.LazyGuard():
         experts = Experts(3, 1, 1).quantize(format)
     assert experts.set_state_dict(state) == ([], [])
-    assert to_numpy(experts.w_in.dequantize()).tolist() == W_IN
+    assert to_numpy(experts.w_in.dequantize()).tolist() == (
+        W_IN_E2M1 if format == "mxfp4" else W_IN
+    )
     assert to_numpy(experts.w_out.dequantize()).tolist() == W_OUT
     assert_same_state(state_of(experts), state)

@@ -52,9 +52,11 @@ def test_weights_have_the_bits_of_the_specification(device, random, format, dtyp
 def test_any_stored_bytes_survive_kernel_order(device, random, format, shape, gated):
     shapes = QuantizedWeight.stored_shapes(format, shape, gated=gated)
     values = random.integers(0, 256, shapes.values, np.uint8)
-    if format == "int4" and shape[-2] % 2:
+    if format in ("int4", "mxfp4") and shape[-2] % 2:
         values[..., -1] &= 15
     scales = normal(random, "float32", *shapes.scales)
+    if format == "mxfp4":
+        scales = random.integers(1, 256, shapes.scales, np.uint8)
     weight = QuantizedWeight.from_stored(
         to_tensor(values), to_tensor(scales), format, shape, gated=gated
     )
@@ -73,6 +75,7 @@ def test_any_stored_bytes_survive_kernel_order(device, random, format, shape, ga
         ("int8", [-254, 1, 3, 254], [0x81, 0, 2, 0x7F], 2),
         ("int4", [-16, 1, 3, 16, -5], [0x08, 0x72, 0x0E], 2),
         ("int4", [16, -2], [0x18], -2),
+        ("mxfp4", [-12, 1, 3, 8, -5], [0x1F, 0x63, 0x0C], 128),
     ],
 )
 def test_worked_examples_of_the_stored_form(device, format, column, values, scale):
@@ -98,6 +101,8 @@ def test_gate_and_up_share_no_scale(device, random, format):
 @each_format
 @pytest.mark.parametrize("value", [0, 1e-44, 6e-38, -6e-38, 3e38])
 def test_fault_zero_tiny_and_huge_blocks_stay_finite(device, format, value):
+    if format == "mxfp4" and value:  # Its scales are powers of two, so few values stay exact.
+        value = np.copysign(1.5 * 2 ** np.floor(np.log2(abs(value))), value)
     w = np.full((128, 3), value, np.float32)
     weight = quantize(w, format)
     assert_same_arrays(stored(weight), reference.quantize_weight(w, format))

@@ -9,7 +9,7 @@ from paddle_moe.ops._dispatch import call_op
 from paddle_moe.ops._matrices import unpack_matrices
 from support import GATED, TOLERANCES, assert_rows_close, call
 
-FORMATS = ["fp8", "int8", "int4"]
+FORMATS = ["fp8", "int8", "int4", "mxfp4"]
 each_format = pytest.mark.parametrize("format", FORMATS)
 
 # Adjacent e4m3 numbers differ by 2⁻⁴ to 2⁻³ of their size.
