@@ -177,7 +177,9 @@ def making_one(x, w_in, w_out):
 def assert_clamps(random, shared_expert):
     arrays = [normal(random, "float32", *shape) for shape in ((5, 8), (8, 12), (6, 8))]
     expected = reference.shared_expert(*arrays, activation=CLAMPED)
-    assert_rows_close(call(shared_expert, *arrays), expected)
+    x, w_in, w_out = map(to_tensor, arrays)
+    x.stop_gradient = False
+    assert_rows_close(to_numpy(shared_expert(x, w_in, w_out)), expected)
 
 
 @each_tracer
