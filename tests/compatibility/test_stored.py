@@ -1,12 +1,13 @@
 """State dicts and exported models that releases have saved. Every later one must open them.
 
 `PYTHONPATH=tests python tests/compatibility/test_stored.py` adds an archive for this release and
-Paddle. Never replace one.
+Paddle. Name cases after it to store only those. Never replace an archive.
 """
 
 import shutil
 import sys
 import tempfile
+import zipfile
 from pathlib import Path
 from unittest import mock
 
@@ -20,12 +21,13 @@ from support.export import export, predict, predicted
 
 from paddle_moe import ExpertChoiceLayer, MoELayer
 from paddle_moe._dtypes import to_numpy
+from paddle_moe._formats import FORMATS
 
 ARCHIVES = sorted(STORED.glob("*.zip"))
 TOKENS = (1, 7)
 # Past one block of scales in each direction, and past one tile of the kernels' order.
 HIDDEN = INNER = 130
-CASES = ("unquantized", "fp8", "int8", "int4", "expert_choice")
+CASES = ("unquantized", *FORMATS, "expert_choice")
 
 
 def unquantized_layer(case):
@@ -33,7 +35,7 @@ def unquantized_layer(case):
         return ExpertChoiceLayer(HIDDEN, 6, 3, 1.5, bias=True)
     return MoELayer(
         HIDDEN,
-        6 if case == "unquantized" else INNER,
+        INNER if case in FORMATS else 6,
         2,
         1,
         bias=True,
@@ -47,15 +49,33 @@ def unquantized_layer(case):
 
 
 def in_format(layer, case):
-    layer = layer if case in ("unquantized", "expert_choice") else layer.quantize(case)
+    layer = layer.quantize(case) if case in FORMATS else layer
     layer.eval()
     return layer
 
 
-@pytest.fixture(scope="module", params=ARCHIVES, ids=lambda path: path.stem)
+def cases_in(archive):
+    with zipfile.ZipFile(archive) as file:
+        return sorted({name.partition("/")[0] for name in file.namelist()})
+
+
+def stored_cases(paddle_version):
+    archives = (each for each in ARCHIVES if each.stem.endswith(f"-paddle{paddle_version}"))
+    return {case for archive in archives for case in cases_in(archive)}
+
+
+each_stored_case = pytest.mark.parametrize(
+    ("unpacked", "case"),
+    [(archive.stem, case) for archive in ARCHIVES for case in cases_in(archive)],
+    indirect=["unpacked"],
+    scope="module",
+)
+
+
+@pytest.fixture(scope="module")
 def unpacked(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("stored")
-    shutil.unpack_archive(request.param, folder)
+    shutil.unpack_archive(STORED / f"{request.param}.zip", folder)
     return folder
 
 
@@ -69,9 +89,10 @@ def served(unpacked):
 
 def test_the_archives_are_there():
     assert {"0.1.0-paddle2.6", "0.1.0-paddle3.3"} <= {path.stem for path in ARCHIVES}
+    assert stored_cases("2.6") == stored_cases("3.3") == set(CASES)
 
 
-@pytest.mark.parametrize("case", CASES)
+@each_stored_case
 def test_a_state_dict_loads_whole_and_gives_its_results(unpacked, case):
     folder = unpacked / case
     state = {k: to_numpy(v) for k, v in paddle.load(str(folder / "state.pdparams")).items()}
@@ -82,7 +103,7 @@ def test_a_state_dict_loads_whole_and_gives_its_results(unpacked, case):
         assert_rows_close(call(layer, x), np.load(folder / f"y{tokens}.npy"))
 
 
-@pytest.mark.parametrize("case", CASES)
+@each_stored_case
 def test_an_exported_model_gives_its_results(served, case):
     for tokens in TOKENS:
         (y,) = predicted(served / case, tokens)
@@ -107,11 +128,12 @@ def write_case(case, folder):
 
 if __name__ == "__main__":
     paddle.set_device("cpu")
-    stem = STORED / f"{paddle_moe.__version__}-paddle{paddle.version.major}.{paddle.version.minor}"
+    version = f"paddle{paddle.version.major}.{paddle.version.minor}"
+    stem = STORED / "-".join([paddle_moe.__version__, *sys.argv[1:], version])
     if Path(f"{stem}.zip").exists():
         sys.exit(f"{stem}.zip already exists")
     # Paddle 2.6 would store each op's traceback, with this machine's paths.
     with tempfile.TemporaryDirectory() as temporary, mock.patch("traceback.extract_stack", list):
-        for case in CASES:
+        for case in sys.argv[1:] or CASES:
             write_case(case, Path(temporary, case))
         print(shutil.make_archive(str(stem), "zip", temporary))
