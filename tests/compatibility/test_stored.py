@@ -19,7 +19,7 @@ from paddle.static import InputSpec
 from support import STORED, assert_rows_close, assert_same_state, call, load, normal, state_of
 from support.export import export, predict, predicted
 
-from paddle_moe import ExpertChoiceLayer, MoELayer
+from paddle_moe import Activation, ExpertChoiceLayer, MoELayer
 from paddle_moe._dtypes import to_numpy
 from paddle_moe._formats import FORMATS
 
@@ -27,17 +27,20 @@ ARCHIVES = sorted(STORED.glob("*.zip"))
 TOKENS = (1, 7)
 # Past one block of scales in each direction, and past one tile of the kernels' order.
 HIDDEN = INNER = 130
-CASES = ("unquantized", *FORMATS, "expert_choice")
+CASES = ("unquantized", *FORMATS, "expert_choice", "activation")
 
 
 def unquantized_layer(case):
     if case == "expert_choice":
         return ExpertChoiceLayer(HIDDEN, 6, 3, 1.5, bias=True)
+    # The exported model holds these two parameters as options of its ops.
+    clamped = Activation("clamped_swiglu", alpha=0.75, limit=0.5)
     return MoELayer(
         HIDDEN,
         INNER if case in FORMATS else 6,
         2,
         1,
+        activation=clamped if case == "activation" else "swiglu",
         bias=True,
         scoring="sigmoid",
         scale=1.5,
