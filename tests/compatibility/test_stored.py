@@ -4,6 +4,7 @@
 Paddle. Name cases after it to store only those. Never replace an archive.
 """
 
+import functools
 import shutil
 import sys
 import tempfile
@@ -68,25 +69,26 @@ def stored_cases(paddle_version):
 
 
 each_stored_case = pytest.mark.parametrize(
-    ("unpacked", "case"),
+    ("archive", "case"),
     [(archive.stem, case) for archive in ARCHIVES for case in cases_in(archive)],
-    indirect=["unpacked"],
-    scope="module",
 )
+# A predictor takes seconds to start, so one runs all the models of an archive.
+predict_once = functools.cache(predict)
 
 
-@pytest.fixture(scope="module")
-def unpacked(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("stored")
-    shutil.unpack_archive(STORED / f"{request.param}.zip", folder)
+@pytest.fixture
+def unpacked(archive, tmp_path_factory):
+    folder = tmp_path_factory.getbasetemp() / f"stored-{archive}"
+    if not folder.exists():
+        shutil.unpack_archive(STORED / f"{archive}.zip", folder)
     return folder
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def served(unpacked):
     if any(unpacked.glob("*/model.json")) and paddle.__version__.startswith("2."):
         pytest.skip("Paddle 2.6 cannot read Paddle 3's programs")
-    predict(unpacked)
+    predict_once(unpacked)
     return unpacked
 
 
