@@ -1,134 +1,135 @@
+// Expert choice, where each expert picks its tokens from each sequence.
+#include "moe/expert_choice.h"
+
+#include "ops/arguments.h"
+
 // x [B,S,H], gate [B,S,E], weights and biases as in fused_experts, mask [B,S] → y like x.
-// It is fused_experts with E choices a token, of which those not taken have no expert.
-// int options:   activation, residual, capacity (negative: from the factor)
-// float options: capacity factor, for a capacity of ⌈factor · S / E⌉ (0: S / 16, rounded down)
-#include "ops/support/expert_choice.h"
-
-#include "ops/support/experts_grad.h"
-
 namespace paddle_moe::expert_choice {
 
-int capacity(int length, int experts, const IntOptions& ints, const FloatOptions& reals) {
-  if (const int given = option(ints, 2, -1); given >= 0) return lesser(given, length);
-  const double factor = option(reals, 0, 0.f);
-  return factor > 0 ? capacity_of(factor, length, experts) : length / 16;
-}
+MOE_INPUTS(x, gate, w_in, w_out, OPTIONAL(b_in), OPTIONAL(b_out), OPTIONAL(mask));
 
-ExpertChoiceParams checked_choice(const Device& device, const Tensor& gate,
-                                  const OptionalTensor& mask, const IntOptions& ints,
-                                  const FloatOptions& reals) {
-  ExpertChoiceParams choice = expert_choice_of(device, gate, mask);
-  choice.capacity = capacity(choice.length, choice.experts, ints, reals);
+template <class AnyInputs, class AnyOptions>
+ExpertChoiceParams choice_of(const Device& device, const AnyInputs& in, const AnyOptions& options) {
+  ExpertChoiceParams choice = expert_choice_of(device, in.gate, in.mask);
+  if (options.capacity >= 0) {
+    choice.capacity = lesser(options.capacity, choice.length);
+  } else if (options.capacity_factor > 0) {
+    choice.capacity = capacity_of(options.capacity_factor, choice.length, choice.experts);
+  } else {
+    choice.capacity = choice.length / 16;
+  }
   return choice;
 }
 
-// The selection as the choices of fused_experts.
-struct Routing {
-  Choices choices;
-  RowLimits limits;
-
-  Routing(const Device& device, ExpertChoiceParams choice) {
-    choices.expert_ids =
-        device.empty({choice.sequences, choice.length, choice.experts}, DataType::INT32);
-    choice.expert_ids = int32s(choices.expert_ids);
-    choices.weights = choose_tokens(device, choice);
-    limits.most_rows = choice.sequences * choice.experts * choice.capacity;
-  }
-};
-
-Tensor run(const Tensor& x, const Tensor& gate, const Tensor& w_in, const Tensor& w_out,
-           const OptionalTensor& b_in, const OptionalTensor& b_out, const OptionalTensor& mask,
-           const IntOptions& ints, const FloatOptions& reals, Tensor* kept) {
-  const Device device("x", x);
-  check_floats("x", x);
-  check_rank("x", x, 3, "[B, S, H]");
-  const FeedForward experts{w_in, w_out, b_in, b_out, activation_option(ints, 0, reals, 1)};
-  check_shape("gate", gate, with_last(x.shape(), experts.check_stacked(device, x)), "[B, S, E]");
-  const ExpertChoiceParams choice = checked_choice(device, gate, mask, ints, reals);
-  const Addend residual{option(ints, 1, 0) ? x : Tensor()};
-  if (choice.capacity == 0) return combine(device, x, {}, residual);
-  const Routing routing(device, choice);
-  return run_experts(device, x, routing.choices, experts, routing.limits, residual, kept);
+template <class AnyInputs, class AnyOptions>
+Tensor check_and_run(const Device& device, const AnyInputs& in, const AnyOptions& options,
+                     Tensor* pre_activation) {
+  check_floats("x", in.x);
+  check_rank("x", in.x, 3, "[B, S, H]");
+  const Experts experts = experts_of(in, options);
+  const int count = experts.check_stacked(device, in.x);
+  check_shape("gate", in.gate, with_last(in.x.shape(), count), "[B, S, E]");
+  const ExpertChoiceParams choice = choice_of(device, in, options);
+  const Addend residual{options.residual ? in.x : kAbsent};
+  if (choice.capacity == 0) return combine(device, in.x, {}, residual);
+  const ExpertChoices chosen(device, choice);
+  return run_routed(device, in.x, chosen.choices, experts, chosen.limits, residual, pre_activation);
 }
 
-std::vector<Tensor> forward(const Tensor& x, const Tensor& gate, const Tensor& w_in,
-                            const Tensor& w_out, const OptionalTensor& b_in,
-                            const OptionalTensor& b_out, const OptionalTensor& mask,
-                            const IntOptions& ints, const FloatOptions& reals) {
-  return {run(x, gate, w_in, w_out, b_in, b_out, mask, ints, reals, nullptr)};
+Tensors forward(const Inputs<Tensor>& in, const Options& options) {
+  const Device device("x", in.x);
+  return {check_and_run(device, in, options, nullptr)};
 }
 
-std::vector<Shape> infer_shapes(const Shape& x, const Shape&, const Shape&, const Shape&,
-                                const OptionalShape&, const OptionalShape&, const OptionalShape&) {
-  return {x};
-}
+constexpr auto infer_shapes = like_x, infer_dtypes = like_x;
 
-std::vector<DataType> infer_dtypes(const DataType& x, const DataType&, const DataType&,
-                                   const DataType&, const OptionalDataType&,
-                                   const OptionalDataType&, const OptionalDataType&) {
-  return {x};
-}
+MOE_OP(expert_choice, y);
 
 }  // namespace paddle_moe::expert_choice
 
 namespace paddle_moe::trainable_expert_choice {
 
-enum Input { kX, kGate, kWIn, kWOut, kBIn, kBOut, kMask };
+MOE_INPUTS(x, gate, w_in, w_out, b_in, b_out, mask);
 
-std::vector<Tensor> forward(const Tensor& x, const Tensor& gate, const Tensor& w_in,
-                            const Tensor& w_out, const Tensor& b_in, const Tensor& b_out,
-                            const Tensor& mask, const IntOptions& ints, const FloatOptions& reals) {
-  const Training training(ints);
+Tensors forward(const Inputs<Tensor>& in, const Options& options) {
+  const Device device("x", in.x);
   Tensor z;
-  const Tensor y = expert_choice::run(x, gate, w_in, w_out, training.given(kBIn, b_in),
-                                      training.given(kBOut, b_out), training.given(kMask, mask),
-                                      training.own, reals, training.keep_in(&z));
-  return {y, or_one_row(z, x, w_in)};
+  const Tensor y = expert_choice::check_and_run(device, in, options, to_save(&z, options));
+  return {y, or_one_row(device, z, in.x, in.w_in)};
 }
 
-// It selects again, rather than keep two tensors as large as the gate.
-std::vector<Tensor> backward(const Tensor& x, const Tensor& gate, const Tensor& w_in,
-                             const Tensor& w_out, const Tensor& b_in, const Tensor& b_out,
-                             const Tensor& mask, const Tensor& z, const Tensor& dy,
-                             const IntOptions& ints, const FloatOptions& reals) {
-  const Training training(ints);
-  const Device device("x", x);
-  check_gradient(device, dy, x.shape(), x.dtype());
-  const expert_choice::Routing routing(
-      device, expert_choice::checked_choice(device, gate, training.given(kMask, mask), training.own,
-                                            reals));
-  const TrainableExperts experts(training, kWIn, w_in, w_out, b_in, b_out);
-  RoutedBackward routed(device, x, dy, routing.choices, experts.matrices(reals), training.kept(z),
-                        routing.limits, experts.wanted(training.wants(kX), training.wants(kGate)));
-  routed.finish(option(training.own, 1, 0) ? dy : Tensor());
+constexpr auto infer_shapes = shapes_of_y_and_z;
+constexpr auto infer_dtypes = dtypes_of_y_and_z;
+
+MOE_OP(trainable_expert_choice, y, z);
+
+MOE_GRAD_INPUTS(x, gate, w_in, w_out, b_in, b_out, mask, z, GRAD(y));
+
+// It selects again, instead of saving two tensors as large as the gate.
+Tensors backward(const GradInputs<Tensor>& in, const Options& options) {
+  const Device device("x", in.x);
+  check_gradient(device, in.d_y, in.x.shape(), in.x.dtype());
+  const auto wants = wanted_gradients<Inputs>(options);
+  const ExpertChoices chosen(device, expert_choice::choice_of(device, in, options));
+  RoutedBackward routed(device, in.x, in.d_y, chosen.choices, experts_of(in, options),
+                        if_saved(in.z, options), chosen.limits,
+                        wanted_of_experts(wants, wants.gate));
+  routed.finish(options.residual ? in.d_y : kAbsent);
   const ExpertGradients& d = routed.grads;
-  const Tensor dgate = training.wants(kGate)
-                           ? logits_gradient(device, gate, routing.choices.expert_ids, d.weights,
-                                             kPlainSoftmax, gate.dtype())
-                           : Tensor();
-  return experts.results(device, d, x, {dgate, gate});
+  Tensor d_gate;
+  if (wants.gate) {
+    d_gate = logits_gradient(device, in.gate, chosen.choices.expert_ids, d.weights, kPlainSoftmax,
+                             in.gate.dtype());
+  }
+  return {d.x, d_gate, d.w_in, d.w_out, d.b_in, d.b_out};
 }
 
-std::vector<Shape> infer_shapes(const Shape& x, const Shape&, const Shape& w_in, const Shape&,
-                                const Shape&, const Shape&, const Shape&) {
-  return {x, kept_shape(w_in)};
-}
-
-std::vector<DataType> infer_dtypes(const DataType& x, const DataType&, const DataType&,
-                                   const DataType&, const DataType&, const DataType&,
-                                   const DataType&) {
-  return {x, x};
-}
+MOE_GRAD_OP(trainable_expert_choice, x, gate, w_in, w_out, b_in, b_out);
 
 }  // namespace paddle_moe::trainable_expert_choice
 
-PADDLE_MOE_OP(expert_choice)
-    .Inputs({"x", "gate", "w_in", "w_out", paddle::Optional("b_in"), paddle::Optional("b_out"),
-             paddle::Optional("mask")})
-    .Outputs({"y"});
-PADDLE_MOE_OP(trainable_expert_choice)
-    .Inputs({"x", "gate", "w_in", "w_out", "b_in", "b_out", "mask"})
-    .Outputs({"y", "z"});
-PADDLE_MOE_GRAD_OP(trainable_expert_choice)
-    .Inputs({"x", "gate", "w_in", "w_out", "b_in", "b_out", "mask", "z", paddle::Grad("y")})
-    .Outputs(paddle_moe::gradients_of({"x", "gate", "w_in", "w_out", "b_in", "b_out"}));
+// gate [B,S,E], mask [B,S] → weights float32 and token_ids int32, both [B,E,capacity].
+namespace paddle_moe::expert_choice_route {
+
+MOE_INPUTS(gate, OPTIONAL(mask));
+
+constexpr auto forward = [](const auto& in, const auto& options) {
+  const Device device("gate", in.gate);
+  ExpertChoiceParams choice = expert_choice_of(device, in.gate, in.mask);
+  choice.capacity = options.capacity;
+  return chosen_tokens(device, choice);
+};
+
+constexpr auto infer_shapes = [](const auto& in, const auto& options) {
+  return Shapes(2, Shape{axis(in.gate, 0), axis(in.gate, 2), options.capacity});
+};
+
+constexpr auto infer_dtypes = [](const auto&) {
+  return DataTypes{DataType::FLOAT32, DataType::INT32};
+};
+
+MOE_OP(expert_choice_route, weights, token_ids);
+
+}  // namespace paddle_moe::expert_choice_route
+
+namespace paddle_moe::trainable_expert_choice_route {
+
+MOE_INPUTS(gate, mask);
+
+using expert_choice_route::forward;
+using expert_choice_route::infer_dtypes, expert_choice_route::infer_shapes;
+
+MOE_OP(trainable_expert_choice_route, weights, token_ids);
+
+MOE_GRAD_INPUTS(gate, mask, GRAD(weights));
+
+Tensors backward(const GradInputs<Tensor>& in, const Options& options) {
+  const Device device("gate", in.gate);
+  ExpertChoiceParams choice = expert_choice_of(device, in.gate, in.mask);
+  choice.capacity = options.capacity;
+  return {chosen_tokens_gradient(device, in.gate, choice, in.d_weights)};
+}
+
+MOE_GRAD_OP(trainable_expert_choice_route, gate);
+
+}  // namespace paddle_moe::trainable_expert_choice_route

@@ -1,90 +1,80 @@
 // x [..., H], expert_ids and weights [..., K], w_in [E,H,2I] or [E,H,I], w_out [E,I,H],
 // b_in and b_out [E,N] or [E,1,N] → y like x.
-// int options:   activation
-// float options: capacity factor (0: drop nothing)
-#include "ops/support/experts_grad.h"
+#include "ops/arguments.h"
 
 namespace paddle_moe::fused_experts {
 
-Tensor run(const Tensor& x, const Tensor& expert_ids, const Tensor& weights, const Tensor& w_in,
-           const Tensor& w_out, const OptionalTensor& b_in, const OptionalTensor& b_out,
-           const IntOptions& ints, const FloatOptions& reals, Tensor* kept) {
-  const FeedForward experts{w_in, w_out, b_in, b_out, activation_option(ints, 0, reals, 1)};
-  return check_and_run_experts(x, {weights, expert_ids}, experts, option(reals, 0, 0.f), kept);
+MOE_INPUTS(x, expert_ids, weights, w_in, w_out, OPTIONAL(b_in), OPTIONAL(b_out));
+
+Tensors forward(const Inputs<Tensor>& in, const Options& options) {
+  const Device device("x", in.x);
+  return {check_and_run_routed(device, in.x, {in.weights, in.expert_ids}, experts_of(in, options),
+                               options.capacity_factor)};
 }
 
-std::vector<Tensor> forward(const Tensor& x, const Tensor& expert_ids, const Tensor& weights,
-                            const Tensor& w_in, const Tensor& w_out, const OptionalTensor& b_in,
-                            const OptionalTensor& b_out, const IntOptions& ints,
-                            const FloatOptions& reals) {
-  return {run(x, expert_ids, weights, w_in, w_out, b_in, b_out, ints, reals, nullptr)};
-}
+constexpr auto infer_shapes = like_x, infer_dtypes = like_x;
 
-std::vector<Shape> infer_shapes(const Shape& x, const Shape&, const Shape&, const Shape&,
-                                const Shape&, const OptionalShape&, const OptionalShape&) {
-  return {x};
-}
-
-std::vector<DataType> infer_dtypes(const DataType& x, const DataType&, const DataType&,
-                                   const DataType&, const DataType&, const OptionalDataType&,
-                                   const OptionalDataType&) {
-  return {x};
-}
+MOE_OP(fused_experts, y);
 
 }  // namespace paddle_moe::fused_experts
 
 namespace paddle_moe::trainable_fused_experts {
 
-enum Input { kX, kExpertIds, kWeights, kWIn, kWOut, kBIn, kBOut };
+MOE_INPUTS(x, expert_ids, weights, w_in, w_out, b_in, b_out);
 
-std::vector<Tensor> forward(const Tensor& x, const Tensor& expert_ids, const Tensor& weights,
-                            const Tensor& w_in, const Tensor& w_out, const Tensor& b_in,
-                            const Tensor& b_out, const IntOptions& ints,
-                            const FloatOptions& reals) {
-  const Training training(ints);
+Tensors forward(const Inputs<Tensor>& in, const Options& options) {
+  const Device device("x", in.x);
   Tensor z;
   const Tensor y =
-      fused_experts::run(x, expert_ids, weights, w_in, w_out, training.given(kBIn, b_in),
-                         training.given(kBOut, b_out), training.own, reals, training.keep_in(&z));
-  return {y, or_one_row(z, x, w_in)};
+      check_and_run_routed(device, in.x, {in.weights, in.expert_ids}, experts_of(in, options),
+                           options.capacity_factor, to_save(&z, options));
+  return {y, or_one_row(device, z, in.x, in.w_in)};
 }
 
-std::vector<Tensor> backward(const Tensor& x, const Tensor& expert_ids, const Tensor& weights,
-                             const Tensor& w_in, const Tensor& w_out, const Tensor& b_in,
-                             const Tensor& b_out, const Tensor& z, const Tensor& dy,
-                             const IntOptions& ints, const FloatOptions& reals) {
-  const Training training(ints);
-  const Device device("x", x);
-  check_gradient(device, dy, x.shape(), x.dtype());
-  const TrainableExperts experts(training, kWIn, w_in, w_out, b_in, b_out);
-  RoutedBackward routed(device, x, dy, {weights, expert_ids}, experts.matrices(reals),
-                        training.kept(z), {option(reals, 0, 0.f)},
-                        experts.wanted(training.wants(kX), training.wants(kWeights)));
+constexpr auto infer_shapes = shapes_of_y_and_z;
+constexpr auto infer_dtypes = dtypes_of_y_and_z;
+
+MOE_OP(trainable_fused_experts, y, z);
+
+MOE_GRAD_INPUTS(x, expert_ids, weights, w_in, w_out, b_in, b_out, z, GRAD(y));
+
+Tensors backward(const GradInputs<Tensor>& in, const Options& options) {
+  const Device device("x", in.x);
+  check_gradient(device, in.d_y, in.x.shape(), in.x.dtype());
+  const auto wants = wanted_gradients<Inputs>(options);
+  RoutedBackward routed(device, in.x, in.d_y, {in.weights, in.expert_ids}, experts_of(in, options),
+                        if_saved(in.z, options), {options.capacity_factor},
+                        wanted_of_experts(wants, wants.weights));
   routed.finish();
-  return experts.results(device, routed.grads, x, {routed.grads.weights, weights});
+  const ExpertGradients& d = routed.grads;
+  return {d.x, d.weights, d.w_in, d.w_out, d.b_in, d.b_out};
 }
 
-std::vector<Shape> infer_shapes(const Shape& x, const Shape&, const Shape&, const Shape& w_in,
-                                const Shape&, const Shape&, const Shape&) {
-  return {x, kept_shape(w_in)};
-}
-
-std::vector<DataType> infer_dtypes(const DataType& x, const DataType&, const DataType&,
-                                   const DataType&, const DataType&, const DataType&,
-                                   const DataType&) {
-  return {x, x};
-}
+MOE_GRAD_OP(trainable_fused_experts, x, weights, w_in, w_out, b_in, b_out);
 
 }  // namespace paddle_moe::trainable_fused_experts
 
-PADDLE_MOE_OP(fused_experts)
-    .Inputs({"x", "expert_ids", "weights", "w_in", "w_out", paddle::Optional("b_in"),
-             paddle::Optional("b_out")})
-    .Outputs({"y"});
-PADDLE_MOE_OP(trainable_fused_experts)
-    .Inputs({"x", "expert_ids", "weights", "w_in", "w_out", "b_in", "b_out"})
-    .Outputs({"y", "z"});
-PADDLE_MOE_GRAD_OP(trainable_fused_experts)
-    .Inputs({"x", "expert_ids", "weights", "w_in", "w_out", "b_in", "b_out", "z",
-             paddle::Grad("y")})
-    .Outputs(paddle_moe::gradients_of({"x", "weights", "w_in", "w_out", "b_in", "b_out"}));
+// The values and scales are in kernel order.
+namespace paddle_moe::quantized_experts {
+
+MOE_INPUTS(x, expert_ids, weights, w_in, w_out, OPTIONAL(b_in), OPTIONAL(b_out), w_in_scales,
+           w_out_scales);
+
+Tensors forward(const Inputs<Tensor>& in, const Options& options) {
+  const Device device("x", in.x);
+  const Experts experts = with_format_of(experts_of(in, options), in, options);
+  return {check_and_run_routed(device, in.x, {in.weights, in.expert_ids}, experts,
+                               options.capacity_factor)};
+}
+
+constexpr auto infer_shapes = like_x, infer_dtypes = like_x;
+
+MOE_OP(quantized_experts, y);
+
+MOE_GRAD_INPUTS(x, weights, GRAD(y));
+
+constexpr auto backward = refuse_gradient;
+
+MOE_GRAD_OP(quantized_experts, x, weights);
+
+}  // namespace paddle_moe::quantized_experts

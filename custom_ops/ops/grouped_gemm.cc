@@ -1,102 +1,106 @@
-// x [M,P], w [E,P,N] or [E,N,P], counts [E], bias [E,N] or [E,1,N] → y [M,N], or [M,N/2] if gated.
-// The masked op takes x [E,M,P] and gives y [E,M,N]. Options: see support/grouped_gemm.h.
-// The trainable op serves both, and has a third option: whether it is masked.
-#include "ops/support/grouped_gemm.h"
+// One GEMM on rows that the caller has grouped by expert.
+#include "moe/grouped_gemm.h"
 
+#include "ops/arguments.h"
+
+// x [M,P], w [E,P,N] or [E,N,P], counts [E], bias [E,N] or [E,1,N] → y [M,N], or [M,N/2] if gated.
 namespace paddle_moe::grouped_gemm {
 
-std::vector<Tensor> forward(const Tensor& x, const Tensor& w, const Tensor& counts,
-                            const OptionalTensor& bias, const IntOptions& ints,
-                            const FloatOptions& reals) {
-  return {run_grouped_gemm(x, w, counts, bias, ints, reals, false)};
+MOE_INPUTS(x, w, counts, OPTIONAL(bias));
+
+template <class AnyInputs, class AnyOptions>
+GroupedGemm gemm_of(const AnyInputs& in, const AnyOptions& options) {
+  return {in.x, in.w, in.counts, in.bias, options.trans_b != 0, activation_of(options)};
 }
 
-std::vector<Shape> infer_shapes(const Shape& x, const Shape& w, const Shape&, const OptionalShape&,
-                                const IntOptions& ints, const FloatOptions& reals) {
-  return {grouped_gemm_shape(x, w, ints)};
+Tensors forward(const Inputs<Tensor>& in, const Options& options) {
+  return {gemm_of(in, options).check_and_run(Device("x", in.x), /*masked=*/false)};
 }
 
-std::vector<DataType> infer_dtypes(const DataType& x, const DataType&, const DataType&,
-                                   const OptionalDataType&) {
-  return {x};
-}
+constexpr auto infer_shapes = [](const auto& in, const auto& options) {
+  return Shapes(1, grouped_gemm_shape(in.x, in.w, options.trans_b, activation_of(options)));
+};
+
+constexpr auto infer_dtypes = like_x;
+
+MOE_OP(grouped_gemm, y);
 
 }  // namespace paddle_moe::grouped_gemm
 
+// The same with x [E,M,P] and y [E,M,N].
 namespace paddle_moe::masked_grouped_gemm {
 
-std::vector<Tensor> forward(const Tensor& x, const Tensor& w, const Tensor& counts,
-                            const OptionalTensor& bias, const IntOptions& ints,
-                            const FloatOptions& reals) {
-  return {run_grouped_gemm(x, w, counts, bias, ints, reals, true)};
+MOE_INPUTS(x, w, counts, OPTIONAL(bias));
+
+Tensors forward(const Inputs<Tensor>& in, const Options& options) {
+  return {grouped_gemm::gemm_of(in, options).check_and_run(Device("x", in.x), /*masked=*/true)};
 }
 
-using grouped_gemm::infer_dtypes;
-using grouped_gemm::infer_shapes;
+using grouped_gemm::infer_dtypes, grouped_gemm::infer_shapes;
+
+MOE_OP(masked_grouped_gemm, y);
 
 }  // namespace paddle_moe::masked_grouped_gemm
 
+// The trainable variant of both.
 namespace paddle_moe::trainable_grouped_gemm {
 
-enum Input { kX, kW, kCounts, kBias };
+MOE_INPUTS(x, w, counts, bias);
 
-std::vector<Tensor> forward(const Tensor& x, const Tensor& w, const Tensor& counts,
-                            const Tensor& bias, const IntOptions& ints, const FloatOptions& reals) {
-  const Training training(ints);
-  return {run_grouped_gemm(x, w, counts, training.given(kBias, bias), training.own, reals,
-                           option(training.own, 2, 0))};
+Tensors forward(const Inputs<Tensor>& in, const Options& options) {
+  return {grouped_gemm::gemm_of(in, options).check_and_run(Device("x", in.x), options.masked)};
 }
 
-// With an activation it multiplies again, for the pre-activation.
-std::vector<Tensor> backward(const Tensor& x, const Tensor& w, const Tensor& counts,
-                             const Tensor& bias, const Tensor& dy, const IntOptions& ints,
-                             const FloatOptions& reals) {
-  const Training training(ints);
-  const bool trans_b = option(training.own, 0, 0);
-  const Activation activation = activation_option(training.own, 1, reals);
-  const Device device("x", x);
-  check_gradient(device, dy, grouped_gemm_shape(x.shape(), w.shape(), training.own), x.dtype());
-  const GivenPlan plan(device, x, counts, w.shape()[0]);
-  Tensor dz = dy, dx, dw, dbias;
-  if (!activation.is_identity()) {
-    dz = device.empty(with_last(x.shape(), w.shape()[trans_b ? 1 : 2]), x.dtype());
-    multiply_rows(device, plan, x, w, trans_b, training.given(kBias, bias), Activation{}, dz);
-    const auto [rows, shape_n] = check_matrix("y", dy);
-    if (rows > 0)
-      device.launch(ActivationGradParams{floats(dz), address(dy), nullptr, activation, address(dz),
-                                         nullptr, nullptr, rows, shape_n});
-  }
-  if (training.wants(kX)) dx = device.empty_like(x);
-  const Rows rows = plan.run(device, dx, true);
-  if (training.wants(kX))
-    input_gradient(device, dx, dz, w, trans_b, rows.segments, rows.tile_counters);
-  if (training.wants(kW)) {
-    const ExpertOrder order(device, rows.segments);
-    dw = device.empty_like(w);
-    weight_gradient(device, dw, dz, {x}, rows.segments, trans_b,
-                    {order.experts(), order.tile_counter()});
-  }
-  if (training.wants(kBias)) dbias = bias_gradient(device, bias, {dz}, rows.segments);
-  return or_stand_ins(device, {{dx, x}, {dw, w}, {dbias, bias}});
+using grouped_gemm::infer_dtypes, grouped_gemm::infer_shapes;
+
+MOE_OP(trainable_grouped_gemm, y);
+
+MOE_GRAD_INPUTS(x, w, counts, bias, GRAD(y));
+
+Tensors backward(const GradInputs<Tensor>& in, const Options& options) {
+  const Device device("x", in.x);
+  const auto wants = wanted_gradients<Inputs>(options);
+  const GroupedGemm gemm = grouped_gemm::gemm_of(in, options);
+  const GemmGradients d = gemm.gradients(device, in.d_y, wants.x, wants.w, wants.bias);
+  return {d.x, d.w, d.bias};
 }
 
-std::vector<Shape> infer_shapes(const Shape& x, const Shape& w, const Shape&, const Shape&,
-                                const IntOptions& ints, const FloatOptions& reals) {
-  return {grouped_gemm_shape(x, w, Training(ints).own)};
-}
-
-std::vector<DataType> infer_dtypes(const DataType& x, const DataType&, const DataType&,
-                                   const DataType&) {
-  return {x};
-}
+MOE_GRAD_OP(trainable_grouped_gemm, x, w, bias);
 
 }  // namespace paddle_moe::trainable_grouped_gemm
 
-PADDLE_MOE_OP(grouped_gemm).Inputs({"x", "w", "counts", paddle::Optional("bias")}).Outputs({"y"});
-PADDLE_MOE_OP(masked_grouped_gemm)
-    .Inputs({"x", "w", "counts", paddle::Optional("bias")})
-    .Outputs({"y"});
-PADDLE_MOE_OP(trainable_grouped_gemm).Inputs({"x", "w", "counts", "bias"}).Outputs({"y"});
-PADDLE_MOE_GRAD_OP(trainable_grouped_gemm)
-    .Inputs({"x", "w", "counts", "bias", paddle::Grad("y")})
-    .Outputs(paddle_moe::gradients_of({"x", "w", "bias"}));
+// masked_grouped_gemm on DeepGEMM's FP8 operands: x [E,M,P] with x_scales [E,M,⌈P/128⌉], and
+// w [E,N,P] with w_scales [E,⌈N/128⌉,⌈P/128⌉].
+namespace paddle_moe::fp8_masked_gemm {
+
+MOE_INPUTS(x, x_scales, w, w_scales, counts, OPTIONAL(bias));
+
+Tensors forward(const Inputs<Tensor>& in, const Options& options) {
+  const Fp8MaskedGemm gemm{in.x,
+                           in.x_scales,
+                           in.w,
+                           in.w_scales,
+                           in.counts,
+                           in.bias,
+                           activation_of(options),
+                           dtype_of(options.dtype)};
+  return {gemm.check_and_run(Device("x", in.x))};
+}
+
+Shapes infer_shapes(const Inputs<Shape>& in, const Options& options) {
+  return {grouped_gemm_shape(in.x, in.w, /*trans_b=*/true, activation_of(options))};
+}
+
+DataTypes infer_dtypes(const Inputs<DataType>&, const Options& options) {
+  return {dtype_of(options.dtype)};
+}
+
+MOE_OP(fp8_masked_gemm, y);
+
+MOE_GRAD_INPUTS(x_scales, w_scales, GRAD(y));
+
+constexpr auto backward = refuse_gradient;
+
+MOE_GRAD_OP(fp8_masked_gemm, x_scales, w_scales);
+
+}  // namespace paddle_moe::fp8_masked_gemm

@@ -1,44 +1,135 @@
 // The whole token-choice layer: router_gemm, route, fused_experts and shared_expert in one call.
 // x [..., H] → y like x, logits float32 [..., E], weights float32 and expert_ids int32 [..., K].
-// Options: see support/layer.h.
-#include "ops/support/layer.h"
+#include "moe/layer_grad.h"
+#include "ops/arguments.h"
 
 namespace paddle_moe::layer {
 
-std::vector<Tensor> forward(const Tensor& x, const Tensor& router_weight, const Tensor& w_in,
-                            const Tensor& w_out, const OptionalTensor& router_bias,
-                            const OptionalTensor& selection_bias, const OptionalTensor& mask,
-                            const OptionalTensor& b_in, const OptionalTensor& b_out,
-                            const OptionalTensor& shared_w_in, const OptionalTensor& shared_w_out,
-                            const OptionalTensor& shared_gate, const IntOptions& ints,
-                            const FloatOptions& reals) {
-  const Layer layer{router_weight, w_in,         w_out,       router_bias, b_in, b_out,
-                    shared_w_in,   shared_w_out, shared_gate, ints,        reals};
-  return layer.run(x, selection_bias, mask, nullptr, nullptr);
+MOE_INPUTS(x, router_weight, w_in, w_out, OPTIONAL(router_bias), OPTIONAL(selection_bias),
+           OPTIONAL(mask), OPTIONAL(b_in), OPTIONAL(b_out), OPTIONAL(shared_w_in),
+           OPTIONAL(shared_w_out), OPTIONAL(shared_gate));
+
+template <class AnyInputs, class AnyOptions>
+Layer layer_of(const AnyInputs& in, const AnyOptions& options) {
+  const Activation shared_activation = activation_of(
+      options.shared_activation, options.shared_activation_alpha, options.shared_activation_limit);
+  return {Scoring{in.router_weight, in.router_bias}, routing_of(options),
+          RowLimits{options.capacity_factor}, experts_of(in, options),
+          SharedExpert{{{in.shared_w_in}, {in.shared_w_out}, shared_activation}, in.shared_gate}};
 }
 
-std::vector<Shape> infer_shapes(const Shape& x, const Shape& router_weight, const Shape&,
-                                const Shape&, const OptionalShape&, const OptionalShape&,
-                                const OptionalShape&, const OptionalShape&, const OptionalShape&,
-                                const OptionalShape&, const OptionalShape&, const OptionalShape&,
-                                const IntOptions& ints, const FloatOptions& reals) {
-  return Layer::shapes(x, router_weight, ints, reals);
+Tensors forward(const Inputs<Tensor>& in, const Options& options) {
+  const Device device("x", in.x);
+  return layer_of(in, options).run(device, in.x, in.selection_bias, in.mask, options.only_y);
 }
 
-std::vector<DataType> infer_dtypes(const DataType& x, const DataType&, const DataType&,
-                                   const DataType&, const OptionalDataType&,
-                                   const OptionalDataType&, const OptionalDataType&,
-                                   const OptionalDataType&, const OptionalDataType&,
-                                   const OptionalDataType&, const OptionalDataType&,
-                                   const OptionalDataType&) {
-  return Layer::dtypes(x);
-}
+constexpr auto infer_shapes = [](const auto& in, const auto& options) {
+  const Shape pairs = with_last(in.x, options.top_k);
+  return Shapes{in.x, with_last(in.x, axis(in.router_weight, 0)), pairs, pairs};
+};
+
+constexpr auto infer_dtypes = [](const auto& in) {
+  return DataTypes{in.x, DataType::FLOAT32, DataType::FLOAT32, DataType::INT32};
+};
+
+MOE_OP(layer, y, logits, weights, expert_ids);
 
 }  // namespace paddle_moe::layer
 
-PADDLE_MOE_OP(layer)
-    .Inputs({"x", "router_weight", "w_in", "w_out", paddle::Optional("router_bias"),
-             paddle::Optional("selection_bias"), paddle::Optional("mask"), paddle::Optional("b_in"),
-             paddle::Optional("b_out"), paddle::Optional("shared_w_in"),
-             paddle::Optional("shared_w_out"), paddle::Optional("shared_gate")})
-    .Outputs({"y", "logits", "weights", "expert_ids"});
+// Its two further outputs are the pre-activations of the routed and the shared experts.
+namespace paddle_moe::trainable_layer {
+
+MOE_INPUTS(x, router_weight, w_in, w_out, router_bias, OPTIONAL(selection_bias), OPTIONAL(mask),
+           b_in, b_out, shared_w_in, shared_w_out, shared_gate);
+
+Tensors forward(const Inputs<Tensor>& in, const Options& options) {
+  const Device device("x", in.x);
+  Tensor z, shared_z;
+  Tensors outputs = layer::layer_of(in, options)
+                        .run(device, in.x, in.selection_bias, in.mask, /*only_y=*/false,
+                             {to_save(&z, options), to_save(&shared_z, options)});
+  outputs.push_back(or_one_row(device, z, in.x, in.w_in));
+  outputs.push_back(or_one_row(device, shared_z, in.x, in.shared_w_in));
+  return outputs;
+}
+
+Shapes infer_shapes(const Inputs<Shape>& in, const Options& options) {
+  Shapes shapes = layer::infer_shapes(in, options);
+  shapes.insert(shapes.end(),
+                {pre_activation_shape(in.w_in), pre_activation_shape(in.shared_w_in)});
+  return shapes;
+}
+
+DataTypes infer_dtypes(const Inputs<DataType>& in) {
+  DataTypes dtypes = layer::infer_dtypes(in);
+  dtypes.insert(dtypes.end(), {in.x, in.x});
+  return dtypes;
+}
+
+MOE_OP(trainable_layer, y, logits, weights, expert_ids, z, shared_z);
+
+MOE_GRAD_INPUTS(x, router_weight, w_in, w_out, router_bias, b_in, b_out, shared_w_in, shared_w_out,
+                shared_gate, logits, weights, expert_ids, z, shared_z, GRAD(y), GRAD(logits));
+
+Tensors backward(const GradInputs<Tensor>& in, const Options& options) {
+  const Device device("x", in.x);
+  const auto wants = wanted_gradients<Inputs>(options);
+  const Wanted of_shared{wants.x, wants.shared_gate, wants.shared_w_in, wants.shared_w_out};
+  const SavedByLayer saved{in.logits,
+                           {in.weights, in.expert_ids},
+                           if_saved(in.z, options),
+                           if_saved(in.shared_z, options)};
+  const auto [routed, shared, router] = layer_gradients(
+      device, layer::layer_of(in, options), in.x, saved, in.d_y, in.d_logits,
+      {wanted_of_experts(wants, false), of_shared, wants.router_weight, wants.router_bias});
+  return {routed.x,    router.weight, routed.w_in, routed.w_out, router.bias,
+          routed.b_in, routed.b_out,  shared.w_in, shared.w_out, shared.weights};
+}
+
+MOE_GRAD_OP(trainable_layer, x, router_weight, w_in, w_out, router_bias, b_in, b_out, shared_w_in,
+            shared_w_out, shared_gate);
+
+}  // namespace paddle_moe::trainable_layer
+
+// The experts' values and scales are in kernel order. The shared expert is quantised if it has
+// scales.
+namespace paddle_moe::quantized_layer {
+
+MOE_INPUTS(x, router_weight, w_in, w_out, OPTIONAL(router_bias), OPTIONAL(selection_bias),
+           OPTIONAL(mask), OPTIONAL(b_in), OPTIONAL(b_out), OPTIONAL(shared_w_in),
+           OPTIONAL(shared_w_out), OPTIONAL(shared_gate), w_in_scales, w_out_scales,
+           OPTIONAL(shared_w_in_scales), OPTIONAL(shared_w_out_scales));
+
+Experts with_shared_format(const Experts& shared, const Inputs<Tensor>& in,
+                           const Options& options) {
+  const Tensor &in_scales = in.shared_w_in_scales, &out_scales = in.shared_w_out_scales;
+  if (!in_scales.defined() && !out_scales.defined()) return shared;
+  if (!in_scales.defined() || !out_scales.defined() || !in.shared_w_in.defined()) {
+    refuse("a quantised shared expert needs the values and scales of both w_in and w_out");
+  }
+  return shared.quantized(format_of(options.shared_format), options.shared_hidden_size,
+                          options.shared_intermediate_size, in_scales, out_scales);
+}
+
+Tensors forward(const Inputs<Tensor>& in, const Options& options) {
+  const Device device("x", in.x);
+  const Layer plain = layer::layer_of(in, options);
+  const Layer quantized{plain.scoring,
+                        plain.routing,
+                        plain.limits,
+                        with_format_of(plain.experts, in, options),
+                        {with_shared_format(plain.shared.matrices, in, options), in.shared_gate}};
+  return quantized.run(device, in.x, in.selection_bias, in.mask, options.only_y);
+}
+
+using layer::infer_dtypes, layer::infer_shapes;
+
+MOE_OP(quantized_layer, y, logits, weights, expert_ids);
+
+MOE_GRAD_INPUTS(x, router_weight, GRAD(y), GRAD(logits), GRAD(weights));
+
+constexpr auto backward = refuse_gradient;
+
+MOE_GRAD_OP(quantized_layer, x, router_weight);
+
+}  // namespace paddle_moe::quantized_layer

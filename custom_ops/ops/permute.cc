@@ -1,71 +1,134 @@
-// input_act [T,H], indices [T,K] or [T] → y [R,H], row_id_map int32 [K·T].
-// int options: num_out_tokens, which is R if positive (otherwise R = T·K)
-#include "ops/support/register.h"
-#include "ops/support/rows.h"
+// The permute family, which sorts rows by expert and sums them back.
+#include "moe/permute.h"
 
+#include "ops/arguments.h"
+
+// input_act [T,H], indices [T,K] or [T] → y [R,H], row_id_map int32 [K·T].
 namespace paddle_moe::permute {
 
-int64_t choices(const Shape& indices) { return indices.size() == 1 ? 1 : axis(indices, 1); }
+MOE_INPUTS(input_act, indices);
 
-int64_t out_rows(int64_t pairs, const IntOptions& ints) {
-  return option(ints, 0, 0) > 0 ? ints[0] : pairs;
+Tensors forward(const Inputs<Tensor>& in, const Options& options) {
+  const Device device("input_act", in.input_act);
+  return permute_rows(device, in.input_act, in.indices, options.num_out_tokens);
 }
 
-std::vector<Tensor> forward(const Tensor& x, const Tensor& indices, const IntOptions& ints,
-                            const FloatOptions&) {
-  const Device device("input_act", x);
-  SpreadParams copy{copied_rows("input_act", x)};
-  const auto [tokens, width] = check_rank("input_act", x, 2, "[T, H]");
-  device.check_here("indices", indices);
-  check_integers("indices", indices);
-  const int64_t top_k = choices(indices.shape());
-  if (indices.shape() != Shape{tokens})
-    check_shape("indices", indices, {tokens, top_k}, "[T] or [T, K]");
-  check_range("K, the last axis of indices,", top_k, 1, kMaxChoices);
-  check_pairs(tokens, top_k);
-
-  PlanParams plan = plan_of(indices, kMaxExperts);
-  const Tensor map = device.empty({plan.pairs}, DataType::INT32);
-  plan.top_k = top_k;
-  plan.positions = int32s(map);
-  plan.choice_major = true;
-  plan.limit = out_rows(plan.pairs, ints);
-  copy.map = {integers(map), tokens, plan.top_k, plan.limit, true};
-  return {sort_rows(device, x, {plan, copy}, {plan.limit, width}), map};
+Shapes infer_shapes(const Inputs<Shape>& in, const Options& options) {
+  const int64_t pairs = times(axis(in.input_act, 0), choices_of(in.indices));
+  const int64_t rows = options.num_out_tokens > 0 ? options.num_out_tokens : pairs;
+  return {{rows, axis(in.input_act, 1)}, {pairs}};
 }
 
-std::vector<Tensor> backward(const Tensor& indices, const Tensor& map, const Tensor& dy,
-                             const IntOptions&, const FloatOptions&) {
-  const Device device("the gradient of y", dy);
-  const int tokens = indices.shape()[0], top_k = choices(indices.shape()), rows = dy.shape()[0];
-  return {sum_rows(device, dy,
-                   {{address(dy), row_dtype("the gradient of y", dy)},
-                    {integers(map), tokens, top_k, rows, true}})};
+DataTypes infer_dtypes(const Inputs<DataType>& in) { return {in.input_act, DataType::INT32}; }
+
+MOE_OP(permute, y, row_id_map);
+
+MOE_GRAD_INPUTS(indices, row_id_map, GRAD(y));
+
+Tensors backward(const GradInputs<Tensor>& in, const Options&) {
+  const char* name = "the gradient of y";
+  const Device device(name, in.d_y);
+  const int tokens = in.indices.dims()[0], top_k = choices_of(in.indices.shape()),
+            rows = in.d_y.dims()[0];
+  return {
+      copy_gradient(device, name, in.d_y, {integers(in.row_id_map), tokens, top_k, rows, true})};
 }
 
-std::vector<Shape> infer_shapes(const Shape& x, const Shape& indices, const IntOptions& ints,
-                                const FloatOptions&) {
-  const int64_t pairs = product(axis(x, 0), choices(indices));
-  return {{out_rows(pairs, ints), axis(x, 1)}, {pairs}};
+Shapes infer_grad_shapes(const GradInputs<Shape>& in) {
+  return {{axis(in.indices, 0), axis(in.d_y, 1)}};
 }
 
-std::vector<DataType> infer_dtypes(const DataType& x, const DataType&) {
-  return {x, DataType::INT32};
-}
+DataTypes infer_grad_dtypes(const GradInputs<DataType>& in) { return {in.d_y}; }
 
-std::vector<Shape> infer_grad_shapes(const Shape& indices, const Shape&, const Shape& dy) {
-  return {{axis(indices, 0), axis(dy, 1)}};
-}
-
-std::vector<DataType> infer_grad_dtypes(const DataType&, const DataType&, const DataType& dy) {
-  return {dy};
-}
+MOE_GRAD_OP_WITH_INFERENCE(permute, input_act);
 
 }  // namespace paddle_moe::permute
 
-PADDLE_MOE_OP(permute).Inputs({"input_act", "indices"}).Outputs({"y", "row_id_map"});
-PADDLE_MOE_GRAD_OP(permute)
-    .Inputs({"indices", "row_id_map", paddle::Grad("y")})
-    .Outputs({paddle::Grad("input_act")})
-    .SetInferShapeFn(paddle_moe::as_inference<paddle_moe::permute::infer_grad_shapes>)
-    .SetInferDtypeFn(paddle_moe::as_inference<paddle_moe::permute::infer_grad_dtypes>);
+// input_act [R,H], row_id_map [K·T], probs [T,K] → y [T,H].
+namespace paddle_moe::unpermute {
+
+MOE_INPUTS(input_act, row_id_map, probs);
+
+template <class AnyInputs, class AnyOptions>
+RowSum sum_of(const Device& device, const AnyInputs& in, const AnyOptions& options) {
+  return permuted_sum(device, in.input_act, in.row_id_map, in.probs, Fp8Format(options.fp8_format));
+}
+
+Tensors forward(const Inputs<Tensor>& in, const Options& options) {
+  const Device device("input_act", in.input_act);
+  return {sum_of(device, in, options).forward(device)};
+}
+
+Shapes infer_shapes(const Inputs<Shape>& in) {
+  return {{axis(in.probs, 0), axis(in.input_act, 1)}};
+}
+
+DataTypes infer_dtypes(const Inputs<DataType>& in) { return {in.input_act}; }
+
+MOE_OP(unpermute, y);
+
+MOE_GRAD_INPUTS(input_act, row_id_map, probs, GRAD(y));
+
+Tensors backward(const GradInputs<Tensor>& in, const Options& options) {
+  const Device device("input_act", in.input_act);
+  return sum_of(device, in, options).backward(device, in.d_y, in.probs);
+}
+
+MOE_GRAD_OP(unpermute, input_act, probs);
+
+}  // namespace paddle_moe::unpermute
+
+// The gradient of unpermute, as an op of its own.
+namespace paddle_moe::unpermute_backward {
+
+MOE_INPUTS(dy, input_act, row_id_map, probs);
+
+Tensors forward(const Inputs<Tensor>& in, const Options& options) {
+  const Device device("input_act", in.input_act);
+  return unpermute::sum_of(device, in, options).backward(device, in.dy, in.probs);
+}
+
+Shapes infer_shapes(const Inputs<Shape>& in) { return {in.input_act, in.probs}; }
+
+DataTypes infer_dtypes(const Inputs<DataType>& in) { return {in.input_act, in.probs}; }
+
+MOE_OP(unpermute_backward, d_input_act, d_probs);
+
+}  // namespace paddle_moe::unpermute_backward
+
+// unpermute without probs. It is a separate op because a gradient op cannot have an optional
+// output.
+namespace paddle_moe::unpermute_sum {
+
+MOE_INPUTS(input_act, row_id_map);
+
+template <class AnyInputs>
+RowSum sum_of(const Device& device, const AnyInputs& in, const Options& options) {
+  return permuted_sum(device, in.input_act, in.row_id_map, kAbsent, Fp8Format(options.fp8_format),
+                      options.top_k);
+}
+
+Tensors forward(const Inputs<Tensor>& in, const Options& options) {
+  const Device device("input_act", in.input_act);
+  return {sum_of(device, in, options).forward(device)};
+}
+
+Shapes infer_shapes(const Inputs<Shape>& in, const Options& options) {
+  const int64_t pairs = axis(in.row_id_map, 0);
+  return {{pairs < 0 ? -1 : pairs / std::max(1, options.top_k), axis(in.input_act, 1)}};
+}
+
+DataTypes infer_dtypes(const Inputs<DataType>& in) { return {in.input_act}; }
+
+MOE_OP(unpermute_sum, y);
+
+MOE_GRAD_INPUTS(input_act, row_id_map, GRAD(y));
+
+Tensors backward(const GradInputs<Tensor>& in, const Options& options) {
+  const Device device("input_act", in.input_act);
+  return sum_of(device, in, options).backward(device, in.d_y);
+}
+
+MOE_GRAD_OP(unpermute_sum, input_act);
+
+}  // namespace paddle_moe::unpermute_sum

@@ -1,84 +1,82 @@
 // x [..., H], w_in [H,2I] or [H,I], w_out [I,H], gate [1,H], add_to like x → y like x.
-// int options: activation
-#include "ops/support/experts_grad.h"
+#include "ops/arguments.h"
 
 namespace paddle_moe::shared_expert {
 
-Tensor run(const Tensor& x, const Tensor& w_in, const Tensor& w_out, const OptionalTensor& gate,
-           const OptionalTensor& add_to, const IntOptions& ints, const FloatOptions& reals,
-           Tensor* kept) {
-  return check_and_run_shared(x, {w_in, w_out, gate, activation_option(ints, 0, reals)}, add_to,
-                              kept);
+MOE_INPUTS(x, w_in, w_out, OPTIONAL(gate), OPTIONAL(add_to));
+
+template <class AnyInputs, class AnyOptions>
+SharedExpert expert_of(const AnyInputs& in, const AnyOptions& options) {
+  return {{{in.w_in}, {in.w_out}, activation_of(options)}, in.gate};
 }
 
-std::vector<Tensor> forward(const Tensor& x, const Tensor& w_in, const Tensor& w_out,
-                            const OptionalTensor& gate, const OptionalTensor& add_to,
-                            const IntOptions& ints, const FloatOptions& reals) {
-  return {run(x, w_in, w_out, gate, add_to, ints, reals, nullptr)};
+Tensors forward(const Inputs<Tensor>& in, const Options& options) {
+  const Device device("x", in.x);
+  return {expert_of(in, options).check_and_run(device, in.x, in.add_to)};
 }
 
-std::vector<Shape> infer_shapes(const Shape& x, const Shape&, const Shape&, const OptionalShape&,
-                                const OptionalShape&) {
-  return {x};
-}
+constexpr auto infer_shapes = like_x, infer_dtypes = like_x;
 
-std::vector<DataType> infer_dtypes(const DataType& x, const DataType&, const DataType&,
-                                   const OptionalDataType&, const OptionalDataType&) {
-  return {x};
-}
+MOE_OP(shared_expert, y);
 
 }  // namespace paddle_moe::shared_expert
 
 namespace paddle_moe::trainable_shared_expert {
 
-enum Input { kX, kWIn, kWOut, kGate, kAddTo };
+MOE_INPUTS(x, w_in, w_out, gate, add_to);
 
-std::vector<Tensor> forward(const Tensor& x, const Tensor& w_in, const Tensor& w_out,
-                            const Tensor& gate, const Tensor& add_to, const IntOptions& ints,
-                            const FloatOptions& reals) {
-  const Training training(ints);
+Tensors forward(const Inputs<Tensor>& in, const Options& options) {
+  const Device device("x", in.x);
+  const SharedExpert expert = shared_expert::expert_of(in, options);
   Tensor z;
-  const Tensor y =
-      shared_expert::run(x, w_in, w_out, training.given(kGate, gate),
-                         training.given(kAddTo, add_to), training.own, reals, training.keep_in(&z));
-  return {y, or_one_row(z, x, w_in)};
+  const Tensor y = expert.check_and_run(device, in.x, in.add_to, to_save(&z, options));
+  return {y, or_one_row(device, z, in.x, in.w_in)};
 }
 
-std::vector<Tensor> backward(const Tensor& x, const Tensor& w_in, const Tensor& w_out,
-                             const Tensor& gate, const Tensor& add_to, const Tensor& z,
-                             const Tensor& dy, const IntOptions& ints, const FloatOptions& reals) {
-  const Training training(ints);
-  const Device device("x", x);
-  check_gradient(device, dy, x.shape(), x.dtype());
-  const ExpertGradients d = shared_gradients(
-      device, {w_in, w_out, training.given(kGate, gate), activation_option(training.own, 0, reals)},
-      x, dy, training.kept(z),
-      {training.wants(kX), training.wants(kGate), training.wants(kWIn), training.wants(kWOut)});
-  // A copy, because Paddle adds to gradients in place.
+constexpr auto infer_shapes = shapes_of_y_and_z;
+constexpr auto infer_dtypes = dtypes_of_y_and_z;
+
+MOE_OP(trainable_shared_expert, y, z);
+
+MOE_GRAD_INPUTS(x, w_in, w_out, gate, add_to, z, GRAD(y));
+
+Tensors backward(const GradInputs<Tensor>& in, const Options& options) {
+  const Device device("x", in.x);
+  check_gradient(device, in.d_y, in.x.shape(), in.x.dtype());
+  const auto wants = wanted_gradients<Inputs>(options);
+  const ExpertGradients d =
+      shared_gradients(device, shared_expert::expert_of(in, options), in.x, in.d_y,
+                       if_saved(in.z, options), {wants.x, wants.gate, wants.w_in, wants.w_out});
+  // This is a copy of dy, because Paddle adds to gradients in place.
   const Tensor d_add_to =
-      training.wants(kAddTo) ? sum_as(device, x.shape(), x.dtype(), dy) : Tensor();
-  return or_stand_ins(
-      device, {{d.x, x}, {d.w_in, w_in}, {d.w_out, w_out}, {d.weights, gate}, {d_add_to, add_to}});
+      wants.add_to ? sum_as(device, in.x.shape(), in.x.dtype(), in.d_y) : Tensor();
+  return {d.x, d.w_in, d.w_out, d.weights, d_add_to};
 }
 
-std::vector<Shape> infer_shapes(const Shape& x, const Shape& w_in, const Shape&, const Shape&,
-                                const Shape&) {
-  return {x, kept_shape(w_in)};
-}
-
-std::vector<DataType> infer_dtypes(const DataType& x, const DataType&, const DataType&,
-                                   const DataType&, const DataType&) {
-  return {x, x};
-}
+MOE_GRAD_OP(trainable_shared_expert, x, w_in, w_out, gate, add_to);
 
 }  // namespace paddle_moe::trainable_shared_expert
 
-PADDLE_MOE_OP(shared_expert)
-    .Inputs({"x", "w_in", "w_out", paddle::Optional("gate"), paddle::Optional("add_to")})
-    .Outputs({"y"});
-PADDLE_MOE_OP(trainable_shared_expert)
-    .Inputs({"x", "w_in", "w_out", "gate", "add_to"})
-    .Outputs({"y", "z"});
-PADDLE_MOE_GRAD_OP(trainable_shared_expert)
-    .Inputs({"x", "w_in", "w_out", "gate", "add_to", "z", paddle::Grad("y")})
-    .Outputs(paddle_moe::gradients_of({"x", "w_in", "w_out", "gate", "add_to"}));
+// The values and scales are in kernel order.
+namespace paddle_moe::quantized_shared_expert {
+
+MOE_INPUTS(x, w_in, w_out, OPTIONAL(gate), OPTIONAL(add_to), w_in_scales, w_out_scales);
+
+Tensors forward(const Inputs<Tensor>& in, const Options& options) {
+  const Device device("x", in.x);
+  const Experts matrices =
+      with_format_of(shared_expert::expert_of(in, options).matrices, in, options);
+  return {SharedExpert{matrices, in.gate}.check_and_run(device, in.x, in.add_to)};
+}
+
+constexpr auto infer_shapes = like_x, infer_dtypes = like_x;
+
+MOE_OP(quantized_shared_expert, y);
+
+MOE_GRAD_INPUTS(x, GRAD(y));
+
+constexpr auto backward = refuse_gradient;
+
+MOE_GRAD_OP(quantized_shared_expert, x);
+
+}  // namespace paddle_moe::quantized_shared_expert

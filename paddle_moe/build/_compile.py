@@ -123,11 +123,12 @@ class Compilation:
     def _link(self, objects: list[str], stamp: Stamp) -> Path:
         # One translation unit: parsing Paddle's headers is most of each op's compile time.
         ops = [name for name in self.sources if re.fullmatch(r"ops/\w+\.cc", name)]
+        ops.append("binding/direct_call.cc")
         unit = "".join(f'#include "{name}"\n' for name in ops) + stamp.as_cxx()
         self._write("bindings.cc", unit.encode())
         cuda = self.toolchain.cuda
         extension = {
-            "sources": ["bindings.cc", *(["ops/support/stream.cc"] if cuda else [])],
+            "sources": ["bindings.cc", *(["binding/stream.cc"] if cuda else [])],
             "include_dirs": [str(self.workspace), *(cuda.include_dirs if cuda else ())],
             "library_dirs": cuda.library_dirs if cuda else [],
             "extra_objects": objects,

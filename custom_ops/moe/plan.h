@@ -1,0 +1,115 @@
+// The step "plan": which rows each expert owns, and which row each pair has.
+#pragma once
+
+#include <cmath>
+
+#include "kernels/routing/plan.h"
+#include "moe/combine.h"
+#include "moe/routing.h"
+
+namespace paddle_moe {
+
+// A plan with its inputs set.
+inline PlanParams plan_of(const Tensor& expert_ids, int experts) {
+  return {integers(expert_ids), static_cast<int>(expert_ids.numel()),
+          static_cast<int>(last_size(expert_ids)), experts};
+}
+
+// ⌈factor · count / experts⌉, up to `count`.
+inline int capacity_of(double factor, int count, int experts) {
+  // The factor was rounded to float32, which must not turn 1.1 · 100 / 10 into 12.
+  return lesser<double>(std::ceil(factor * count / experts * (1 - 0x1p-23)), count);
+}
+
+struct RowLimits {
+  float capacity_factor = 0;  // if positive, an expert keeps only its first capacity_of() pairs
+  int most_rows = INT32_MAX;  // a known bound on the pairs that have an expert
+};
+
+// What the GEMMs need of a plan. A dense GEMM has only `segments`.
+struct Rows {
+  Segments segments;
+  const int32_t* tokens = nullptr;
+  const float* weights = nullptr;
+  int32_t* tile_counters = nullptr;
+  int32_t* finished_rows = nullptr;  // for one GEMM
+  RowMap map;
+
+  int32_t* tile_counter(int index) const { return tile_counters ? tile_counters + index : nullptr; }
+};
+
+// Plans the choices, and owns the arrays that `rows` points to.
+class ExpertPlan {
+ public:
+  ExpertPlan(const Device& device, const Choices& choices, int experts, const RowLimits& limits,
+             bool with_weights = false) {
+    PlanParams plan = plan_of(choices.expert_ids, experts);
+    int64_t most = lesser(plan.pairs, limits.most_rows);
+    Tensor kept_ids;
+    if (limits.capacity_factor > 0) {
+      const int capacity = capacity_of(limits.capacity_factor, plan.pairs, experts);
+      most = lesser(most, int64_t{capacity} * experts);
+      kept_ids = drop_overflow(device, plan, capacity);
+      plan.expert_ids = integers(kept_ids);
+    }
+    int32_t* weight_words;
+    storage_ = device.int32_arrays({{&plan.positions, plan.pairs},
+                                    {&plan.row_tokens, most},
+                                    {&weight_words, with_weights ? most : 0},
+                                    {&plan.starts, experts},
+                                    {&plan.counts, experts},
+                                    {&plan.tile_counters, kTileCounters},
+                                    {&plan.finished_rows, experts},
+                                    {&plan.scratch, plan.scratch_size()}});
+    if (with_weights) plan.row_weights = reinterpret_cast<float*>(weight_words);
+    plan.weights = floats(choices.weights);
+    device.launch(plan);
+    rows = {{plan.starts, plan.counts, experts, static_cast<int>(most)},
+            plan.row_tokens,
+            plan.row_weights,
+            plan.tile_counters,
+            plan.finished_rows,
+            {{plan.positions}, plan.pairs / plan.top_k, plan.top_k}};
+  }
+
+  Rows rows;
+
+ private:
+  // The ids, with −1 for each expert's pairs past its capacity.
+  static Tensor drop_overflow(const Device& device, PlanParams plan, int capacity) {
+    const Tensor kept_ids = device.empty({plan.pairs}, DataType::INT32);
+    const Tensor storage =
+        device.int32_arrays({{&plan.positions, plan.pairs}, {&plan.scratch, plan.scratch_size()}});
+    plan.within_expert = true;
+    plan.limit = capacity;
+    plan.kept_ids = int32s(kept_ids);
+    device.launch(plan);
+    return kept_ids;
+  }
+
+  Tensor storage_;
+};
+
+// A matrix [any,width] as a GEMM reads it. The plan's row r is row_tokens[r], or r if that is
+// absent.
+struct RowsOf {
+  Tensor matrix;
+  const int32_t* row_tokens = nullptr;
+
+  int width() const { return last_size(matrix); }
+};
+
+// On Hopper, gathering takes a tenth of the tensor cores' time, and a copy about 100 / I of it.
+constexpr int kLeastIntermediateToSort = 4096;
+
+// The rows of x or dy for the expert GEMMs: gathered by token, or from a sorted copy if that costs
+// less. The launch before must be ours, and must not write x.
+inline RowsOf rows_for_gemm(const Device& device, const Tensor& x, const Rows& rows,
+                            int intermediate) {
+  if (intermediate < kLeastIntermediateToSort || !rows.tokens || rows.map.choices > kMaxChoices ||
+      !allows_hopper(device.target()))
+    return {x, rows.tokens};
+  return {spread_rows(device, x, {floats(x), rows.map}, {rows.segments.rows, last_size(x)})};
+}
+
+}  // namespace paddle_moe

@@ -1,0 +1,98 @@
+// Turns the inputs and options that several ops share into the types of moe/. The templates take
+// any op's Inputs and Options, since a name has one meaning in every op.
+#pragma once
+
+#include "binding/signature.h"
+#include "moe/experts_grad.h"
+#include "ops/options.h"
+
+namespace paddle_moe {
+
+inline DataType dtype_of(int code) {
+  constexpr DataType kDtypes[] = {DataType::FLOAT32, DataType::FLOAT16, DataType::BFLOAT16};
+  check_range("the dtype's code", code, 0, 2);
+  return kDtypes[code];
+}
+
+inline Format format_of(int code) {
+  check_range("the format's code", code, 1, kFormatCount - 1);
+  return static_cast<Format>(code);
+}
+
+inline Activation activation_of(int code, float alpha, float limit) {
+  check_range("the activation's code", code, 0, kActivationCount - 1);
+  Activation activation{code};
+  if (alpha != 0) activation.alpha = alpha;
+  if (limit != 0) activation.limit = limit;
+  return activation;
+}
+
+template <class Options>
+Activation activation_of(const Options& options) {
+  return activation_of(options.activation, options.activation_alpha, options.activation_limit);
+}
+
+template <class Options>
+RouteOptions routing_of(const Options& options) {
+  return {options.top_k,      options.scoring != 0, options.renormalize != 0,
+          options.num_groups, options.top_groups,   options.group_score == 0,
+          options.scale};
+}
+
+template <class Inputs, class Options>
+Experts experts_of(const Inputs& in, const Options& options) {
+  return {{in.w_in, in.b_in}, {in.w_out, in.b_out}, activation_of(options)};
+}
+
+template <class Inputs, class Options>
+Experts with_format_of(const Experts& experts, const Inputs& in, const Options& options) {
+  return experts.quantized(format_of(options.format), options.hidden_size,
+                           options.intermediate_size, in.w_in_scales, in.w_out_scales);
+}
+
+// The inference of shapes, and of dtypes, for an op whose only output is like x.
+constexpr auto like_x = [](const auto& in) {
+  return std::vector<std::decay_t<decltype(in.x)>>(1, in.x);
+};
+
+// The backward of every quantised op. With no gradient op, Paddle would silently give no gradient.
+constexpr auto refuse_gradient = [](const auto&, const auto&) -> Tensors {
+  refuse("quantised experts are for inference and have no gradient: train the unquantised ones, ",
+         "or detach the result");
+};
+
+// A trainable variant returns the pre-activation z as a further output, unless the backward is to
+// compute it again.
+template <class Options>
+Tensor* to_save(Tensor* z, const Options& options) {
+  return options.recompute ? nullptr : z;
+}
+
+template <class Options>
+const Tensor& if_saved(const Tensor& z, const Options& options) {
+  return options.recompute ? kAbsent : z;
+}
+
+// The number of rows depends on the routing's size and on the options.
+inline Shape pre_activation_shape(const Shape& w_in) { return {-1, last_axis(w_in)}; }
+
+// An output must hold memory, so one row stands in for a pre-activation that was not saved.
+inline Tensor or_one_row(const Device& device, const Tensor& z, const Tensor& x,
+                         const Tensor& w_in) {
+  if (z.defined() && z.numel() > 0) return z;
+  return device.empty({1, w_in.defined() ? last_size(w_in) : 1}, x.dtype());
+}
+
+// The inference for a trainable variant whose outputs are y and z.
+constexpr auto shapes_of_y_and_z = [](const auto& in) {
+  return Shapes{in.x, pre_activation_shape(in.w_in)};
+};
+constexpr auto dtypes_of_y_and_z = [](const auto& in) { return DataTypes{in.x, in.x}; };
+
+// `wants` is from wanted_gradients().
+template <class Flags>
+Wanted wanted_of_experts(const Flags& wants, bool routing_weights) {
+  return {wants.x, routing_weights, wants.w_in, wants.w_out, wants.b_in, wants.b_out};
+}
+
+}  // namespace paddle_moe
