@@ -1,8 +1,8 @@
-// The step "select" for expert choice, where each expert picks its tokens.
+// Expert choice, where each expert picks its tokens: the step "select", and the whole layer.
 #pragma once
 
 #include "kernels/routing/expert_choice.h"
-#include "moe/routing_grad.h"
+#include "moe/experts_grad.h"
 
 namespace paddle_moe {
 
@@ -62,18 +62,65 @@ inline Tensor chosen_tokens_gradient(const Device& device, const Tensor& gate,
   return logits_gradient(device, gate, expert_ids, dprobabilities, kPlainSoftmax, gate.dtype());
 }
 
-// The selection in the form of token choice: each token has E choices, and one that no expert took
-// has no expert id.
-struct ExpertChoices {
-  Choices choices;
-  RowLimits limits;
+// The whole layer. It runs as token choice does: each token has E choices, and a choice that its
+// expert did not take has no expert id.
+struct ExpertChoice {
+  const Tensor &gate, &mask;
+  Experts experts;
+  int capacity;           // if negative, the factor decides
+  float capacity_factor;  // if 0, the capacity is S / 16
+  bool residual;
 
-  ExpertChoices(const Device& device, ExpertChoiceParams choice) {
-    choices.expert_ids =
+  Tensor check_and_run(const Device& device, const Tensor& x,
+                       Tensor* pre_activation = nullptr) const {
+    check_floats("x", x);
+    check_rank("x", x, 3, "[B, S, H]");
+    check_shape("gate", gate, with_last(x.shape(), experts.check_stacked(device, x)), "[B, S, E]");
+    const ExpertChoiceParams choice = checked_choice(device);
+    const Addend addend{residual ? x : kAbsent};
+    if (choice.capacity == 0) return combine(device, x, {}, addend);
+    return run_routed(device, x, select(device, choice), experts, limits(choice), addend,
+                      pre_activation);
+  }
+
+  // Here `weights` means the gate. It selects again, instead of saving two tensors of the gate's
+  // size.
+  ExpertGradients gradients(const Device& device, const Tensor& x, const Tensor& dy,
+                            const Tensor& pre_activation, const Wanted& wants) const {
+    check_gradient(device, dy, x.shape(), x.dtype());
+    const ExpertChoiceParams choice = checked_choice(device);
+    const Choices choices = select(device, choice);
+    RoutedBackward routed(device, x, dy, choices, experts, pre_activation, limits(choice), wants);
+    routed.finish(residual ? dy : kAbsent);
+    ExpertGradients d = routed.grads;
+    if (wants.weights)
+      d.weights =
+          logits_gradient(device, gate, choices.expert_ids, d.weights, kPlainSoftmax, gate.dtype());
+    return d;
+  }
+
+ private:
+  ExpertChoiceParams checked_choice(const Device& device) const {
+    ExpertChoiceParams choice = expert_choice_of(device, gate, mask);
+    if (capacity >= 0) {
+      choice.capacity = lesser(capacity, choice.length);
+    } else if (capacity_factor > 0) {
+      choice.capacity = capacity_of(capacity_factor, choice.length, choice.experts);
+    } else {
+      choice.capacity = choice.length / 16;
+    }
+    return choice;
+  }
+
+  static Choices select(const Device& device, ExpertChoiceParams choice) {
+    const Tensor expert_ids =
         device.empty({choice.sequences, choice.length, choice.experts}, DataType::INT32);
-    choice.expert_ids = int32s(choices.expert_ids);
-    choices.weights = choose_tokens(device, choice);
-    limits.most_rows = choice.sequences * choice.experts * choice.capacity;
+    choice.expert_ids = int32s(expert_ids);
+    return {choose_tokens(device, choice), expert_ids};
+  }
+
+  static RowLimits limits(const ExpertChoiceParams& choice) {
+    return {/*capacity_factor=*/0, choice.sequences * choice.experts * choice.capacity};
   }
 };
 

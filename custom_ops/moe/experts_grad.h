@@ -125,7 +125,7 @@ class GemmsBackward {
 inline Tensor weights_gradient(const Device& device, const Tensor& weights, const Tensor& parts,
                                PairGradParams params = {}) {
   Tensor dweights = device.empty(weights.shape(), weights.dtype());
-  params.dots = static_cast<const float*>(address(parts));
+  params.dots = float32s(parts);
   params.parts = parts.shape()[0];
   params.rows = parts.shape()[1];
   params.pairs = weights.numel();

@@ -9,36 +9,18 @@ namespace paddle_moe::expert_choice {
 MOE_INPUTS(x, gate, w_in, w_out, OPTIONAL(b_in), OPTIONAL(b_out), OPTIONAL(mask));
 
 template <class AnyInputs, class AnyOptions>
-ExpertChoiceParams choice_of(const Device& device, const AnyInputs& in, const AnyOptions& options) {
-  ExpertChoiceParams choice = expert_choice_of(device, in.gate, in.mask);
-  if (options.capacity >= 0) {
-    choice.capacity = lesser(options.capacity, choice.length);
-  } else if (options.capacity_factor > 0) {
-    choice.capacity = capacity_of(options.capacity_factor, choice.length, choice.experts);
-  } else {
-    choice.capacity = choice.length / 16;
-  }
-  return choice;
-}
-
-template <class AnyInputs, class AnyOptions>
-Tensor check_and_run(const Device& device, const AnyInputs& in, const AnyOptions& options,
-                     Tensor* pre_activation) {
-  check_floats("x", in.x);
-  check_rank("x", in.x, 3, "[B, S, H]");
-  const Experts experts = experts_of(in, options);
-  const int count = experts.check_stacked(device, in.x);
-  check_shape("gate", in.gate, with_last(in.x.shape(), count), "[B, S, E]");
-  const ExpertChoiceParams choice = choice_of(device, in, options);
-  const Addend residual{options.residual ? in.x : kAbsent};
-  if (choice.capacity == 0) return combine(device, in.x, {}, residual);
-  const ExpertChoices chosen(device, choice);
-  return run_routed(device, in.x, chosen.choices, experts, chosen.limits, residual, pre_activation);
+ExpertChoice layer_of(const AnyInputs& in, const AnyOptions& options) {
+  return {in.gate,
+          in.mask,
+          experts_of(in, options),
+          options.capacity,
+          options.capacity_factor,
+          options.residual != 0};
 }
 
 Tensors forward(const Inputs<Tensor>& in, const Options& options) {
   const Device device("x", in.x);
-  return {check_and_run(device, in, options, nullptr)};
+  return {layer_of(in, options).check_and_run(device, in.x)};
 }
 
 constexpr auto infer_shapes = like_x, infer_dtypes = like_x;
@@ -54,7 +36,8 @@ MOE_INPUTS(x, gate, w_in, w_out, b_in, b_out, mask);
 Tensors forward(const Inputs<Tensor>& in, const Options& options) {
   const Device device("x", in.x);
   Tensor z;
-  const Tensor y = expert_choice::check_and_run(device, in, options, to_save(&z, options));
+  const ExpertChoice layer = expert_choice::layer_of(in, options);
+  const Tensor y = layer.check_and_run(device, in.x, to_save(&z, options));
   return {y, or_one_row(device, z, in.x, in.w_in)};
 }
 
@@ -65,23 +48,13 @@ MOE_OP(trainable_expert_choice, y, z);
 
 MOE_GRAD_INPUTS(x, gate, w_in, w_out, b_in, b_out, mask, z, GRAD(y));
 
-// It selects again, instead of saving two tensors as large as the gate.
 Tensors backward(const GradInputs<Tensor>& in, const Options& options) {
   const Device device("x", in.x);
-  check_gradient(device, in.d_y, in.x.shape(), in.x.dtype());
   const auto wants = wanted_gradients<Inputs>(options);
-  const ExpertChoices chosen(device, expert_choice::choice_of(device, in, options));
-  RoutedBackward routed(device, in.x, in.d_y, chosen.choices, experts_of(in, options),
-                        if_saved(in.z, options), chosen.limits,
-                        wanted_of_experts(wants, wants.gate));
-  routed.finish(options.residual ? in.d_y : kAbsent);
-  const ExpertGradients& d = routed.grads;
-  Tensor d_gate;
-  if (wants.gate) {
-    d_gate = logits_gradient(device, in.gate, chosen.choices.expert_ids, d.weights, kPlainSoftmax,
-                             in.gate.dtype());
-  }
-  return {d.x, d_gate, d.w_in, d.w_out, d.b_in, d.b_out};
+  const ExpertChoice layer = expert_choice::layer_of(in, options);
+  const ExpertGradients d = layer.gradients(device, in.x, in.d_y, if_saved(in.z, options),
+                                            wanted_of_experts(wants, wants.gate));
+  return {d.x, d.weights, d.w_in, d.w_out, d.b_in, d.b_out};
 }
 
 MOE_GRAD_OP(trainable_expert_choice, x, gate, w_in, w_out, b_in, b_out);
