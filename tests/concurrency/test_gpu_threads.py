@@ -123,6 +123,8 @@ def test_every_op_may_be_a_threads_first_call(device, name):
 
 
 FIRST_IN_A_THREAD = """
+import sys
+sys.path.insert(0, sys.argv[1])
 from concurrent.futures import ThreadPoolExecutor
 import numpy as np, paddle_moe
 from support.backward import upload
@@ -135,7 +137,7 @@ print(np.unique(to_numpy(y).astype(float)))
 
 
 def test_a_thread_may_make_the_first_call_of_the_process(device):
-    run = run_python("-c", FIRST_IN_A_THREAD, PYTHONPATH=f"{ROOT}:{ROOT / 'tests'}")
+    run = run_python("-c", FIRST_IN_A_THREAD, ROOT / "tests")
     assert run.stdout.split()[-1:] == ["[1.5]"], run.stderr
 
 

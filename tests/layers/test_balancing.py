@@ -10,6 +10,7 @@ from support import (
     assert_same_bits,
     call,
     each_route,
+    forget_failed_launches,
     normal,
     random_layer,
     randomize,
@@ -106,6 +107,7 @@ def test_the_load_moves_with_the_layer(device, random):
     x = normal(random, "float32", 19, 24)
     ops.count_load_(layer.router.expert_load, to_tensor(np.zeros((19, 2), np.int32)))
     paddle.set_device("gpu")
+    forget_failed_launches()
     layer.to("gpu")
     call(layer, x)
     assert layer.router.expert_load.place.is_gpu_place()
