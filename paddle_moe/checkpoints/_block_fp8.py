@@ -43,13 +43,14 @@ def _all_fp8(tensors: Tensors, names: list[str]) -> bool:
 
 
 def _check_storage(storage: Storage, block: str, piece: Piece) -> None:
-    name, inner = block + piece.source, piece.target_shape[-1] // 2
+    name, intermediate = block + piece.source, piece.target_shape[-1] // 2
     if storage is Storage.INTERLEAVED:
         raise ValueError(f"{name} interleaves gate and up, which cannot be read in FP8")
-    if storage is Storage.STACKED and piece.target.endswith("w_in") and inner % _BLOCK:
+    if storage is Storage.STACKED and piece.target.endswith("w_in") and intermediate % _BLOCK:
         raise ValueError(
-            f"{name} stacks gate and up of width {inner}, so a block of scales spans both: in FP8 "
-            f"the width must be a multiple of {_BLOCK}, or each matrix must be stored by itself"
+            f"{name} stacks gate and up of width {intermediate}, so a block of scales spans both: "
+            f"in FP8 the width must be a multiple of {_BLOCK}, or each matrix must be stored by "
+            "itself"
         )
 
 

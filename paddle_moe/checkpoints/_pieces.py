@@ -74,10 +74,10 @@ class Quantization:
 def list_pieces(layout: Layout, arguments: Mapping[str, Any], held: range) -> list[Piece]:
     """`arguments` are MoELayer's, and `held` the experts in its arrays."""
     experts, hidden = arguments["num_experts"], arguments["hidden_size"]
-    inner = arguments["intermediate_size"]
+    intermediate = arguments["intermediate_size"]
     pieces: list[Piece] = []
     for expert in held:
-        pieces += _expert(layout, expert, experts, held, hidden, inner)
+        pieces += _expert(layout, expert, experts, held, hidden, intermediate)
 
     shape = (experts, hidden)
     pieces.append(Piece(f"{layout.router}.weight", shape, "router.weight", shape))
@@ -96,18 +96,18 @@ def list_pieces(layout: Layout, arguments: Mapping[str, Any], held: range) -> li
 
 
 def _expert(
-    layout: Layout, expert: int, experts: int, held: range, hidden: int, inner: int
+    layout: Layout, expert: int, experts: int, held: range, hidden: int, intermediate: int
 ) -> Iterator[Piece]:
     count, place = len(held), held.index(expert)
 
     def from_stack(source: str, stored: tuple, target: str, shape: tuple, arrange: Any) -> Piece:
         return Piece(source, (experts, *stored), target, (count, *shape), place, arrange, expert)
 
-    w_in, w_out = (hidden, 2 * inner), (inner, hidden)
+    w_in, w_out = (hidden, 2 * intermediate), (intermediate, hidden)
     match layout.storage:
         case Storage.SEPARATE:
             names = [f"experts.{expert}.{name}.weight" for name in layout.matrices]
-            yield from _gate_up_down(names, "experts", (count,), (place,), hidden, inner)
+            yield from _gate_up_down(names, "experts", (count,), (place,), hidden, intermediate)
         case Storage.STACKED:
             gate_up, down = layout.matrices
             yield from_stack(gate_up, w_in[::-1], "experts.w_in", w_in, np.transpose)
@@ -126,14 +126,18 @@ def _gate_up_down(
     stack: tuple[int, ...],
     index: tuple[int, ...],
     hidden: int,
-    inner: int,
+    intermediate: int,
 ) -> Iterator[Piece]:
     gate, up, down = names
-    w_in = f"{sublayer}.w_in", (*stack, hidden, 2 * inner)
-    w_out = f"{sublayer}.w_out", (*stack, inner, hidden)
-    yield Piece(gate, (inner, hidden), *w_in, (*index, ..., slice(0, inner)), np.transpose)
-    yield Piece(up, (inner, hidden), *w_in, (*index, ..., slice(inner, None)), np.transpose)
-    yield Piece(down, (hidden, inner), *w_out, (*index, ...), np.transpose)
+    w_in = f"{sublayer}.w_in", (*stack, hidden, 2 * intermediate)
+    w_out = f"{sublayer}.w_out", (*stack, intermediate, hidden)
+    yield Piece(
+        gate, (intermediate, hidden), *w_in, (*index, ..., slice(0, intermediate)), np.transpose
+    )
+    yield Piece(
+        up, (intermediate, hidden), *w_in, (*index, ..., slice(intermediate, None)), np.transpose
+    )
+    yield Piece(down, (hidden, intermediate), *w_out, (*index, ...), np.transpose)
 
 
 def _gate_first(interleaved: np.ndarray) -> np.ndarray:

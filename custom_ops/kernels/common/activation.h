@@ -175,8 +175,7 @@ MOE_HOST_DEVICE bool is_gated(const Activation& activation) {
   return kGatedCodes >> activation.code & 1;
 }
 
-// Calls f with the activation as a value of its own type, so that the choice stays out of f's
-// loops.
+// Calls f with the activation in its own type, so that the choice stays out of f's loops.
 template <class Math = ExactMath, class F>
 MOE_HOST_DEVICE void with_activation(const Activation& activation, F&& f) {
   with_type_at(activations::All<Math>{}, activation.code, [&](auto function) {

@@ -69,7 +69,7 @@ struct DequantizingFormat {
   static Status describe(CUtensorMap*, const Weights&, MatrixShape, int) { return {}; }
 
   template <int kBoxes, int kLines>
-  class Loader {
+  class WeightCopy {
     static_assert(kBoxes == Order::kTileBoxes && kLines * kLineK <= kScaleBlock);
     static constexpr int kLineOfBoxes = kBoxes * kWeightBoxBytes;
     static constexpr int kStepScaleBytes =
@@ -77,7 +77,7 @@ struct DequantizingFormat {
         sizeof(Scale);
 
    public:
-    __device__ __forceinline__ explicit Loader(const WeightTile& tile) {
+    __device__ __forceinline__ explicit WeightCopy(const WeightTile& tile) {
       const Order order{tile.shape};
       const int64_t in_stack = int64_t{tile.expert} * order.tiles() + tile.n_tile;
       values_ = static_cast<const uint8_t*>(tile.weights.values) + in_stack * order.tile_bytes();
@@ -108,10 +108,7 @@ struct DequantizingFormat {
   // A scale that changes multiplies the weights. One that does not multiplies the accumulators,
   // after the last step.
   template <int kN, int kBoxes, int kLines>
-  struct Mma {
-    template <class Accumulators>
-    __device__ __forceinline__ static void begin(Accumulators&) {}
-
+  struct Mma : OverwritingMma {
     template <class Accumulators>
     __device__ __forceinline__ static void issue_step(const Step& step, int consumer,
                                                       Accumulators& acc) {

@@ -1,12 +1,13 @@
 // The list of weight formats. Each has a folder, whose format.h says what its bits mean and whose
 // sm90.cuh says how Hopper loads and multiplies it. A quantised format F has:
 //
-//   kBits                the bits of a code
-//   kGroupK, kGroupN     the inputs and the columns that share a scale; kGroupK = 0 means all
-//   inputs kQuantizesInput      whether x is quantised too (quantized_rows.h) Scale the type of a
-//   stored scale, with factor(scale) and kNanScale scale_for(extreme)   the scale of a group, from
-//   its finite weight that is furthest from zero encode, decode       between a weight and its code
-//   Order                the kernel order: where the kernels find each code and scale
+//   kBits               the bits of a code
+//   kGroupK, kGroupN    the inputs and the columns that share a scale; 0 means all inputs
+//   kQuantizesInput     whether x is quantised too (quantized_rows.h)
+//   Scale               the type of a stored scale, with factor(scale) and kNanScale
+//   scale_for(extreme)  a group's scale, from its weight that is furthest from zero
+//   encode, decode      between a weight and its code
+//   Order               the kernel order: where the kernels find each code and scale
 #pragma once
 
 #include "kernels/common/type_list.h"

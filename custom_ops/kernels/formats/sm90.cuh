@@ -1,8 +1,7 @@
 // What the Hopper kernels ask of a format, and what several formats share.
 //
 // The kernels swap A and B: weights lie on wgmma's M side, in boxes of 64 columns, and rows on its
-// N side. A K step has one or two lines of each row, and a box of weights for each line and 64
-// columns.
+// N side. A K step has one or two lines of each row, and a row of boxes for each line.
 #pragma once
 
 #include "kernels/arch/sm80/instructions.cuh"
@@ -14,16 +13,16 @@ namespace paddle_moe::sm90 {
 
 // Each format's sm90.cuh defines this, for tokens of type T. It has:
 //
-//   kMostRows          of a tile, for which a consumer has registers
-//   kLineK             the inputs that a line of x holds
-//   kWeightBoxBytes    of one box in shared memory
-//   kScaleBytes        of a step's scales in shared memory
-//   kArrivals          that the Loader makes in each step
-//   kQuantizesInput    as in formats.h; gather_row_scale() then copies a row's scale
-//   kDequantizes       whether the weights pass through the consumers' registers
-//   describe()         makes the TMA descriptor of the weights, if the Loader needs one
-//   Loader<boxes,lines>    load(): one thread copies a step's weights and scales
-//   Mma<N,boxes,lines>     begin(), and issue_step(): a consumer multiplies its two boxes
+//   kMostRows         of a tile, for which a consumer has registers
+//   kLineK            the inputs that a line of x holds
+//   kWeightBoxBytes   of one box in shared memory
+//   kScaleBytes       of a step's scales in shared memory
+//   kArrivals         that WeightCopy makes in each step
+//   describe()        makes the TMA descriptor of the weights, if WeightCopy needs one
+//   WeightCopy        load(): one thread copies a step's weights and scales
+//   Mma               begin() and issue_step(): a consumer multiplies its two boxes
+//   kQuantizesInput   if true, it also has gather_row_scale(), kMostSwappedRows and RowsOnM
+//   kDequantizes      if true, it also has Fragments and read_step_scales(), for mma.sync
 //
 // A warp is done with a step's stage once its wgmma have ended. A tile's first wgmma ignores its
 // accumulators, but CUDA 12's ptxas serialises every wgmma if they have no value. So the grouped
@@ -43,7 +42,7 @@ MOE_HOST_DEVICE WeightBox weight_box(bool gated, int index) {
   return gated ? WeightBox{(index >> 1) * kLine, index & 1} : WeightBox{index * kLine, 0};
 }
 
-// The weights that a Loader copies.
+// The weights that a WeightCopy copies.
 struct WeightTile {
   const CUtensorMap& map;
   const Weights& weights;
@@ -67,8 +66,13 @@ __device__ __forceinline__ void clear_accumulators(float (&acc)[kConsumerBoxes][
   for (int i = 0; i < kCount; ++i) acc[0][i] = acc[1][i] = 0.f;
 }
 
-// Fetching a second line with each one costs an H200 up to 7% where the weights' bytes are the
-// limit.
+// The base of an Mma whose first step overwrites the accumulators.
+struct OverwritingMma {
+  template <class Accumulators>
+  __device__ __forceinline__ static void begin(Accumulators&) {}
+};
+
+// Fetching two lines at once costs an H200 up to 7% where the weights' bytes are the limit.
 constexpr auto kFetchOneLine = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
 
 // Weights that are plain matrices come by TMA, a box at a time. kKMajor means [E,N,K].

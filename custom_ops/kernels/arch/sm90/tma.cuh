@@ -65,8 +65,7 @@ inline Status row_map(CUtensorMap* map, const void* data, uint64_t rows, uint64_
                  {kEdge + 1, kOverflowingStride - stride, 1}});
 }
 
-// These two move a line of each of `size` rows of a row map. A load fills the box's rest with
-// zeros.
+// These move a line of each of `size` rows of a row map. A load pads the box with zeros.
 __device__ __forceinline__ void load_rows(const CUtensorMap& map, void* box, int column, int first,
                                           int size, Barrier& full, uint64_t hint = kKeepInL2) {
   cute::SM90_TMA_LOAD_4D::copy(&map, reinterpret_cast<uint64_t*>(&full), hint, box, column,

@@ -14,8 +14,7 @@ constexpr int kSlab = kThreads * kLaneValues;
 // The grid is (tokens, jobs).
 enum Job { kRoute, kGate, kQuantize };
 
-// The whole block fetches the token's logits at once. The routing warp alone would fetch 32 at a
-// time.
+// The whole block fetches the token's logits at once, where one warp would take 32 at a time.
 __device__ void route(RouteParams p, float* memory) {
   const int token = blockIdx.x;
   float *logits = memory, *bias = memory + p.experts;

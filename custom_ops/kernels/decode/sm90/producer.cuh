@@ -63,7 +63,7 @@ __device__ __forceinline__ void run_producer(const ExpertsParams& p, const Memor
     if (uniform(task.stack) == kStacks) return announce();
 
     const Gemm& gemm = p.stacks[uniform(task.stack)].gemms[uniform(task.gemm)];
-    const typename Config::Format::template Loader<Config::kBoxes, Config::kLines> weights(
+    const typename Config::Format::template WeightCopy<Config::kBoxes, Config::kLines> weights(
         WeightTile{gemm.weights, gemm.params.w, gemm.params.shape(), uniform(task.expert),
                    uniform(task.tile)});
     const int begin = uniform(task.first_step), end = uniform(task.end_step);
@@ -89,8 +89,7 @@ __device__ __forceinline__ void run_producer(const ExpertsParams& p, const Memor
   }
 }
 
-// Eight threads copy a line. Unused rows keep stale values, which reach only their own
-// accumulators.
+// Eight threads copy a line. Unused rows keep stale values, whose results are never stored.
 template <class Config>
 __device__ __forceinline__ void run_gatherer(const ExpertsParams& p, const Memory& memory,
                                              int thread) {

@@ -40,11 +40,11 @@ struct HopperFormat<T, Fp8> {
   }
 
   template <int kBoxes, int kLines>
-  class Loader {
+  class WeightCopy {
     static_assert(kLines == 1 && kBoxes <= 4);
 
    public:
-    __device__ __forceinline__ explicit Loader(const WeightTile& tile) : values_(tile) {
+    __device__ __forceinline__ explicit WeightCopy(const WeightTile& tile) : values_(tile) {
       const Fp8::Order order{tile.shape};
       last_block_ = order.blocks() - 1;
 #pragma unroll
@@ -129,7 +129,9 @@ struct HopperFormat<T, Fp8> {
   struct RowsOnM {
     using Accumulators = float[2][kLine];
 
-    __device__ __forceinline__ static void begin(Accumulators&) {}
+    __device__ __forceinline__ static void begin(Accumulators& acc) {
+      clear_accumulators<kLine>(acc);
+    }
 
     __device__ __forceinline__ static void issue_step(const Step& step, int consumer,
                                                       Accumulators& acc) {

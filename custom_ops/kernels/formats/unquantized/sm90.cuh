@@ -20,7 +20,7 @@ struct UnquantizedFormat {
   }
 
   template <int kBoxes, int kLines>
-  struct Loader : TmaBoxes<kKMajor, kBoxes> {
+  struct WeightCopy : TmaBoxes<kKMajor, kBoxes> {
     using Boxes = TmaBoxes<kKMajor, kBoxes>;
     using Boxes::Boxes;
 
@@ -33,10 +33,7 @@ struct UnquantizedFormat {
   };
 
   template <int kN, int kBoxes, int kLines>
-  struct Mma {
-    template <class Accumulators>
-    __device__ __forceinline__ static void begin(Accumulators&) {}
-
+  struct Mma : OverwritingMma {
     template <class Accumulators>
     __device__ __forceinline__ static void issue_step(const Step& step, int consumer,
                                                       Accumulators& acc) {

@@ -14,8 +14,7 @@ struct Span {
   int size;
 };
 
-// A [kRows,kColumns] operand on its way to shared memory, in registers while the last is
-// multiplied.
+// This holds a [kRows,kColumns] operand in registers while the one before is multiplied.
 template <class T, int kRows, int kColumns>
 class Prefetch {
   static constexpr int kPacks = kRows * kColumns / kPack / kThreads;

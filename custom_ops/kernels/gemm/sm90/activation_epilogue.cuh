@@ -5,7 +5,7 @@
 #pragma once
 
 #include "kernels/gemm/sm90/accumulators.cuh"
-#include "kernels/gemm/sm90/loader.cuh"
+#include "kernels/gemm/sm90/producer.cuh"
 
 namespace paddle_moe::sm90 {
 
@@ -16,7 +16,7 @@ struct ActivationEpilogue : NoEpilogueSteps {
   using Cursor = typename Config::Cursor;
 
   static Status describe(Params* p, const GemmParams& gemm) {
-    return GroupedLoader<Format, Config>::describe(p, gemm);
+    return GroupedProducer<Format, Config>::describe(p, gemm);
   }
 
   const Params& p;

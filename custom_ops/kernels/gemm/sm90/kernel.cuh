@@ -4,10 +4,10 @@
 // picks. So an expert is padded to 16 rows rather than to 128.
 //
 //   warps 0-7    two consumers   multiply as the Format says, and finish as the Epilogue says
-//   warp 8       the producer    claims tiles, and loads by TMA as the Loader says
+//   warp 8       the producer    claims tiles and loads by TMA, as the Producer policy says
 //   warp 9       the storer      stores the consumers' output by TMA
 //   warp 10      the watcher     learns when the launch before has ended
-//   warps 12-15  the gatherers   copy rows by their tokens, with cp.async
+//   warps 12-15  the gatherers   copy rows by their tokens with cp.async, as that policy says
 //
 // Two gatherer warps would be too few: beside running wgmma, a warp issues only one copy in about
 // 55 cycles. One assert or printf in here makes ptxas serialise every wgmma.
@@ -21,26 +21,26 @@
 
 namespace paddle_moe::sm90 {
 
-template <class Config, class Loader, class Epilogue>
-__device__ __forceinline__ void run_producer(Pipeline<Config>& pipeline, const Loader& loader,
+template <class Config, class Producer, class Epilogue>
+__device__ __forceinline__ void run_producer(Pipeline<Config>& pipeline, const Producer& producer,
                                              const Epilogue& epilogue) {
   Scheduler scheduler;
   int number = blockIdx.x;
   const auto claim = [&] {
-    if (threadIdx.x % 32 == 0 && loader.tile_counter())
-      number = atomicAdd(loader.tile_counter(), 1);
+    if (threadIdx.x % 32 == 0 && producer.tile_counter())
+      number = atomicAdd(producer.tile_counter(), 1);
   };
   for (typename Pipeline<Config>::QueueCursor queue;; ++queue.count) {
-    const typename Config::Work tile = loader.find(scheduler, number);
-    if (Loader::kClaimsEarly && tile.expert >= 0) claim();
+    const typename Config::Work tile = producer.find(scheduler, number);
+    if (Producer::kClaimsEarly && tile.expert >= 0) claim();
     if (cute::elect_one_sync()) {
-      if (tile.expert >= 0) loader.await_inputs(tile, pipeline.earlier_ended);
+      if (tile.expert >= 0) producer.await_inputs(tile, pipeline.earlier_ended);
       pipeline.tiles[queue.index()] = tile;
       pipeline.announced[queue.index()].arrive();
       auto cursor = pipeline.producer_cursor;
 #pragma unroll 1
-      for (int step = 0; tile.expert >= 0 && step < loader.steps(tile); ++step, ++cursor.count)
-        loader.load(tile, step, pipeline.await_empty(cursor), pipeline.full[cursor.index()]);
+      for (int step = 0; tile.expert >= 0 && step < producer.steps(tile); ++step, ++cursor.count)
+        producer.load(tile, step, pipeline.await_empty(cursor), pipeline.full[cursor.index()]);
 #pragma unroll 1
       for (int step = 0; step < epilogue.steps(tile); ++step, ++cursor.count)
         epilogue.load(tile, step, pipeline.await_empty(cursor), pipeline.full[cursor.index()]);
@@ -48,19 +48,19 @@ __device__ __forceinline__ void run_producer(Pipeline<Config>& pipeline, const L
     }
     __syncwarp();
     if (tile.expert < 0) return;
-    if (!Loader::kClaimsEarly) claim();
+    if (!Producer::kClaimsEarly) claim();
     number = uniform(number) + gridDim.x;
   }
 }
 
-template <class Config, class Loader, class Epilogue>
-__device__ __forceinline__ void run_gatherer(Pipeline<Config>& pipeline, const Loader& loader,
+template <class Config, class Producer, class Epilogue>
+__device__ __forceinline__ void run_gatherer(Pipeline<Config>& pipeline, const Producer& producer,
                                              const Epilogue& epilogue, int thread) {
   typename Config::Cursor cursor;
   for (typename Pipeline<Config>::QueueCursor queue;;) {
     const typename Config::Work tile = pipeline.next_tile(queue);
     if (tile.expert < 0) return;
-    loader.gather(tile, pipeline, cursor, thread);
+    producer.gather(tile, pipeline, cursor, thread);
 #pragma unroll 1
     for (int step = 0; step < epilogue.steps(tile); ++step, ++cursor.count) {
       epilogue.gather(tile, step, pipeline.await_empty(cursor), thread);
@@ -69,14 +69,14 @@ __device__ __forceinline__ void run_gatherer(Pipeline<Config>& pipeline, const L
   }
 }
 
-template <class Config, class Loader, class Epilogue>
-__device__ __forceinline__ void run_storer(Pipeline<Config>& pipeline, const Loader& loader,
+template <class Config, class Producer, class Epilogue>
+__device__ __forceinline__ void run_storer(Pipeline<Config>& pipeline, const Producer& producer,
                                            const Epilogue& epilogue) {
   Storer<Config> storer{pipeline};
   for (typename Pipeline<Config>::QueueCursor queue;;) {
     const typename Config::Work tile = pipeline.next_tile(queue);
     if (tile.expert < 0) return;
-    storer.cursor.count += loader.steps(tile);
+    storer.cursor.count += producer.steps(tile);
     epilogue.store(tile, storer);
   }
 }
@@ -132,8 +132,8 @@ constexpr int most_swapped_rows() {
   return Format::kMostRows;
 }
 
-template <class Format, class Config, class Loader, class Epilogue>
-__device__ __forceinline__ void run_consumer(Pipeline<Config>& pipeline, const Loader& loader,
+template <class Format, class Config, class Producer, class Epilogue>
+__device__ __forceinline__ void run_consumer(Pipeline<Config>& pipeline, const Producer& producer,
                                              const Epilogue& epilogue, int consumer) {
   constexpr int kMostN = most_swapped_rows<Format>();
   typename Config::Cursor cursor;
@@ -142,10 +142,10 @@ __device__ __forceinline__ void run_consumer(Pipeline<Config>& pipeline, const L
     const typename Config::Work& tile = pipeline.next_tile(queue);
     if (tile.expert < 0) return;
     const Mainloop<Format, Config, Epilogue::kUsesLastStages> mainloop{
-        pipeline, consumer, loader.steps(tile), loader.shape_k(tile)};
+        pipeline, consumer, producer.steps(tile), producer.shape_k(tile)};
     if constexpr (kMostN < Config::kRows) {
       if (tile.rows > kMostN) {
-        typename Format::RowsOnM::Accumulators on_m = {};
+        typename Format::RowsOnM::Accumulators on_m;
         mainloop.template run<typename Format::RowsOnM>(cursor, on_m);
         mainloop.end(cursor, on_m);
         epilogue.finish_rows_on_m(tile, pipeline, cursor, consumer, on_m);
@@ -161,51 +161,51 @@ __device__ __forceinline__ void run_consumer(Pipeline<Config>& pipeline, const L
   }
 }
 
-template <class Format, class Config, class Epilogue, class Loader>
+template <class Format, class Config, class Epilogue, class Producer>
 __global__ __launch_bounds__(Config::kThreads, 1) void gemm_kernel(const __grid_constant__
                                                                    typename Epilogue::Params p) {
   constexpr int kConsumerWarps = Config::kConsumerThreads / 32;
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& pipeline = *reinterpret_cast<Pipeline<Config>*>(memory);
-  const Loader loader{p};
+  const Producer producer{p};
   const Epilogue epilogue(p);
-  const bool gathers = loader.gathers() || epilogue.gathers();
+  const bool gathers = producer.gathers() || epilogue.gathers();
   if (threadIdx.x == 0) {
-    loader.prefetch_descriptors();
+    producer.prefetch_descriptors();
     pipeline.init(Format::kArrivals + gathers * Config::kGatherThreads, Epilogue::kOutputThreads);
   }
   const int warp = uniform(threadIdx.x / 32);
   __syncthreads();
-  if (!loader.starts_early()) await_earlier_kernels();
+  if (!producer.starts_early()) await_earlier_kernels();
 
   if (warp < kConsumerWarps) {
     cutlass::arch::warpgroup_reg_alloc<Config::kConsumerRegisters>();
-    return run_consumer<Format>(pipeline, loader, epilogue, warp / 4);
+    return run_consumer<Format>(pipeline, producer, epilogue, warp / 4);
   }
   cutlass::arch::warpgroup_reg_dealloc<Config::kProducerRegisters>();
   if (warp == kConsumerWarps) {
-    run_producer(pipeline, loader, epilogue);
+    run_producer(pipeline, producer, epilogue);
   } else if (warp == kConsumerWarps + 1) {
-    run_storer(pipeline, loader, epilogue);
+    run_storer(pipeline, producer, epilogue);
   } else if (warp == kConsumerWarps + 2) {
     await_earlier_kernels();
     if (threadIdx.x % 32 == 0) pipeline.earlier_ended.arrive();
   } else if (warp >= kConsumerWarps + 4 && gathers) {
-    run_gatherer(pipeline, loader, epilogue, threadIdx.x % Config::kGatherThreads);
+    run_gatherer(pipeline, producer, epilogue, threadIdx.x % Config::kGatherThreads);
   }
 }
 
 // `call` is what the Epilogue's parameters are made from.
 template <class Format, template <class, class> class EpilogueOf, class Config = TileConfig<Format>,
-          class Loader = GroupedLoader<Format, Config>, class Call>
+          class Producer = GroupedProducer<Format, Config>, class Call>
 Status launch_gemm(const char* name, const Call& call, const Gpu& gpu) {
   using Epilogue = EpilogueOf<Format, Config>;
   static_assert(sizeof(Pipeline<Config>) <= kHopperSharedBytes);
   typename Epilogue::Params p{};
   if (const Status status = Epilogue::describe(&p, call); !status.ok()) return status;
-  const Grid grid{dim3(std::min<int64_t>(Loader::most_tiles(p), gpu.sm_count)), Config::kThreads,
+  const Grid grid{dim3(std::min<int64_t>(Producer::most_tiles(p), gpu.sm_count)), Config::kThreads,
                   sizeof(Pipeline<Config>)};
-  return launch(name, gemm_kernel<Format, Config, Epilogue, Loader>, grid, gpu, p);
+  return launch(name, gemm_kernel<Format, Config, Epilogue, Producer>, grid, gpu, p);
 }
 
 template <class Format>

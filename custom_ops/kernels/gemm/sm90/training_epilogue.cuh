@@ -8,7 +8,7 @@
 
 #include "kernels/gemm/backward.h"
 #include "kernels/gemm/sm90/accumulators.cuh"
-#include "kernels/gemm/sm90/loader.cuh"
+#include "kernels/gemm/sm90/producer.cuh"
 
 namespace paddle_moe::sm90 {
 
@@ -43,7 +43,7 @@ struct TrainingEpilogue {
 
   static Status describe(Params* p, const GemmParams& gemm) {
     p->activation = gemm.activation;
-    return first_failure({GroupedLoader<Format, Config>::describe(p, gemm),
+    return first_failure({GroupedProducer<Format, Config>::describe(p, gemm),
                           describe_halves(p->z_out, gemm.pre_activation, *p)});
   }
 
@@ -51,7 +51,7 @@ struct TrainingEpilogue {
     p->activation = grad.through.activation;
     p->row_weights = grad.through.row_weights;
     p->dots = grad.through.dots;
-    return first_failure({GroupedLoader<Format, Config>::describe(p, grad.gemm),
+    return first_failure({GroupedProducer<Format, Config>::describe(p, grad.gemm),
                           describe_halves(p->z_in, grad.through.z.data, *p),
                           describe_halves(p->z_out, grad.through.dz, *p)});
   }

@@ -27,10 +27,7 @@ constexpr int kMmaK = 16;
 template <class T>
 struct OuterProduct : UnquantizedFormat<T, false> {
   template <int kN, int kBoxes, int kLines>
-  struct Mma {
-    template <class Accumulators>
-    __device__ __forceinline__ static void begin(Accumulators&) {}
-
+  struct Mma : OverwritingMma {
     template <class Accumulators>
     __device__ __forceinline__ static void issue_step(const Step& step, int consumer,
                                                       Accumulators& acc) {
@@ -64,7 +61,7 @@ struct OuterProduct : UnquantizedFormat<T, false> {
 };
 
 template <class Config>
-struct WeightGradLoader {
+struct WeightGradProducer {
   static constexpr bool kClaimsEarly = true;  // A small expert's tiles are short.
   static constexpr int kGatheredBoxes = Config::kRows / kLine;
 
@@ -232,7 +229,7 @@ Status run_weight_grad(const WeightGradParams& params, const Gpu& gpu) {
   return with_half_type(params.sorted.dtype, [&](auto type) {
     using Format = OuterProduct<decltype(type)>;
     using Config = TileConfig<Format, kLine, WeightGradTile>;
-    return launch_gemm<Format, WeightGradEpilogue, Config, WeightGradLoader<Config>>(
+    return launch_gemm<Format, WeightGradEpilogue, Config, WeightGradProducer<Config>>(
         "Hopper weight gradient", params, gpu);
   });
 }

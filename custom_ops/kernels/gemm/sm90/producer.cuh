@@ -21,7 +21,7 @@ struct alignas(128) KernelParams {
 };
 
 template <class Format, class Config>
-struct GroupedLoader {
+struct GroupedProducer {
   static constexpr bool kQuantizedRows = Format::kQuantizesInput;
   static constexpr int kXBytes = kLineBytes / Format::kLineK;  // of an element
   static constexpr bool kClaimsEarly = false;  // Late claims balance the load between blocks.
@@ -90,7 +90,7 @@ struct GroupedLoader {
                                        Barrier& full) const {
     constexpr int kRowBox = Config::kRowBox;
     const int row_bytes = p.gathered ? 0 : ceil_div(tile.rows, kRowBox) * kRowBox * kLineBytes;
-    const typename Format::template Loader<Config::kBoxes, 1> weights(
+    const typename Format::template WeightCopy<Config::kBoxes, 1> weights(
         WeightTile{p.weights, p.gemm.w, p.gemm.shape(), tile.expert, tile.n_tile});
     weights.load(step, stage.bytes, stage.scales(), full, row_bytes, kKeepInL2);
     if (p.gathered) return;
