@@ -61,9 +61,7 @@ def main() -> None:
     )
     parser.add_argument("action", choices=["save", "run"])
     parser.add_argument("folder", type=Path)
-    parser.add_argument(
-        "--format", choices=["fp8", "int8", "int4", "mxfp4"], help="quantise before saving"
-    )
+    parser.add_argument("--format", help="quantise to this format, such as int8, before saving")
     arguments = parser.parse_args()
     folder = arguments.folder
     # Paddle 3 writes the first kind of program, and 2.6 the second.

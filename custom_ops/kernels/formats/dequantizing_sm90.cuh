@@ -51,9 +51,9 @@ struct BoxWords {
 
 // Fragments is a thread's part of one box, and has:
 //
-//   read(step, line, box), pair(i)   its 16 pairs, as T
-//   step_scale(step, box, i)         what they must still be multiplied by, in the thread's column
-//   i kHasOneScale                     whether that is the same in every step
+//   read(), pair(i)   its 16 pairs, as T
+//   step_scale()      what the pairs of each of its two columns must still be multiplied by
+//   kHasOneScale      whether that is the same in every step
 template <class T, class F, class Fragments_>
 struct DequantizingFormat {
   using Element = T;

@@ -37,16 +37,16 @@ struct E4m3Instruction;
   struct FromRegisters<bfloat16, N>                                              \
       : gmma::MMA_64x##N##x16_F32BF16BF16_RS<gmma::Major::K, gmma::Major::K> {}; \
   template <>                                                                    \
-  struct E4m3Instruction<N> : gmma::MMA_64x##N##x32_F32E4M3E4M3_SS_TN<> {};
+  struct E4m3Instruction<N> : gmma::MMA_64x##N##x32_F32E4M3E4M3_SS_TN<> {}
 // clang-format off
-MOE_MMA_N(16)  MOE_MMA_N(32)  MOE_MMA_N(48)  MOE_MMA_N(64)  MOE_MMA_N(80)  MOE_MMA_N(96)
-MOE_MMA_N(112) MOE_MMA_N(128) MOE_MMA_N(144) MOE_MMA_N(160) MOE_MMA_N(176) MOE_MMA_N(192)
+MOE_MMA_N(16);  MOE_MMA_N(32);  MOE_MMA_N(48);  MOE_MMA_N(64);  MOE_MMA_N(80);  MOE_MMA_N(96);
+MOE_MMA_N(112); MOE_MMA_N(128); MOE_MMA_N(144); MOE_MMA_N(160); MOE_MMA_N(176); MOE_MMA_N(192);
+// clang-format on
 #undef MOE_MMA_N
-    // clang-format on
 
-    // Thread t of a warp holds these accumulators of an MMA, for each j below N / 8 and i below 4:
-    //   acc[4j + i]:  m = accumulator_row() + 8·(i / 2),  n = 8j + 2·(t % 4) + i % 2
-    __device__ __forceinline__ int accumulator_row() {
+// Thread t of a warp holds these accumulators of an MMA, for each j below N / 8 and i below 4:
+//   acc[4j + i]:  m = accumulator_row() + 8·(i / 2),  n = 8j + 2·(t % 4) + i % 2
+__device__ __forceinline__ int accumulator_row() {
   return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
 }
 
