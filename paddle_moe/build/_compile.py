@@ -21,6 +21,7 @@ from ._toolchain import Toolchain, find_cutlass, find_ninja, job_count
 _COMMON_FLAGS = ["-std=c++17", "-O3", "-DNDEBUG", "-I."]
 # ptxas reports a serialised wgmma (C75xx) only as information.
 _SLOW_CODE = re.compile(rb"C75\d\d|[1-9]\d* bytes spill")
+_IN_BINDINGS = re.compile(r"ops/\w+\.cc|binding/direct_call\.cc")
 
 
 def _is_hopper_only(source: str) -> bool:
@@ -122,8 +123,7 @@ class Compilation:
 
     def _link(self, objects: list[str], stamp: Stamp) -> Path:
         # One translation unit: parsing Paddle's headers is most of each op's compile time.
-        ops = [name for name in self.sources if re.fullmatch(r"ops/\w+\.cc", name)]
-        ops.append("binding/direct_call.cc")
+        ops = [name for name in self.sources if _IN_BINDINGS.fullmatch(name)]
         unit = "".join(f'#include "{name}"\n' for name in ops) + stamp.as_cxx()
         self._write("bindings.cc", unit.encode())
         cuda = self.toolchain.cuda

@@ -1,4 +1,4 @@
-"""10,000 replays of CUDA graphs with changing routing, beside a second stream of our own ops.
+"""11,000 replays of CUDA graphs with changing routing, beside a second stream of our own ops.
 
 Every replay's results are compared with the eager ones, bit for bit.
 """
@@ -33,7 +33,7 @@ class Scenario:
     training: bool = False
 
 
-# With many tokens, each product has several tiles for each of an H100's 132 SMs.
+# With many tokens, each GEMM has several tiles for each of an H100's 132 SMs.
 SCENARIOS = {
     "decode_one_token": Scenario(2000, 1, (264, 520, 16, 4)),
     "decode": Scenario(2000, 128, (264, 264, 96, 8)),
@@ -123,8 +123,8 @@ def memory_in_use():
     return used
 
 
-def test_there_are_ten_thousand():
-    assert sum(each.replays // BURST * BURST for each in SCENARIOS.values()) == 10_000
+def test_there_are_eleven_thousand():
+    assert sum(each.replays // BURST * BURST for each in SCENARIOS.values()) == 11_000
 
 
 @pytest.mark.gpu
