@@ -9,7 +9,6 @@ import pytest
 from paddle.amp.auto_cast import amp_initialize
 
 from paddle_moe import MoELayer, reference
-from paddle_moe._paddle import IS_PADDLE_2
 from support import randomize
 
 ROUTING = {
@@ -74,8 +73,10 @@ def decorate(model, dtype):
 
 
 def _unpickled(layer):
-    if IS_PADDLE_2:
-        pytest.skip("Paddle 2.6 cannot pickle a parameter")
+    try:
+        pickle.dumps(paddle.nn.Linear(1, 1))
+    except TypeError:
+        pytest.skip("this Paddle, like 2.6 and 3.0.0, cannot pickle even its own layers")
     return pickle.loads(pickle.dumps(layer))
 
 
