@@ -32,6 +32,7 @@ NATIVE_SOURCES = $(shell find custom_ops -name '*.h' -o -name '*.cc' -o -name '*
 # Python must then keep those that it compiles, or every process would compile Paddle again.
 PIP_INSTALL = -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
+uv_install = $(1)/bin/uv pip install --quiet --python $(1)
 # Editable installs all write to the checkout, so they take turns.
 IN_TURN = flock pyproject.toml
 
@@ -93,14 +94,16 @@ $(VENV)/has-%: $(VENV)/has-paddle pyproject.toml
 $(OLDEST_VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv --clear $(OLDEST_VENV)
 	$(OLDEST_VENV)/bin/python $(PIP_INSTALL) uv
-	$(IN_TURN) $(OLDEST_VENV)/bin/uv pip install --quiet --python $(OLDEST_VENV) --upgrade \
+	$(IN_TURN) $(call uv_install,$(OLDEST_VENV)) --upgrade \
 		--resolution lowest-direct paddlepaddle==3.0.0 --editable '.[test]'
 	touch $@
 
-# Its trainer needs older pyarrow and datasets. Given those limits at once, pip finds no solution.
+# pip takes minutes over these packages. The trainer needs older pyarrow and datasets, and those
+# limits come last, so that they change nothing else.
 $(FORMERS_VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(FORMERS_VENV)
-	$(IN_TURN) $(FORMERS_VENV)/bin/python $(PIP_INSTALL) paddlepaddle==3.3.1 pytest hypothesis \
+	$(FORMERS_VENV)/bin/python $(PIP_INSTALL) uv
+	$(IN_TURN) $(call uv_install,$(FORMERS_VENV)) paddlepaddle==3.3.1 pytest hypothesis \
 		--editable '.[paddleformers]'
-	$(FORMERS_VENV)/bin/python $(PIP_INSTALL) 'pyarrow<22' 'datasets<5'
+	$(call uv_install,$(FORMERS_VENV)) 'pyarrow<22' 'datasets<5'
 	touch $@
