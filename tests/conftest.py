@@ -21,6 +21,7 @@ GPU_BACK_ENDS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("gpu", "
 ANY_PADDLE = {"cache_permissions", "chart", "decode_queue", "tiling", "toolchains", "verify_gpu"}
 ANY_PADDLE |= {"decode", "grad_properties", "grad_reference", "losses", "properties", "random"}
 ANY_PADDLE |= {"activation_forms", "faults", "float32_router", "fused_experts", "grad_experts"}
+ANY_PADDLE |= {"bench_models", "bench_timing"}
 ANY_PADDLE |= {"grad_gemms", "quantized_experts", "router_gemm"}
 
 settings.register_profile(

@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..ops._arguments import MAX_CHOICES, MAX_EXPERTS, positive_int
-
 
 class Shape(NamedTuple):
     hidden: int
@@ -16,33 +14,8 @@ class Shape(NamedTuple):
     top_k: int
 
 
-MODELS = {
-    "granite-1b": Shape(1024, 512, 32, 8),
-    "qwen3-30b": Shape(2048, 768, 128, 8),
-    "ernie-21b": Shape(2560, 1536, 64, 6),
-    "qwen3-next": Shape(2048, 512, 512, 10),
-    "mixtral": Shape(4096, 14336, 8, 2),
-    "deepseek-v3": Shape(7168, 2048, 256, 8),
-    "fine-7b": Shape(1536, 256, 128, 8),
-}
-
-
-def parse_shape(text: str) -> Shape:
-    """A model's name, or H,I,E,K."""
-    if text.lower() in MODELS:
-        return MODELS[text.lower()]
-    try:
-        shape = Shape(*map(int, text.lower().replace("x", ",").split(",")))
-    except (TypeError, ValueError):
-        raise ValueError(f"{text!r} is neither H,I,E,K nor one of {', '.join(MODELS)}") from None
-    positive_int("H", shape.hidden)
-    positive_int("I", shape.inner)
-    positive_int("E", shape.experts, MAX_EXPERTS)
-    positive_int("K", shape.top_k, min(shape.experts, MAX_CHOICES))
-    return shape
-
-
 Calls = Sequence[Callable[[], Any]]
+Check = Callable[[Any], float]  # from the result of the first call to its relative error
 
 
 class Memory(NamedTuple):
@@ -59,7 +32,9 @@ class Trial:
     flops: float  # of one call
     bytes: float  # that one call must move
     copies: bool = False  # whether those bytes are written as well as read
-    operands: dict[str, Any] = field(default_factory=dict)  # for the adapters of built-in peers
+    # For the adapters of built-in peers. It is a function, since stored weights take memory.
+    operands: Callable[[], dict[str, Any]] = dict
+    check: Check | None = None  # for their results
     # Each peer that the user names may give several ways to make the calls. The fastest counts.
     outside_peers: dict[str, Callable[[], Iterable[Calls]]] = field(default_factory=dict)
     memory: Memory | None = None  # of a training step

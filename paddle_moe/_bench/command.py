@@ -21,11 +21,13 @@ from .. import __version__, _gpu, load_ops
 from .._dtypes import FLOATS
 from ..ops._arguments import positive_int
 from . import peers, row_ops, timing
-from .cases import MODELS, Trial, parse_shape
+from .cases import Trial
 from .data import Source
 from .formats import FLAGS, relative_gemm_rate, row_rounding
 from .gemms import ExpertChoiceWorkload, MaskedGemmWorkload, RouterWorkload
-from .report import CEILINGS, Ceilings, Result, line, table
+from .models import MODELS, find_model, note_on_unapplied
+from .race import Race, Standings
+from .report import CEILINGS, Ceilings, Result, line, reason, table
 from .token_choice import ExpertsWorkload, LayerWorkload, RouteExpertsWorkload
 from .training import TrainWorkload
 
@@ -53,11 +55,17 @@ _GRADIENT_TOLERANCES = {"float32": 1e-4, "float16": 3e-3, "bfloat16": 1.5e-2}
 # The reference rounds rows to 8 bits as the op does, but a few elements land on the next number,
 # which is up to an eighth away.
 _QUANTIZED_ROWS_TOLERANCE = 4e-2
+_MOST_SECONDS = 3600
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("models", nargs="*", metavar="MODEL", help=f"H,I,E,K or one of: {', '.join(MODELS)}")
+    add(
+        "models",
+        nargs="*",
+        metavar="MODEL",
+        help=f"H,I,E,K, a checkpoint's folder or config.json, or one of: {', '.join(MODELS)}",
+    )
     add(
         "--op",
         nargs="+",
@@ -86,8 +94,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--host-time", action="store_true", help="also time the host's part of an eager layer call")
     add("--skew", type=float, default=0.0, help="0.4 loads experts as unevenly as a trained router")
+    add(
+        "--sustained",
+        type=float,
+        metavar="SECONDS",
+        help="run ours and each peer for this long without a rest, and time the second half",
+    )
     add("--device", choices=["cpu", "gpu"], help="default: Paddle's")
     add("--no-peers", action="store_true", help="leave out the built-in peers")
+    add(
+        "--only-peers",
+        nargs="+",
+        metavar="NAME",
+        help="run only these built-in peers, such as vllm, flashinfer, deepgemm, marlin or torch",
+    )
     add(
         "--adapters",
         type=Path,
@@ -119,7 +139,7 @@ def run(arguments: argparse.Namespace) -> None:
             _say(line(result))
             if arguments.json:
                 record = {**bench.describe(), "results": [asdict(each) for each in results]}
-                arguments.json.write_text(json.dumps(record, indent=1) + "\n")
+                arguments.json.write_text(json.dumps(record, indent=1, default=repr) + "\n")
     finally:
         if results:
             print(f"{bench.title()}\n{table(results)}")
@@ -133,12 +153,6 @@ def _say(message: str) -> None:
     tqdm.write(message, file=sys.stderr)
 
 
-def _reason(error: Exception) -> str:
-    if isinstance(error, MemoryError):
-        return "out of memory: try a smaller model or fewer tokens"
-    return f"{type(error).__name__}: {error}"
-
-
 def _check_options(arguments: argparse.Namespace) -> None:
     if arguments.device == "gpu" and not _gpu.count():
         raise ValueError("--device gpu: Paddle sees no GPU here; see `paddle-moe info`")
@@ -146,12 +160,18 @@ def _check_options(arguments: argparse.Namespace) -> None:
         raise ValueError(f"--skew must be finite, got {arguments.skew}")
     if arguments.ceilings and not all(rate > 0 for rate in arguments.ceilings):
         raise ValueError(f"--ceilings must be positive, got {arguments.ceilings}")
+    if arguments.sustained is not None and not 0 < arguments.sustained <= _MOST_SECONDS:
+        raise ValueError(
+            f"--sustained must be above 0 and at most {_MOST_SECONDS}, got {arguments.sustained}"
+        )
     if arguments.recompute and "train" not in arguments.op:
         raise ValueError("--recompute changes only a training step: add --op train")
     if arguments.host_time and "layer" not in arguments.op:
         raise ValueError("--host-time measures only a layer: add --op layer")
     if arguments.adapters and arguments.no_peers:
         raise ValueError("--no-peers leaves out the peers of --adapters: give only one of them")
+    if arguments.only_peers and arguments.no_peers:
+        raise ValueError("--no-peers leaves out the peers of --only-peers: give only one of them")
     if arguments.peer and not set(_WITH_OUTSIDE_PEERS) & set(arguments.op):
         raise ValueError("--peer is timed only beside the experts: add --op experts")
     if set(arguments.format) != {"none"}:
@@ -171,11 +191,15 @@ def _check_ops(arguments: argparse.Namespace, allowed: tuple[str, ...], rule: st
             raise ValueError(f"{rule}, not to {op}")
 
 
-def _built_in_peers(arguments: argparse.Namespace) -> peers.FindPeers | None:
+def _built_in_peers(arguments: argparse.Namespace) -> peers.Adapters | None:
     if arguments.no_peers:
         return None
     if file := arguments.adapters or peers.adapters_in_checkout():
-        return peers.import_adapters(file)
+        adapters = peers.Adapters(file, arguments.only_peers)
+        adapters.check_choice(arguments.op, [FLAGS[name] for name in arguments.format])
+        return adapters
+    if arguments.only_peers:
+        raise ValueError("--only-peers needs --adapters FILE: a wheel lacks benchmarks/peers.py")
     _say(peers.NOT_INSTALLED)
     return None
 
@@ -195,7 +219,10 @@ class _Bench:
                 f"--router-dtype must be float32 or the same as --dtype, which is {self.dtype}, "
                 f"got {self.router_dtype}"
             )
-        self.shapes = {name: parse_shape(name) for name in arguments.models or ["granite-1b"]}
+        self.models = {
+            name: find_model(name, self.dtype, arguments.shared_expert or 0)
+            for name in arguments.models or ["granite-1b"]
+        }
         tokens = arguments.tokens or ([1, 16, 128, 1024, 8192] if self.on_gpu else [1, 512])
         self.tokens = [positive_int("--tokens", each) for each in tokens]
         known = None if self.dtype == "float32" else CEILINGS.get(self.device)
@@ -203,7 +230,10 @@ class _Bench:
         self.ceilings = Ceilings(given[0], given[1], given[1]) if given else known
         self.formats = [FLAGS[name] for name in arguments.format]
         self.outside = [peers.import_outside(text) for text in arguments.peer]
-        self.find_peers = _built_in_peers(arguments)
+        self.adapters = _built_in_peers(arguments)
+        self.stopwatch = timing.Stopwatch(self.on_gpu, arguments.sustained)
+        self.standings: dict[tuple[str, str, str | None, int], Standings] = {}
+        self.said: set[str] = set()
         self.failures: list[str] = []
 
     def title(self) -> str:
@@ -212,7 +242,10 @@ class _Bench:
             parts.append(f"a {self.router_dtype} router")
         if self.arguments.shared_expert:
             parts.append(f"a shared expert of width {self.arguments.shared_expert}")
-        return ", ".join([*parts, f"Paddle {paddle.__version__}"])
+        if self.arguments.sustained:
+            parts.append(f"sustained for {self.arguments.sustained:g} s")
+        notes = [note_on_unapplied(*each) for each in self.models.items() if each[1].unapplied]
+        return "\n".join([*notes, ", ".join([*parts, f"Paddle {paddle.__version__}"])])
 
     def describe(self) -> dict[str, object]:
         return {
@@ -224,11 +257,13 @@ class _Bench:
             "shared_expert": self.arguments.shared_expert,
             "skew": self.arguments.skew,
             "recompute": self.arguments.recompute,
+            "sustained_seconds": self.arguments.sustained,
+            "unapplied_settings": {n: m.unapplied for n, m in self.models.items() if m.unapplied},
             "ceilings": self.ceilings._asdict() if self.ceilings else None,
         }
 
     def results(self) -> Iterator[Result]:
-        groups = [(op, model) for op in self.arguments.op for model in self.shapes]
+        groups = [(op, model) for op in self.arguments.op for model in self.models]
         total = len(self.formats) * sum(len(self._token_counts(op)) for op, _ in groups)
         with tqdm(total=total, delay=2, leave=False, disable=None) as progress:
             for op, model in groups:
@@ -249,7 +284,7 @@ class _Bench:
             "train": {**layer, "recompute": self.arguments.recompute},
             **{name: {"outside": self.outside} for name in _WITH_OUTSIDE_PEERS},
         }
-        given = self.shapes[model], Source(self.dtype), self.arguments.skew
+        given = self.models[model].shape, Source(self.dtype), self.arguments.skew
         workload: Any = _WORKLOADS[op](*given, **options.get(op, {}))
         for format in self.formats:
             name = f"{op} on {model}" + (f" in {format}" if format else "")
@@ -268,12 +303,14 @@ class _Bench:
             yield
         except Exception as error:
             self.failures.append(name)
-            _say(f"{name}: {_reason(error)}")
+            _say(f"{name}: {reason(error)}")
 
     def _free_memory(self) -> None:
-        """A peer's allocator cannot use what Paddle's has cached."""
+        """Neither Paddle's allocator nor a peer's can use what the other has cached."""
         if self.on_gpu:
             paddle.device.cuda.empty_cache()
+            if torch := sys.modules.get("torch"):
+                torch.cuda.empty_cache()
 
     def _token_counts(self, op: str) -> list[int]:
         return self.tokens[-1:] if op == "train" and not self.arguments.tokens else self.tokens
@@ -281,44 +318,47 @@ class _Bench:
     def _measure(
         self, op: str, model: str, format: str | None, tokens: int, trial: Trial
     ) -> Result:
-        dtype = self.router_dtype if op == "router" else self.dtype
-        tolerance = (_GRADIENT_TOLERANCES if op == "train" else _TOLERANCES)[dtype]
-        if not trial.error <= (_QUANTIZED_ROWS_TOLERANCE if row_rounding(format) else tolerance):
+        if not trial.error <= self._tolerance(op, format):
             raise RuntimeError(f"the result is off the reference by {trial.error:.1e}")
-        elapsed = (timing.time_paddle_gpu if self.on_gpu else timing.time_cpu)(trial.calls)
+        elapsed = self.stopwatch.ours(trial.calls)
         tflops, tb_per_s = trial.flops / elapsed / 1e6, trial.bytes / elapsed / 1e6
         share = None
         if most := self.ceilings:
             bandwidth = most.copy_tb_per_s if trial.copies else most.tb_per_s
             share = max(tflops / most.tflops / relative_gemm_rate(format), tb_per_s / bandwidth)
-        shape, rates = self.shapes[model]._asdict(), (tflops, tb_per_s, share)
+        shape, rates = self.models[model].shape._asdict(), (tflops, tb_per_s, share)
         result = Result(op, model, shape, tokens, elapsed, *rates, trial.error, {}, format=format)
         if trial.memory:
             result.kept_bytes, result.peak_bytes = trial.memory
         if op == "layer" and self.arguments.host_time:
             result.host_microseconds = timing.time_host(trial.calls)
-        result.peer_microseconds = self._time_peers(op, format, trial)
+        case = op, model, peers.peers_format(format), tokens
+        if case not in self.standings:
+            self.standings[case] = self._race(op, peers.peers_format(format), trial)
+        standings = self.standings[case]
+        result.peer_microseconds, result.peer_errors = standings.microseconds, standings.errors
+        result.peer_configurations = standings.configurations
+        result.peers_not_timed = standings.not_timed
         return result
 
-    def _time_peers(self, op: str, format: str | None, trial: Trial) -> dict[str, float]:
-        time_calls = timing.time_torch_gpu if self.on_gpu else timing.time_cpu
-        times: dict[str, float] = {}
-        built_in = self.find_peers(op, **trial.operands) if self.find_peers and not format else {}
-        for name, prepare in built_in.items():
-            with _excusing(name):
-                times[name] = time_calls(prepare())
+    def _tolerance(self, op: str, format: str | None) -> float:
+        if row_rounding(format):
+            return _QUANTIZED_ROWS_TOLERANCE
+        dtype = self.router_dtype if op == "router" else self.dtype
+        return (_GRADIENT_TOLERANCES if op == "train" else _TOLERANCES)[dtype]
+
+    def _race(self, op: str, format: str | None, trial: Trial) -> Standings:
+        race = Race(self.stopwatch, self._tolerance(op, format), self._say_once)
+        for entrant in self.adapters.entrants(op, format, trial) if self.adapters else []:
+            race.enter(*entrant)
+            self._free_memory()  # Each peer has a copy of the weights in its own layout.
         for name, configurations in trial.outside_peers.items():
-            with _excusing(name):
-                for calls in configurations():
-                    with _excusing(f"a configuration of {name}"):
-                        times[name] = min(time_calls(calls), times.get(name, math.inf))
-        return times
+            race.enter_outside(name, configurations)
+            self._free_memory()
+        return race.standings
 
-
-@contextlib.contextmanager
-def _excusing(peer: str) -> Iterator[None]:
-    """A peer that fails is reported, and our own figures are kept."""
-    try:
-        yield
-    except Exception as error:
-        _say(f"{peer} did not run: {_reason(error)}")
+    def _say_once(self, message: str) -> None:
+        """A peer that is not installed would otherwise be reported for every case."""
+        if message not in self.said:
+            self.said.add(message)
+            _say(message)

@@ -7,7 +7,7 @@ import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from statistics import NormalDist
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
@@ -120,8 +120,10 @@ def sliced(stack: paddle.Tensor, index: int) -> paddle.Tensor:
     return tensor
 
 
-def read_rows(tensor: paddle.Tensor, rows: np.ndarray) -> np.ndarray:
+def read_rows(tensor: Any, rows: np.ndarray) -> np.ndarray:
     """Some rows of a tensor seen as a matrix, without bringing the rest to the host."""
+    if not isinstance(tensor, paddle.Tensor):  # A peer's result may be torch's.
+        return tensor.reshape(-1, tensor.shape[-1])[rows.tolist()].cpu().double().numpy()
     dtype = np.dtype(FLOATS[float_name(tensor.dtype)])
     size = tensor.shape[-1] * dtype.itemsize
     read = driver.read if tensor.place.is_gpu_place() else ctypes.string_at

@@ -9,7 +9,15 @@ import numpy as np
 from .. import _gpu, ops, reference
 from .._dtypes import to_numpy, to_tensor
 from .cases import Shape, Trial
-from .data import Source, checked_rows, expert_bias, variants, worst_error
+from .data import (
+    Source,
+    checked_rows,
+    expert_bias,
+    read_rows,
+    relative_error,
+    variants,
+    worst_error,
+)
 
 _COLD_BYTES = 176 << 20  # three times Hopper's L2
 _SEQUENCE_LENGTH = 128
@@ -41,9 +49,11 @@ class RouterWorkload:
         operands = [(batches[i % len(batches)], w) for i, w in enumerate(weights)]
         calls = [partial(ops.router_gemm, x, w, "float32") for x, w in operands]
         rows = checked_rows(tokens)
-        error = worst_error(calls[0](), rows, reference.router_gemm(exact_x[rows], self.exact))
+        expected = reference.router_gemm(exact_x[rows], self.exact)
+        error = worst_error(calls[0](), rows, expected)
         trial = Trial(calls, error, 2.0 * tokens * hidden * experts, x_bytes + self.weight_bytes)
-        trial.operands = dict(pairs=operands)
+        trial.operands = partial(dict, pairs=operands)
+        trial.check = lambda logits: relative_error(read_rows(logits, rows), expected)
         return trial
 
 
@@ -133,5 +143,7 @@ class ExpertChoiceWorkload:
             calls, error, 2.0 * sequences * capacity * weights, weights * self.source.itemsize
         )
         gate_tensors = [gate.tensor for gate in gates]
-        trial.operands = dict(x=x.tensor, gates=gate_tensors, parameters=tensors, capacity=capacity)
+        trial.operands = partial(
+            dict, x=x.tensor, gates=gate_tensors, parameters=tensors, capacity=capacity
+        )
         return trial

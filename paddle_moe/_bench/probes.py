@@ -6,6 +6,8 @@ once. With new tokens it would read gigabytes for every case of a large model.
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import paddle
 
@@ -35,9 +37,9 @@ class ProbeReference:
         self._outputs: dict[int, np.ndarray] = {}
         self._shared_output = self._feed_forward(shared, 0) if shared else np.zeros(probes.shape)
 
-    def error(self, y: paddle.Tensor, weights: paddle.Tensor, expert_ids: paddle.Tensor) -> float:
+    def error(self, y: Any, weights: paddle.Tensor, expert_ids: paddle.Tensor) -> float:
         """The error of the result for a batch in which the probes were planted."""
-        rows = checked_rows(y.shape[0], len(self._probes))
+        rows = checked_rows(expert_ids.shape[0], len(self._probes))
         choices = zip(to_numpy(weights)[rows], to_numpy(expert_ids)[rows], strict=True)
         expected = [
             scales @ np.array([self._output(int(expert))[probe] for expert in experts])

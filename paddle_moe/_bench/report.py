@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
@@ -35,6 +35,16 @@ class Result:
     peak_bytes: int | None = None
     format: str | None = None  # of the weights, if they are quantised
     host_microseconds: float | None = None
+    # See race.Standings for these three.
+    peer_errors: dict[str, float] = field(default_factory=dict)
+    peer_configurations: dict[str, str] = field(default_factory=dict)
+    peers_not_timed: dict[str, str] = field(default_factory=dict)
+
+
+def reason(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return "out of memory: try a smaller model or fewer tokens"
+    return f"{type(error).__name__}: {error}"
 
 
 def _cell(value: float | None, style: str) -> str:

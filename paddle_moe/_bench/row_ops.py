@@ -98,5 +98,5 @@ class RowWorkload:
         moved = (1 + passes * top_k) * tokens * hidden * self.source.itemsize
         error = worst_error(call(), rows, expected)
         trial = Trial([each[0] for each in prepared], error, 0, moved, copies=True)
-        trial.operands = dict(size=moved // 2, count=_BATCHES)
+        trial.operands = partial(dict, size=moved // 2, count=_BATCHES)
         return trial

@@ -22,6 +22,13 @@ from .probes import ProbeReference, plant, probe_count
 Routing = tuple[paddle.Tensor, paddle.Tensor]
 
 
+class Stored(NamedTuple):
+    """Quantised weights as a state dict holds them, which is how peers get them."""
+
+    values: paddle.Tensor
+    scales: paddle.Tensor
+
+
 class Inputs(NamedTuple):
     x: paddle.Tensor
     logits: list[paddle.Tensor]
@@ -75,6 +82,10 @@ class ExpertsWorkload(TokenChoiceWorkload):
 
     def use_format(self, format: str | None) -> None:
         super().use_format(format)
+        self.peers_format, self.peers_reference = peers.peers_format(format), self.reference
+        if self.peers_format != format:
+            self.peers_reference = ProbeReference(self.probes, self.routed, None, self.peers_format)
+        self.stored: list[Stored] = []
         w_in, w_out = self.matrices = self._weights()  # This frees the previous format's weights.
         if format:
             first = ops.quantize_weight(w_in, format, gated=True)
@@ -84,11 +95,17 @@ class ExpertsWorkload(TokenChoiceWorkload):
         x, _, routings = self._inputs(tokens)
         calls = [partial(ops.fused_experts, x, ids, w, *self.matrices) for w, ids in routings]
         trial = Trial(calls, self.reference.error(calls[0](), *routings[0]), *self._work(routings))
-        w_in, w_out = self._weights()
-        for name, function in self.outside:
-            trial.outside_peers[name] = partial(function, x, routings, w_in, w_out, self.format)
-        trial.operands = dict(x=x, routings=routings, w_in=w_in, w_out=w_out)
+        given = x, routings, *self._weights(), self.peers_format
+        trial.outside_peers = {name: partial(function, *given) for name, function in self.outside}
+        trial.operands = partial(self._operands, x, routings)
+        trial.check = lambda y: self.peers_reference.error(y, *routings[0])
         return trial
+
+    def _operands(self, x: paddle.Tensor, routings: list[Routing]) -> dict[str, Any]:
+        if self.peers_format and not self.stored:
+            self.stored = [Stored(*each.stored()) for each in self.matrices]
+        w_in, w_out = self.stored or self._weights()
+        return dict(x=x, routings=routings, w_in=w_in, w_out=w_out)
 
     def _inputs(self, tokens: int) -> Inputs:
         if tokens not in self.inputs:
@@ -108,7 +125,12 @@ class RouteExpertsWorkload(ExpertsWorkload):
         x, logits, routings = self._inputs(tokens)
         calls = [partial(self._forward, x, each) for each in logits]
         trial = Trial(calls, self.reference.error(calls[0](), *routings[0]), *self._work(routings))
-        given = x, [(each, self.shape.top_k) for each in logits], *self._weights(), self.format
+        given = (
+            x,
+            [(each, self.shape.top_k) for each in logits],
+            *self._weights(),
+            self.peers_format,
+        )
         trial.outside_peers = {name: partial(function, *given) for name, function in self.outside}
         return trial
 
@@ -169,7 +191,7 @@ class LayerWorkload(TokenChoiceWorkload):
         routings = [self.layer.router(x) for x in batches]
         calls = [partial(self.served, x) for x in batches]
         trial = Trial(calls, self.reference.error(calls[0](), *routings[0]), *self._work(routings))
-        trial.operands = self._operands(batches)
+        trial.operands = partial(self._operands, batches)
         return trial
 
     def _operands(self, batches: list[paddle.Tensor]) -> dict[str, Any]:

@@ -100,7 +100,7 @@ class TrainWorkload(LayerWorkload):
         trial = Trial(calls, error, 3 * flops, moved)
         kept = arrays[0].nbytes + self._bytes_kept_beside_x(batches[0], dy)
         trial.memory = Memory(kept, memory.peak_bytes(calls[0]))
-        trial.operands = dict(self._operands(batches), dy=dy.tensor)
+        trial.operands = partial(dict, self._operands(batches), dy=dy.tensor)
         return trial
 
     def _loss(self, x: paddle.Tensor, dy: Values) -> paddle.Tensor:

@@ -1,4 +1,3 @@
-import inspect
 import json
 import shlex
 import sys
@@ -11,9 +10,9 @@ import pytest
 
 from paddle_moe import cli, ops
 from paddle_moe._bench import peers, timing
-from paddle_moe._bench.cases import parse_shape
 from paddle_moe._bench.command import _WORKLOADS
 from paddle_moe._bench.data import Source
+from paddle_moe._bench.models import parse_shape
 from paddle_moe._dtypes import FLOATS, to_numpy, to_tensor
 from paddle_moe._formats import FORMATS
 from paddle_moe.build import build_library
@@ -41,17 +40,6 @@ def test_bench_checks_and_times_every_op(device, capsys, op):
     assert capsys.readouterr().out.splitlines()[-1].split()[:3] == [op, SMALL, "19"]
 
 
-def test_bench_times_a_paddle_loop_that_gives_our_result(capsys):
-    assert cli.main(["bench", SMALL, "--device", "cpu", "--tokens", "19"]) == 0
-    assert "loop µs" in capsys.readouterr().out
-    workload = _WORKLOADS["experts"](parse_shape(SMALL), Source("float32"), 0.4)
-    workload.use_format(None)
-    trial = workload.trial(19)
-    found = peers.import_adapters(peers.adapters_in_checkout())("experts", **trial.operands)
-    ours, theirs = trial.calls[0](), found["loop"]()[0]()
-    np.testing.assert_allclose(theirs.numpy(), ours.numpy(), atol=1e-5)
-
-
 def test_bench_outside_a_checkout_says_where_the_peers_are(monkeypatch, tmp_path, capsys):
     arguments, file = ["bench", SMALL, "--device", "cpu"], peers.adapters_in_checkout()
     monkeypatch.setattr(peers, "SOURCES", tmp_path / "_csrc")
@@ -64,20 +52,6 @@ def test_bench_outside_a_checkout_says_where_the_peers_are(monkeypatch, tmp_path
         printed = capsys.readouterr()
         assert ("benchmarks/peers.py" in printed.err) == has_note
         assert ("loop µs" in printed.out) == has_peer
-
-
-@pytest.mark.parametrize("op", _WORKLOADS)
-def test_each_adapter_takes_its_workloads_operands(monkeypatch, op):
-    """The adapters need torch and a GPU to run, so only their arguments are checked."""
-    find_peers = peers.import_adapters(peers.adapters_in_checkout())
-    monkeypatch.setitem(find_peers.__globals__, "installed", lambda package: True)
-    workload = _WORKLOADS[op](parse_shape(SMALL), Source("bfloat16"), 0)
-    if hasattr(workload, "use_format"):
-        workload.use_format(None)
-    found = find_peers(op, **workload.trial(19).operands)
-    assert len(found) == (op not in ("route-experts", "masked-gemm"))
-    for prepare in found.values():
-        inspect.signature(prepare.func).bind(**prepare.keywords)
 
 
 def test_bench_does_not_time_a_wrong_result(monkeypatch, capsys, tmp_path):
@@ -171,7 +145,7 @@ def test_bench_takes_an_outside_peers_best_configuration(monkeypatch, tmp_path, 
         if format is None:
             yield from ([lambda: 7.0], [lambda: 1 / 0], [lambda: 5.0], [lambda: 6.0])
 
-    def time_cpu(calls):
+    def time_cpu(calls, sustained):
         return result if isinstance(result := calls[0](), float) else 2.0
 
     monkeypatch.setitem(sys.modules, "rivals", SimpleNamespace(rival=rival))
@@ -291,6 +265,12 @@ def test_bench_keeps_earlier_results(tmp_path, capsys):
         ([SMALL, "--adapters", "absent.py"], "--adapters must be a Python file"),
         ([SMALL, "--adapters", shlex.__file__], "cannot use the adapters"),
         ([SMALL, "--adapters", "peers.py", "--no-peers"], "give only one of them"),
+        ([SMALL, "--only-peers", "loop", "--no-peers"], "give only one of them"),
+        ([SMALL, "--only-peers", "vlm"], "'vlm' is not a peer of these ops and formats"),
+        ([SMALL, "--only-peers", "marlin"], "on this device, whose peers are: loop"),
+        ([SMALL, "--sustained", "0"], "--sustained must be above 0"),
+        ([SMALL, "--sustained", "nan"], "--sustained must be above 0"),
+        ([SMALL, "--sustained", "1e9"], "at most 3600"),
         ([SMALL, "--tokens", "0"], "--tokens must be from 1"),
     ],
 )
