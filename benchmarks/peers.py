@@ -10,6 +10,11 @@ from paddle_moe._bench.row_ops import OPS as ROW_OPS
 PEERS = [
     Peer("loop", "peer_adapters.paddle_loop:experts", ["experts"], on_gpu=False),
     Peer("torch", "peer_adapters.torch_ops:grouped_mm_pipeline", ["experts"]),
+    Peer("vllm", "peer_adapters.vllm_triton:experts", ["experts"]),
+    Peer("vllm", "peer_adapters.vllm_triton:fp8_experts", ["experts"], ["fp8"]),
+    Peer("flashinfer", "peer_adapters.flashinfer_cute:experts", ["experts"]),
+    Peer("deepgemm", "peer_adapters.deepgemm:experts", ["experts"], ["fp8"]),
+    Peer("marlin", "peer_adapters.marlin:experts", ["experts"], ["int4"]),
     Peer("sonicmoe", "peer_adapters.sonic_moe:layer", ["layer"]),
     Peer("sonicmoe", "peer_adapters.sonic_moe:step", ["train"]),
     Peer("cublas", "peer_adapters.torch_ops:linear", ["router"]),
