@@ -48,3 +48,48 @@ def test_bad_input_is_refused_and_nothing_overwritten(main, tmp_path):
     with pytest.raises(SystemExit, match="exists"):
         main([alone, "--output", str(other)])
     assert other.read_text() == "[]"
+
+
+def run(path, *cases, **settings):
+    names = "model", "format", "tokens", "microseconds", "peer_microseconds"
+    common = {"op": "experts", "share_of_limit": None}
+    rows = [common | dict(zip(names, case, strict=True)) for case in cases]
+    path.write_text(json.dumps({"device": "Card", "skew": 0, "results": rows} | settings))
+    return str(path)
+
+
+def test_the_summary_has_each_formats_means_and_every_loss(main, tmp_path, capsys):
+    uniform = run(
+        tmp_path / "uniform.json",
+        ("small", None, 1, 10, {"quick": 20, "slow": 50}),
+        ("large", None, 1, 100, {"quick": 90, "slow": 50}),
+        ("small", "fp8", 1, 10, {"narrow": 16}),
+        ("large", "fp8", 1, 10, {"narrow": 40}),
+        ("small", "fp8", 8192, 1000, {"narrow": 999}),
+        ("large", "int8", 1, 10, {}),
+    )
+    skewed = run(tmp_path / "skewed.json", ("small", None, 1, 10, {"quick": 30}), skew=0.4)
+    main([uniform, skewed, "--summary"])
+    assert [
+        line for line in capsys.readouterr().out.splitlines() if line and "---" not in line
+    ] == [
+        "| Card | T = 1 | T = 8192 | Best peers |",
+        "| Forward, bfloat16, uniform | 1.00× |  | quick, slow |",
+        "| Forward, bfloat16, skew 0.4 | 3.00× (1 of 2 models) |  | quick |",
+        "| Forward, fp8, uniform | 2.53× | 1.00× (1 of 2 models) | narrow |",
+        "A peer wins 2 of the 6 cases:",
+        "| Case | Model | T | Ours, µs | The peer's, µs | Speed-up |",
+        "| Forward, bfloat16, uniform | large | 1 | 100.0 | 50.0 slow | 0.500× |",
+        "| Forward, fp8, uniform | small | 8192 | 1000.0 | 999.0 narrow | 0.999× |",
+    ]
+
+
+def test_the_summary_keeps_sustained_load_and_other_dtypes_apart(main, tmp_path, capsys):
+    files = [
+        run(tmp_path / f"{time}.json", ("small", "int4", 1, 10, {"peer": time}), **settings)
+        for time, settings in [(20, {}), (30, {"dtype": "float16"}), (40, {"sustained_seconds": 5})]
+    ]
+    main([*files, "--summary"])
+    burst, sustained = capsys.readouterr().out.split("| Card, sustained |")
+    assert "int4, uniform | 2.00×" in burst and "int4 in float16, uniform | 3.00×" in burst
+    assert "int4, uniform | 4.00×" in sustained and "wins none of the 1 cases" in sustained
