@@ -90,6 +90,7 @@ struct Experts {
   void check_quantized(const Device& device, const Tensor& x, int experts) const {
     const bool shared = experts == kUnstacked;
     check_hidden(x, hidden());
+    w_in.check_takes(x);
     w_in.check_quantized(device, experts,
                          shared ? "the shared expert's w_in.values" : "w_in.values",
                          shared ? "the shared expert's w_in.scales" : "w_in.scales");

@@ -95,6 +95,12 @@ struct ExpertMatrix {
             is_quantized() ? address(scales) : nullptr};
   }
 
+  void check_takes(const Tensor& x) const {
+    if (!is_for_bfloat16(format)) return;
+    check_dtype("x", x, {DataType::BFLOAT16, DataType::FLOAT32},
+                ", since the experts' format is for bfloat16 models");
+  }
+
   void check_quantized(const Device& device, int experts, const char* values_name,
                        const char* scales_name) const {
     QuantizedShapes(format, experts, shape)

@@ -35,6 +35,8 @@ class WeightConversion {
   // From floats to the stored form.
   Tensors quantize(const Tensor& w) const {
     check_floats("w", w);
+    if (is_for_bfloat16(shapes_.format))
+      check_dtype("w", w, {DataType::BFLOAT16}, ", since this format keeps only 7 mantissa bits");
     check_shape("w", w, shapes_.unquantized(), "[E, in, out] or [in, out]");
     const Arrays stored = allocate(shapes_.stored_values(), shapes_.stored_scales());
     convert(Conversion::kQuantize, w, stored.pointers(), {});

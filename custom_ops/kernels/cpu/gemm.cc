@@ -41,7 +41,7 @@ void dequantize(const GemmParams& p, int expert, int half, Columns columns, floa
   for (int code = 0; code < 1 << F::kBits; ++code) numbers[code] = F::decode(code);
   for (int n = columns.first; n < columns.first + columns.size; ++n) {
     for (int k = 0; k < p.shape_k; k += kSliceK) {
-      uint8_t codes[kSliceK];
+      Code<F> codes[kSliceK];
       order.read_slice(values, half, n, k, codes);
       const float factor = F::factor(scales[order.scale_index(half, n, k)]);
       for (int i = 0; i < lesser(p.shape_k - k, kSliceK); ++i)

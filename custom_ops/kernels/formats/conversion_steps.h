@@ -17,7 +17,9 @@ struct WeightBlock {
 template <class F>
 struct Blocks : ConversionParams {
   using Scale = typename F::Scale;
-  static constexpr int kSize = kBlockK<F>, kCodesInByte = 8 / F::kBits;
+  static constexpr int kSize = kBlockK<F>;
+  static_assert(kSize * F::kBits % 8 == 0, "two blocks must share no stored byte");
+  static_assert(F::kBits == 4 || F::kBits == 8 || F::kBits == 12, "store_code() knows these sizes");
 
   typename F::Order order;
   QuantizedLayout layout;
@@ -68,10 +70,18 @@ struct Blocks : ConversionParams {
     return ordered.values + b.expert * layout.values.count();
   }
 
-  // A block's codes must be stored in order.
-  MOE_HOST_DEVICE static void store_code(uint8_t* row, int k, uint8_t code) {
-    uint8_t& byte = row[k / kCodesInByte];
-    byte = k % kCodesInByte ? byte | code << k % kCodesInByte * F::kBits : code;
+  // A block's codes must be stored in order. k is below 2^28, so a bit's number fits 32 bits.
+  MOE_HOST_DEVICE static void store_code(uint8_t* row, int k, Code<F> code) {
+    const uint32_t bit = uint32_t(k) * F::kBits, shift = bit % 8;
+    uint8_t* bytes = row + bit / 8;
+    bytes[0] = shift ? bytes[0] | code << shift : code;
+    if (F::kBits > 8) bytes[1] = code >> (8 - shift);
+  }
+
+  MOE_HOST_DEVICE static Code<F> load_code(const uint8_t* row, int k) {
+    const uint32_t bit = uint32_t(k) * F::kBits;
+    const uint8_t* bytes = row + bit / 8;
+    return (F::kBits > 8 ? bytes[1] << 8 | bytes[0] : bytes[0]) >> bit % 8 & ((1 << F::kBits) - 1);
   }
 
   // Calls f(codec, the float's bits, k) for each of the block's weights in w.
@@ -89,7 +99,7 @@ struct Blocks : ConversionParams {
   template <class Visit>
   MOE_HOST_DEVICE void for_each_slice(const WeightBlock& b, Visit&& f) const {
     for (int k = b.k, end = b.k + size(b); k < end; k += kSliceK) {
-      uint8_t codes[kSliceK];
+      Code<F> codes[kSliceK];
       order.read_slice(ordered_values(b), b.half, b.n, k, codes);
       f(codes, k, lesser(k + kSliceK, end));
     }
@@ -155,10 +165,8 @@ struct ToKernelOrder {
     const WeightBlock b = p.at(number);
     const auto exists = [&](int n, int k) { return n < p.shape.shape_n && k < p.shape.shape_k; };
     if (p.owns_scale(b)) p.ordered_scale(b) = exists(b.n, b.k) ? p.stored_scale(b) : 0;
-    const auto code_at = [&](int n, int k) -> uint8_t {
-      if (!exists(n, k)) return 0;
-      const int byte = p.stored_row(b, n)[k / p.kCodesInByte];
-      return byte >> k % p.kCodesInByte * F::kBits & ((1 << F::kBits) - 1);
+    const auto code_at = [&](int n, int k) -> Code<F> {
+      return exists(n, k) ? p.load_code(p.stored_row(b, n), k) : 0;
     };
     for (int k = b.k; k < b.k + p.kSize; k += kSliceK)
       p.order.write_slice(p.ordered_values(b), b.half, b.n, k, code_at);
@@ -173,7 +181,7 @@ struct ToStoredForm {
     const WeightBlock b = p.at(number);
     if (p.owns_scale(b)) p.stored_scale(b) = p.ordered_scale(b);
     uint8_t* row = p.stored_row(b, b.n);
-    p.for_each_slice(b, [&](const uint8_t* codes, int first, int end) {
+    p.for_each_slice(b, [&](const Code<F>* codes, int first, int end) {
       for (int k = first; k < end; ++k) p.store_code(row, k, codes[k - first]);
     });
   }
@@ -186,7 +194,7 @@ struct Decode {
   MOE_HOST_DEVICE void operator()(int64_t number) const {
     const WeightBlock b = p.at(number);
     const float factor = F::factor(p.ordered_scale(b));
-    p.for_each_slice(b, [&](const uint8_t* codes, int first, int end) {
+    p.for_each_slice(b, [&](const Code<F>* codes, int first, int end) {
       p.for_each_float(b, first, end, [&](auto type, auto& bits, int k) {
         bits = type.narrow(F::decode(codes[k - first]) * factor);
       });

@@ -1,7 +1,7 @@
 // Conversions of weights between floats, the stored form and kernel order.
 //
-// The stored form depends on no card and never changes. Its values are [E,columns,⌈K·bits/8⌉], with
-// the first code in a byte's lowest bits. Its scales are [E,halves·⌈n/kGroupN⌉,⌈K/kGroupK⌉].
+// The stored form depends on no card and never changes. Its values are [E,columns,⌈K·bits/8⌉]. A
+// row is a stream of bits, lowest first. Its scales are [E,halves·⌈n/kGroupN⌉,⌈K/kGroupK⌉].
 #pragma once
 
 #include "kernels/common/target.h"
@@ -20,7 +20,7 @@ struct QuantizedLayout {
 template <class F>
 MOE_HOST_DEVICE QuantizedLayout layout_of(MatrixShape shape) {
   const auto order = F::Order::of(shape);
-  return {{shape.columns(), ceil_div(shape.shape_k, 8 / F::kBits)},
+  return {{shape.columns(), int(ceil_div(int64_t{shape.shape_k} * F::kBits, 8))},
           {shape.halves * ceil_div(shape.shape_n, F::kGroupN),
            ceil_div(shape.shape_k, F::kGroupK ? F::kGroupK : shape.shape_k)},
           order.value_axes(),

@@ -49,6 +49,11 @@ struct BoxWords {
   }
 };
 
+// The scale of one of a thread's two columns in a box, if a step has a float32 for each column.
+__device__ __forceinline__ float column_scale(const Step& step, int box, int i) {
+  return (&at_shared<float>(step.scales))[box * kLine + accumulator_row() + 8 * i];
+}
+
 // Fragments is a thread's part of one box, and has:
 //
 //   read(), pair(i)   its 16 pairs, as T

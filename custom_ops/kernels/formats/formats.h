@@ -8,9 +8,12 @@
 //   scale_for(extreme)  a group's scale, from its weight that is furthest from zero
 //   encode, decode      between a weight and its code
 //   Order               the kernel order: where the kernels find each code and scale
+//
+// It may also set kIsForBfloat16<F> (weights.h).
 #pragma once
 
 #include "kernels/common/type_list.h"
+#include "kernels/formats/bf12/format.h"
 #include "kernels/formats/fp8/format.h"
 #include "kernels/formats/integer/format.h"
 #include "kernels/formats/mxfp4/format.h"
@@ -20,7 +23,7 @@ namespace paddle_moe {
 
 // Their codes count from 1. Exported models store the codes, and weights in each format's kernel
 // order, so only append.
-using QuantizedFormats = TypeList<Fp8, Int8, Int4, Mxfp4>;
+using QuantizedFormats = TypeList<Fp8, Int8, Int4, Mxfp4, Bf12>;
 
 constexpr int kFormatCount = 1 + QuantizedFormats::kSize;
 
@@ -40,6 +43,10 @@ constexpr Format kBlockScaledFormat{1};
 
 inline bool quantizes_input(Format format) {
   return with_format(format, [](auto f) { return decltype(f)::kQuantizesInput; });
+}
+
+inline bool is_for_bfloat16(Format format) {
+  return with_format(format, [](auto f) { return kIsForBfloat16<decltype(f)>; });
 }
 
 }  // namespace paddle_moe

@@ -10,6 +10,9 @@
 // A thread has 16 pairs of adjacent inputs in a box. Pair p lies in column n + 8·(p % 2), at input
 // k + 8·(p / 2). The format's put() and get() place a pair's first code in a 32-bit word, and the
 // second lies 16 bits further round.
+//
+// If pairs do not fill a word evenly, the format divides a box into kPlanes planes. Each is laid
+// out like a box of narrower codes, and put() and get() deal with the bits that one plane holds.
 #pragma once
 
 #include <cstring>
@@ -28,7 +31,8 @@ struct FragmentOrder : MatrixShape {
   static constexpr int kBox = 64, kTileBoxes = 4, kTileColumns = kTileBoxes * kBox;
   static constexpr int kBoxBytes = kBox * kBox * F::kBits / 8;
   static constexpr int kBlockBytes = kScaleBlock * kTileColumns * F::kBits / 8;
-  static constexpr int kWordPairs = 16 / F::kBits, kWordK = 4 * kWordPairs;
+  static constexpr int kPlaneBits = F::kBits / F::kPlanes, kPlaneBytes = kBoxBytes / F::kPlanes;
+  static constexpr int kWordPairs = 16 / kPlaneBits, kWordK = 4 * kWordPairs;
 
   // A row of a tile's scales covers this many inputs, unless one row covers them all.
   static constexpr int kScaleRowK = F::kGroupK > kBox ? F::kGroupK : kBox;
@@ -60,14 +64,18 @@ struct FragmentOrder : MatrixShape {
 
   // The words that hold a slice. They belong to four threads.
   struct Slice {
-    struct alignas(2 * F::kBits) Words {
+    struct alignas(2 * kPlaneBits) Words {
       uint32_t words[kSliceK / kWordK];
-    } threads[4];
+    } threads[F::kPlanes][4];
     int first_pair;
 
-    MOE_HOST_DEVICE uint8_t code(int i) const {
-      const uint32_t word = rotate_right(threads[i % 8 / 2].words[i / kWordK], i % 2 * 16);
-      return F::get(word, i % kWordK / 8 * 2 + first_pair);
+    MOE_HOST_DEVICE Code<F> code(int i) const {
+      Code<F> bits = 0;
+      for (int plane = 0; plane < F::kPlanes; ++plane) {
+        const uint32_t word = rotate_right(threads[plane][i % 8 / 2].words[i / kWordK], i % 2 * 16);
+        bits |= F::get(word, i % kWordK / 8 * 2 + first_pair, plane);
+      }
+      return bits;
     }
   };
 
@@ -75,16 +83,21 @@ struct FragmentOrder : MatrixShape {
   MOE_HOST_DEVICE Slice slice(const uint8_t* values, int half, int n, int k) const {
     const uint8_t* first = values + byte_index(half, n, k);
     Slice slice{{}, n % 16 / 8};
-    for (int t = 0; t < 4; ++t)
-      slice.threads[t] = *reinterpret_cast<const typename Slice::Words*>(first + 16 * t);
+    for (int plane = 0; plane < F::kPlanes; ++plane, first += kPlaneBytes) {
+      for (int t = 0; t < 4; ++t)
+        slice.threads[plane][t] = *reinterpret_cast<const typename Slice::Words*>(first + 16 * t);
+    }
     return slice;
   }
 
   MOE_HOST_DEVICE void read_slice(const uint8_t* values, int half, int n, int k,
-                                  uint8_t (&codes)[kSliceK]) const {
+                                  Code<F> (&codes)[kSliceK]) const {
     const uint8_t* first = values + byte_index(half, n, k);
     Slice slice{{}, n % 16 / 8};
-    for (int t = 0; t < 4; ++t) memcpy(&slice.threads[t], first + 16 * t, sizeof slice.threads[t]);
+    for (int plane = 0; plane < F::kPlanes; ++plane, first += kPlaneBytes) {
+      for (int t = 0; t < 4; ++t)
+        memcpy(&slice.threads[plane][t], first + 16 * t, sizeof(typename Slice::Words));
+    }
     for (int i = 0; i < kSliceK; ++i) codes[i] = slice.code(i);
   }
 
@@ -95,13 +108,16 @@ struct FragmentOrder : MatrixShape {
     if (n % 16 >= 8) return;
     for (int i = 0; i < 4 * kSliceK / kWordK; ++i) {
       const int k = first_k + i / 4 * kWordK + i % 4 * 2;
-      uint32_t word = 0;
+      uint32_t words[F::kPlanes] = {};
       for (int j = 0; j < 2 * kWordPairs; ++j) {
         const int pair = j / 2;
-        const uint8_t code = code_at(n + pair % 2 * 8, k + pair / 2 * 8 + j % 2);
-        word |= rotate_right(F::put(code, pair), j % 2 * 16);
+        const Code<F> code = code_at(n + pair % 2 * 8, k + pair / 2 * 8 + j % 2);
+        for (int plane = 0; plane < F::kPlanes; ++plane)
+          words[plane] |= rotate_right(F::put(code, pair, plane), j % 2 * 16);
       }
-      *reinterpret_cast<uint32_t*>(values + byte_index(half, n, k)) = word;
+      uint8_t* first = values + byte_index(half, n, k);
+      for (int plane = 0; plane < F::kPlanes; ++plane)
+        *reinterpret_cast<uint32_t*>(first + plane * kPlaneBytes) = words[plane];
     }
   }
 
@@ -109,7 +125,7 @@ struct FragmentOrder : MatrixShape {
   // Boxes are counted over all tiles.
   MOE_HOST_DEVICE int box(int half, int n) const { return n / kBox * halves + half; }
 
-  // The first byte of the word that holds a code.
+  // The first byte of the word that holds a code, in the first plane.
   MOE_HOST_DEVICE int64_t byte_index(int half, int n, int k) const {
     const int index = box(half, n), word = k % kBox / kWordK;
     const int thread = n % kBox / 16 * 32 + n % 8 * 4 + k % 8 / 2;

@@ -1,12 +1,22 @@
 // How kernels are told about a stack of expert matrices, in any format.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/common/dtype.h"
 
 namespace paddle_moe {
 
 // The other codes are the places in formats.h's list.
 enum class Format { kUnquantized };
+
+// The integer that holds one code of the format F.
+template <class F>
+using Code = std::conditional_t<(F::kBits > 8), uint16_t, uint8_t>;
+
+// A format may set this. It then quantises only bfloat16 weights, and takes no float16 x.
+template <class F>
+inline constexpr bool kIsForBfloat16 = false;
 
 struct Weights {
   const void* values = nullptr;   // [E,K,N] if unquantised, and otherwise in kernel order

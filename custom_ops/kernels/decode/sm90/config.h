@@ -26,9 +26,9 @@ struct TileShape {
 };
 
 // A quantised tile needs two consumers: to make a whole block of quantised activations, or to
-// dequantise the weights in time.
+// dequantise the weights in time. No step has more than 32 KB of weights.
 constexpr TileShape wide_tile(int weight_bits) {
-  return {2, weight_bits < 16 ? kScaleBlock : kLine, weight_bits};
+  return {2, weight_bits <= 8 ? kScaleBlock : kLine, weight_bits};
 }
 
 // Unquantised weights stream fastest in wide tiles too. But when few experts are at work, only

@@ -16,6 +16,7 @@
 #include "kernels/decode/sm90/consumer.cuh"
 #include "kernels/decode/sm90/plan.cuh"
 #include "kernels/decode/sm90/producer.cuh"
+#include "kernels/formats/dtypes.cuh"
 
 namespace paddle_moe::sm90::decode {
 
@@ -95,7 +96,7 @@ Status launch_both(Launches& launches, const Gpu& gpu) {
 template <class Format>
 Status run(const DecodeParams& params, const Gpu& gpu) {
   Launches launches(params, gpu);
-  return with_half_type(params.x.dtype, [&](auto type) {
+  return with_half_type_for<Format>(params.x.dtype, [&](auto type) {
     using T = decltype(type);
     if constexpr (Format::kBits == 16) {
       if (launches.tile.consumers == 1)

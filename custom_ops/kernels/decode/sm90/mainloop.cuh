@@ -141,7 +141,7 @@ __device__ __forceinline__ void multiply(const ExpertsParams& p, const Memory& m
   const int rows = uniform(task.rows), steps = uniform(task.end_step - task.first_step);
   __builtin_assume(steps > 0);
   const Mainloop<Config> mainloop{p, memory, pipeline, consumer, steps};
-  constexpr int kMostSyncRows = Config::Format::kDequantizes ? 16 : 0;
+  constexpr int kMostSyncRows = Config::Format::kDequantizes && Config::kLines == 2 ? 16 : 0;
   if constexpr (kMostSyncRows > 0) {
     if (rows <= kMostSyncRows) {
       return with_mma_n<8, 8, kMostSyncRows>(

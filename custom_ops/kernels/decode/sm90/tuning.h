@@ -60,7 +60,8 @@ class Tuning {
         int64_t{busy_experts_} * second_tiles() * steps(p_.routed.intermediate) * step_bytes();
     const int short_kilobytes = p_.tokens * p_.top_k <= 16 ? 400 : 192;  // of each SM
     const bool is_short = second_bytes <= int64_t{sms_} * short_kilobytes * 1024;
-    return (gemm == 0 ? 96 : (is_short ? 32 : 64)) * 1024 / step_bytes();
+    const int bytes = (gemm == 0 ? 96 : (is_short ? 32 : 64)) * 1024;
+    return std::max((bytes + step_bytes() / 2) / step_bytes(), 1);
   }
 
  private:

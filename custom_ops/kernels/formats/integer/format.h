@@ -27,8 +27,11 @@ struct IntegerFormat {
   MOE_HOST_DEVICE static float decode(uint8_t code) { return (code ^ kSign) - kSign; }
 
   using Order = FragmentOrder<IntegerFormat>;
-  MOE_HOST_DEVICE static uint32_t put(uint32_t code, int pair) { return code << pair * kBits; }
-  MOE_HOST_DEVICE static uint8_t get(uint32_t word, int pair) {
+  static constexpr int kPlanes = 1;
+  MOE_HOST_DEVICE static uint32_t put(uint32_t code, int pair, int /*plane*/) {
+    return code << pair * kBits;
+  }
+  MOE_HOST_DEVICE static uint8_t get(uint32_t word, int pair, int /*plane*/) {
     return word >> pair * kBits & kMask;
   }
   MOE_HOST_DEVICE static int scale_place(int column, int /*k*/) { return column; }

@@ -16,7 +16,7 @@ struct IntegerFragments : BoxWords<F> {
   static constexpr float kUnit = kIsHalf ? 1.f : 1.f / 64;  // what the integer 1 becomes
 
   __device__ __forceinline__ static float step_scale(const Step& step, int box, int i) {
-    return (&at_shared<float>(step.scales))[box * kLine + accumulator_row() + 8 * i] / kUnit;
+    return column_scale(step, box, i) / kUnit;
   }
 
   __device__ __forceinline__ uint32_t pair(int i) const {

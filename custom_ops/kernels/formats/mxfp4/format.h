@@ -39,6 +39,7 @@ struct Mxfp4 {
   }
 
   using Order = FragmentOrder<Mxfp4>;
+  static constexpr int kPlanes = 1;
 
   // A code's bits are those of a bfloat16 that is 2^126 times too small, if its sign lies at bit 15
   // and its magnitude at bits 8 to 6. This puts a word's pair there, among bits of the others.
@@ -49,12 +50,12 @@ struct Mxfp4 {
     return pair < 3 ? rotate_right(word, 3 * pair) : (word & 0x001b001b) * 0x1084;
   }
 
-  MOE_HOST_DEVICE static uint8_t get(uint32_t word, int pair) {
+  MOE_HOST_DEVICE static uint8_t get(uint32_t word, int pair, int /*plane*/) {
     const uint32_t aligned = align(word, pair);
     return (aligned >> 12 & 8) | (aligned >> 6 & 7);
   }
 
-  MOE_HOST_DEVICE static uint32_t put(uint32_t code, int pair) {
+  MOE_HOST_DEVICE static uint32_t put(uint32_t code, int pair, int /*plane*/) {
     if (pair == 3) return (code & 8) | (code >> 1 & 3) | (code & 1) << 4;
     return rotate_right((code & 8) << 12 | (code & 7) << 6, (32 - 3 * pair) % 32);
   }

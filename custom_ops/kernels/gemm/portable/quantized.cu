@@ -1,5 +1,6 @@
 // The portable GEMM on quantised weights. Codes are decoded on their way to shared memory, which is
 // exact. Each scale then multiplies the float32 results of its own part of K.
+#include "kernels/formats/dtypes.cuh"
 #include "kernels/gemm/backends.h"
 #include "kernels/gemm/portable/tile.cuh"
 
@@ -109,7 +110,7 @@ Status run_quantized_gemm(const GemmParams& params, const Gpu& gpu) {
     } else {
       if (!rows_aligned(params.w.values, 0))
         return {"grouped GEMM: weights in this format must start at a multiple of 16 bytes"};
-      return with_type(params.x.dtype, [&](auto type) {
+      return with_type_for<F>(params.x.dtype, [&](auto type) {
         return launch_tiles(quantized_gemm_kernel<decltype(type), F>, params, gpu);
       });
     }

@@ -15,6 +15,7 @@
 
 #include <cutlass/arch/reg_reconfig.h>
 
+#include "kernels/formats/dtypes.cuh"
 #include "kernels/gemm/backends.h"
 #include "kernels/gemm/sm90/activation_epilogue.cuh"
 #include "kernels/gemm/sm90/quantizing_epilogue.cuh"
@@ -210,7 +211,7 @@ Status launch_gemm(const char* name, const Call& call, const Gpu& gpu) {
 
 template <class Format>
 Status run_gemm(const GemmParams& params, const Gpu& gpu) {
-  return with_half_type(params.out.dtype, [&](auto type) {
+  return with_half_type_for<Format>(params.out.dtype, [&](auto type) {
     using OnHopper = HopperFormat<decltype(type), Format>;
     if constexpr (Format::kQuantizesInput) {
       return launch_gemm<OnHopper, QuantizingEpilogue>("Hopper grouped GEMM", params, gpu);
