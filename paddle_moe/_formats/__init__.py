@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from . import fp8, int4, int8, mxfp4
+from . import bf12, fp8, int4, int8, mxfp4
 from .format import Format, Shapes, Sizes
 
 FORMATS: dict[str, Format] = {
-    each.name: each for each in (fp8.FORMAT, int8.FORMAT, int4.FORMAT, mxfp4.FORMAT)
+    each.name: each for each in (fp8.FORMAT, int8.FORMAT, int4.FORMAT, mxfp4.FORMAT, bf12.FORMAT)
 }
 
 __all__ = ["FORMATS", "Format", "Shapes", "Sizes", "format_named"]

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._dtypes import DTypeLike, float_name
+
 # In kernel order, a tiled format keeps the codes of this many outputs and inputs together.
 TILE_OUTPUTS, TILE_INPUTS = 256, 128
 
@@ -33,6 +35,7 @@ class Format(NamedTuple):
         kernel_shapes: of the order in which kernels read the weight, which exported models hold.
         scales_dtype, values_dtype: the same in both forms.
         is_finite: marks the scales that are numbers. A GPU reports a NaN weight in its scale.
+        is_for_bfloat16: whether it quantises only bfloat16 weights, and takes no float16 x.
     """
 
     name: str
@@ -42,6 +45,14 @@ class Format(NamedTuple):
     scales_dtype: str
     values_dtype: str = "uint8"
     is_finite: Callable[[np.ndarray], np.ndarray] = np.isfinite
+    is_for_bfloat16: bool = False
+
+    def check_weight_dtype(self, dtype: DTypeLike) -> None:
+        if self.is_for_bfloat16 and (name := float_name(dtype, "w")) != "bfloat16":
+            raise ValueError(
+                f"{self.name} is for bfloat16 weights, got {name}, which has more mantissa bits "
+                "than it keeps: cast the weights to bfloat16 first, or choose another format"
+            )
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -108,9 +108,10 @@ def quantized_copy(layer: AnyLayer, format: str, blocks: dict[str, Quantizable])
 
 def _quantized(name: str, w: Tensor, format: str, gated: bool) -> QuantizedWeight:
     check_tensor(name, w)
-    if not is_filled(w):
-        return empty_weight(format, w.shape, gated)
     try:
+        if not is_filled(w):
+            format_named(format).check_weight_dtype(w.dtype)
+            return empty_weight(format, w.shape, gated)
         weight = quantize_weight(w.detach(), format, gated=gated)
     except ValueError as error:
         raise ValueError(f"cannot quantise {name}: {error}") from None

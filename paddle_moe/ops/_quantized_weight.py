@@ -80,6 +80,7 @@ def quantize_weight(w: Tensor, format: str, *, gated: bool = False) -> Quantized
     NaN or infinity in w raises ValueError, except on the GPU: there it makes its scale NaN.
     """
     check_tensor("w", w)
+    format_named(format).check_weight_dtype(w.dtype)
     values, scales = _convert("quantize_weight", {"w": w}, format, w.shape, gated, {})
     return QuantizedWeight.from_stored(values, scales, format, w.shape, gated=gated)
 

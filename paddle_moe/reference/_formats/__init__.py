@@ -14,9 +14,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy import ndarray
 
-from . import fp8, int4, int8, mxfp4
+from . import bf12, fp8, int4, int8, mxfp4
 
-FORMATS = {"fp8": fp8, "int8": int8, "int4": int4, "mxfp4": mxfp4}
+FORMATS = {"fp8": fp8, "int8": int8, "int4": int4, "mxfp4": mxfp4, "bf12": bf12}
 
 
 def quantize_weight(w: ndarray, format: str, *, gated: bool = False) -> tuple[ndarray, ndarray]:
