@@ -24,8 +24,10 @@ HIDDEN = 256
 class Block(paddle.nn.Layer):
     def __init__(self, format: str | None) -> None:
         super().__init__()
-        moe = paddle_moe.MoELayer(HIDDEN, 128, 16, 2, shared_intermediate_size=128)
-        self.moe = moe.quantize(format) if format else moe
+        # bf12 is made from bfloat16 weights. Like the other formats, it then takes float32 tokens.
+        dtype = "bfloat16" if format == "bf12" else "float32"
+        moe = paddle_moe.MoELayer(HIDDEN, 128, 16, 2, dtype, shared_intermediate_size=128)
+        self.moe = moe.quantize(format).to(dtype="float32") if format else moe
 
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
         return x + self.moe(x)

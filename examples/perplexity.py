@@ -15,8 +15,12 @@ from pathlib import Path
 import numpy as np
 from granite import MODEL, Granite, find_model, load_tokenizer
 
+from paddle_moe import MoELayer
+
 # isort: split
 import paddle
+
+FORMATS = ["fp8", "int8", "int4", "mxfp4", "bf12"]
 
 
 def predict(model: Granite, tokens: list[int], window: int) -> tuple[np.ndarray, np.ndarray]:
@@ -34,12 +38,30 @@ def predict(model: Granite, tokens: list[int], window: int) -> tuple[np.ndarray,
     return np.concatenate(losses).ravel().astype(np.float64), np.concatenate(guesses)
 
 
+def in_bf12(folder: Path, count: int, dtype: str) -> tuple[list[MoELayer], float]:
+    """The layers with bf12 experts, and the share of their weights that this changes.
+
+    bf12 is made from bfloat16, in which Granite is published. The rest of a layer gets `dtype`.
+    """
+    layers, changed, total = [], 0, 0
+    for index in range(count):
+        layer = MoELayer.from_pretrained(folder, index, "bfloat16")
+        small = layer.quantize("bf12")
+        for name in ("w_in", "w_out"):
+            before = getattr(layer.experts, name).numpy()
+            after = getattr(small.experts, name).dequantize("bfloat16").numpy()
+            changed, total = changed + int(np.count_nonzero(before != after)), total + before.size
+        layers.append(small.to(dtype=dtype))
+    return layers, changed / total
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--text", type=Path, default=Path(__file__).with_name("alice.txt"))
     parser.add_argument("--window", type=int, default=1024, help="tokens in a forward pass")
     parser.add_argument("--model", default=MODEL, help="a folder or a Hugging Face name")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
     args = parser.parse_args()
     if args.window < 1:
         parser.error(f"--window must be at least 1, got {args.window}")
@@ -58,11 +80,19 @@ def main() -> None:
     print(f"{'experts':<10}{'perplexity':>12}{'same best token':>18}")
     losses, first_guesses = predict(model, tokens, args.window)
     print(f"{args.dtype:<10}{np.exp(losses.mean()):>12.3f}", flush=True)
-    for format in ("fp8", "int8", "int4", "mxfp4"):
-        model.moe = [layer.quantize(format) for layer in unquantized]
+    for format in args.formats:
+        note = ""
+        if format != "bf12":
+            model.moe = [layer.quantize(format) for layer in unquantized]
+        elif args.dtype == "float16":
+            print(f"{format:<10}is not for float16")
+            continue
+        else:
+            model.moe, changed = in_bf12(folder, len(unquantized), args.dtype)
+            note = f"  ({changed:.4%} of the weights change)"
         losses, guesses = predict(model, tokens, args.window)
         same = np.mean(guesses == first_guesses)
-        print(f"{format:<10}{np.exp(losses.mean()):>12.3f}{same:>18.1%}", flush=True)
+        print(f"{format:<10}{np.exp(losses.mean()):>12.3f}{same:>18.1%}{note}", flush=True)
 
 
 if __name__ == "__main__":
