@@ -1,6 +1,6 @@
 """Checks paddle_moe on this machine's GPU, and prints a table of the results.
 
-Parts: the GPU tests, 2,000 random configurations, 11,000 graph replays, tensors past 2³¹ elements,
+Parts: the GPU tests, 2,000 random configurations, 12,000 graph replays, tensors past 2³¹ elements,
 and compute-sanitizer's three tools over each kernel family.
 """
 

@@ -1,4 +1,4 @@
-"""11,000 replays of CUDA graphs with changing routing, beside a second stream of our own ops.
+"""12,000 replays of CUDA graphs with changing routing, beside a second stream of our own ops.
 
 Every replay's results are compared with the eager ones, bit for bit.
 """
@@ -40,9 +40,11 @@ SCENARIOS = {
     "decode_fp8": Scenario(1500, 33, (264, 264, 48, 8), "fp8"),
     "decode_int4": Scenario(1000, 16, (264, 264, 48, 8), "int4"),
     "decode_mxfp4": Scenario(1000, 16, (264, 264, 48, 8), "mxfp4"),
+    "decode_bf12": Scenario(600, 16, (264, 264, 48, 8), "bf12"),
     "prefill": Scenario(1500, 4096, (264, 264, 96, 8)),
     "prefill_fp8": Scenario(800, 4096, (264, 264, 48, 8), "fp8"),
     "prefill_int8": Scenario(400, 4096, (264, 264, 48, 8), "int8"),
+    "prefill_bf12": Scenario(400, 4096, (264, 264, 48, 8), "bf12"),
     "training": Scenario(600, 4096, (136, 136, 80, 16), training=True),
     "training_wide": Scenario(200, 1024, (72, 4104, 6, 3), training=True),
 }
@@ -123,8 +125,8 @@ def memory_in_use():
     return used
 
 
-def test_there_are_eleven_thousand():
-    assert sum(each.replays // BURST * BURST for each in SCENARIOS.values()) == 11_000
+def test_there_are_twelve_thousand():
+    assert sum(each.replays // BURST * BURST for each in SCENARIOS.values()) == 12_000
 
 
 @pytest.mark.gpu

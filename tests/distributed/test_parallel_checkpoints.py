@@ -9,6 +9,7 @@ import pytest
 from support import STORED, assert_same_bits, assert_same_state, load, normal, randomize, state_of
 from support.checkpoints import deepseek_config, deepseek_tensors, write_checkpoint
 from support.fp8_checkpoints import fp8_config, in_fp8, plain_tensors, stacked
+from support.quantized import weight_dtype
 
 from paddle_moe import MoELayer
 from paddle_moe._dtypes import to_tensor
@@ -18,9 +19,13 @@ needs_sharded_weights = pytest.mark.skipif(
 )
 
 
-def new_model(group, format=None):
+def new_layer(group, format):
     options = {"bias": True, "selection_bias": True, "shared_intermediate_size": 8}
-    layer = MoELayer(16, 12, 7, 2, **options, expert_group=group)
+    return MoELayer(16, 12, 7, 2, weight_dtype(format), **options, expert_group=group)
+
+
+def new_model(group, format=None):
+    layer = new_layer(group, format)
     return paddle.nn.Sequential(layer.quantize(format) if format else layer)
 
 
@@ -37,9 +42,9 @@ def joined(states):
 
 
 def whole_state(random, format):
-    model = new_model(None)
-    randomize(model, random)
-    return state_of(paddle.nn.Sequential(model[0].quantize(format)) if format else model)
+    layer = new_layer(None, format)
+    randomize(layer, random)
+    return state_of(paddle.nn.Sequential(layer.quantize(format) if format else layer))
 
 
 def reloaded(group, state, format):
@@ -47,7 +52,7 @@ def reloaded(group, state, format):
     return state_of(load(new_model(group, format), own))
 
 
-@pytest.mark.parametrize("format", [None, "fp8", "int4", "mxfp4"])
+@pytest.mark.parametrize("format", [None, "fp8", "int4", "mxfp4", "bf12"])
 def test_set_state_dict_takes_all_experts_or_this_ranks(on_ranks, random, format):
     state = whole_state(random, format)
     assert_same_state(joined(on_ranks(4, reloaded, state=state, format=format)), state)

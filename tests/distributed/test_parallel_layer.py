@@ -11,6 +11,7 @@ import pytest
 from paddle.distributed.fleet.utils import recompute
 from support import assert_rows_close, assert_same_bits, call, load, normal, random_layer, randomize
 from support.layers import auto_cast
+from support.quantized import weight_dtype
 from support.ranks import own_group
 
 from paddle_moe import Experts, MoELayer, ShardedExperts
@@ -345,14 +346,15 @@ def test_every_two_ranks_meet_once(size):
 
 
 def quantized_outputs(group, format, state, x):
-    layer = load(MoELayer(HIDDEN, INNER, 7, 2, **EVERYTHING, expert_group=group), state)
-    return call(copy.deepcopy(layer.quantize(format)), x[group.rank])
+    layer = MoELayer(HIDDEN, INNER, 7, 2, weight_dtype(format), **EVERYTHING, expert_group=group)
+    return call(copy.deepcopy(load(layer, state).quantize(format)), x[group.rank])
 
 
-@pytest.mark.parametrize("format", ["fp8", "int8", "int4", "mxfp4"])
+@pytest.mark.parametrize("format", ["fp8", "int8", "int4", "mxfp4", "bf12"])
 def test_quantised(on_ranks, random, format):
-    whole, state = random_layer(random, (HIDDEN, INNER, 7, 2), **EVERYTHING)
-    x = normal(random, "float32", 2, 9, HIDDEN)
+    dtype = weight_dtype(format)
+    whole, state = random_layer(random, (HIDDEN, INNER, 7, 2), dtype=dtype, **EVERYTHING)
+    x = normal(random, dtype, 2, 9, HIDDEN)
     results = on_ranks(2, quantized_outputs, format=format, state=state, x=x)
     assert_rows_close(np.stack(results), call(whole.quantize(format), x))
 

@@ -1,7 +1,7 @@
 """Inference on few tokens in half precision, which Hopper runs as one persistent kernel.
 
 Its tiles have 64 or 128 features, and 16, 32 or 64 rows of one expert. It walks the depth in steps
-of 128 and splits that of the second product. The sizes here lie on both sides of those edges.
+of 64 or 128 and splits that of the second product. The sizes lie on both sides of those edges.
 """
 
 import numpy as np
@@ -29,6 +29,7 @@ from support.quantized import (
     each_format,
     quantized_cases,
     quantized_pair,
+    token_dtype,
 )
 from support.quantized import check_experts as check_quantized_experts
 
@@ -124,7 +125,7 @@ def test_the_most_rows_that_one_expert_can_get(device, random):
 @each_half_dtype
 def test_groups_of_every_width_in_one_call(device, random, format, dtype):
     counts = [1, 15, 16, 17, 0, 31, 32, 33, 63, 64, 65, 128, 47]
-    case = experts_case(random, dtype, 128, 136, 72, len(counts), 4, bias=True)
+    case = experts_case(random, token_dtype(format, dtype), 128, 136, 72, len(counts), 4, bias=True)
     ids = random.permutation(np.repeat(np.arange(len(counts), dtype=np.int32), counts))
     check_experts({**case, "expert_ids": ids.reshape(128, 4)}, format, device)
 
@@ -205,7 +206,7 @@ def test_a_bias_is_added_once_to_a_split_depth(device, random, tokens, absent):
 @each_format
 @pytest.mark.parametrize("tokens", [1, 33])
 def test_each_part_of_a_split_depth_has_its_own_scales(device, random, format, tokens):
-    case = experts_case(random, "float16", tokens, 24, LONG, 2, 2, bias=True)
+    case = experts_case(random, token_dtype(format, "float16"), tokens, 24, LONG, 2, 2, bias=True)
     case["w_out"] *= 2.0 ** (np.arange(LONG)[:, None] // 128 % 3 - 1)
     check_experts(case, format, device)
 

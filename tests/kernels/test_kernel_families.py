@@ -136,6 +136,11 @@ def test_gemm_mxfp4(device, random):
         check(device, random, "fused_experts_mxfp4", **MANY)
 
 
+def test_gemm_bf12(device, random):
+    with takes(device, GEMM):
+        check(device, random, "fused_experts_bf12", **MANY)
+
+
 def test_training(device, random):
     # The router's gradients have rows of three elements, which only the portable kernels take.
     kernels = MANY_TOKENS, TRAINING_GEMM, GEMM, BACKWARD_GEMM, WEIGHT_GRADIENT, *PORTABLE_STEP
@@ -176,6 +181,10 @@ def test_decode_int4(device, random):
 
 def test_decode_mxfp4(device, random):
     check_decode(device, random, "_mxfp4")
+
+
+def test_decode_bf12(device, random):
+    check_decode(device, random, "_bf12")
 
 
 def test_portable(device, random, monkeypatch):

@@ -12,6 +12,7 @@ from paddle.static import InputSpec
 from support import ROOT, assert_same_bits, call, normal, random_routing, randomize, run_python
 from support.backward import EVERYTHING, by_sot
 from support.export import export, predict, predicted
+from support.quantized import weight_dtype
 
 from paddle_moe import ExpertChoiceLayer, Experts, FusedEcMoe, MoELayer, Router, SharedExpert
 from paddle_moe._dtypes import FLOATS
@@ -38,8 +39,8 @@ class Stack(paddle.nn.Layer):
 
     def __init__(self):
         super().__init__()
-        layer = MoELayer(H, I, E, K)
-        self.blocks = paddle.nn.LayerList([layer, *map(layer.quantize, FORMATS)])
+        small = [MoELayer(H, I, E, K, weight_dtype(each)).quantize(each) for each in FORMATS]
+        self.blocks = paddle.nn.LayerList([MoELayer(H, I, E, K), *small]).to(dtype="float32")
 
     def forward(self, x):
         for block in self.blocks:
@@ -77,7 +78,8 @@ OTHERS = {
     "expert_choice": (lambda: ExpertChoiceLayer(H, I, E, bias=True), BATCH),
     "fused_ec_moe": (lambda: FusedEcMoe(H, I, E, "gelu"), {**BATCH, "gate": (None, None, E)}),
 }
-CASES = [*QUANTIZABLE, *OTHERS, *(f"{name}-{each}" for name in QUANTIZABLE for each in FORMATS)]
+CASES = [*QUANTIZABLE, *OTHERS, "bfloat16-bf12"]
+CASES += [f"{name}-{each}" for name in QUANTIZABLE for each in FORMATS if each != "bf12"]
 each_case = pytest.mark.parametrize("case", CASES)
 
 
@@ -206,9 +208,10 @@ def test_ops_linked_into_a_program_register_themselves(tmp_path):
         assert_predicted(tmp_path / "models" / case, each)
 
 
-def test_the_example_serves_what_it_exported(tmp_path):
+@pytest.mark.parametrize("format", ["int8", "bf12"])
+def test_the_example_serves_what_it_exported(tmp_path, format):
     script, folder = ROOT / "examples" / "export.py", tmp_path / "model"
-    saved = run_python(script, "save", folder, "--format", "int8")
+    saved = run_python(script, "save", folder, "--format", format)
     assert saved.returncode == 0, saved.stderr
     served = run_python(script, "run", folder)
     assert served.returncode == 0, served.stderr

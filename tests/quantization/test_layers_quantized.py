@@ -1,6 +1,7 @@
 """What `quantize` returns, and that it behaves as a layer."""
 
 import copy
+import itertools
 import weakref
 
 import numpy as np
@@ -27,8 +28,9 @@ from support.layers import (
     each_configuration,
     expected_output,
     new_layer,
+    quantized_layer,
 )
-from support.quantized import FORMATS, each_format
+from support.quantized import FORMATS, each_format, token_dtype, weight_dtype
 
 from paddle_moe import ExpertChoiceLayer, Experts, MoELayer, SharedExpert, ops, reference
 from paddle_moe._dtypes import to_numpy, to_tensor
@@ -48,8 +50,10 @@ def dequantized(state, format, options):
 
 @each_route
 @each_configuration
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("format", ["int8", "int4", "mxfp4"])
+@pytest.mark.parametrize(
+    ("format", "dtype"),
+    [*itertools.product(["int8", "int4", "mxfp4"], ["float32", "bfloat16"]), ("bf12", "bfloat16")],
+)
 def test_it_matches_the_reference(device, random, format, dtype, options, composed):
     layer, state = new_layer(random, dtype, options, composed)
     x, mask = normal(random, dtype, 19, HIDDEN), random.random(19) < 0.8
@@ -61,8 +65,8 @@ def test_it_matches_the_reference(device, random, format, dtype, options, compos
 @each_route
 @each_configuration
 def test_it_equals_the_quantized_ops(device, random, format, options, composed):
-    layer, state = new_layer(random, "float32", options, composed)
-    x, activation = normal(random, "float32", 19, HIDDEN), layer.experts.activation
+    layer, state = new_layer(random, weight_dtype(format), options, composed)
+    x, activation = normal(random, weight_dtype(format), 19, HIDDEN), layer.experts.activation
 
     def matrices(block):
         w_in = ops.quantize_weight(block.w_in, format, gated=True)
@@ -82,7 +86,7 @@ def test_it_equals_the_quantized_ops(device, random, format, options, composed):
 
 @each_format
 def test_a_stock_layer_takes_the_shortcut(device, random, monkeypatch, format):
-    small, x = new_layer(random)[0].quantize(format), normal(random, "float32", 19, HIDDEN)
+    small, x = quantized_layer(random, format), normal(random, weight_dtype(format), 19, HIDDEN)
     with monkeypatch.context() as patch:
         patch.setattr(_dispatch.registered("quantized_layer"), "direct", lambda *_: None)
         expected = call(small, x)
@@ -149,9 +153,9 @@ def test_subclasses_and_foreign_sublayers_are_kept(random):
 @each_format
 def test_deepcopy_and_moving(device, random, format):
     place = paddle.get_device()
-    small, x = new_layer(random)[0].quantize(format), normal(random, "float32", 19, HIDDEN)
+    small, x = quantized_layer(random, format), normal(random, weight_dtype(format), 19, HIDDEN)
     expected, twin = call(small, x), copy.deepcopy(small)
-    small.set_state_dict(new_layer(random)[0].quantize(format).state_dict())
+    small.set_state_dict(quantized_layer(random, format).state_dict())
     assert not np.array_equal(call(small, x), expected)
     forget_failed_launches()
     model = paddle.nn.Sequential(twin).to("cpu")
@@ -171,9 +175,9 @@ def test_deepcopy_and_moving(device, random, format):
     ids=["decorate", "to", "astype"],
 )
 def test_casting_leaves_values_and_scales_exact(random, format, cast):
-    small = new_layer(random)[0].quantize(format)
+    small = quantized_layer(random, format)
     before = {name: array for name, array in state_of(small).items() if ".w_" in name}
-    cast(paddle.nn.Sequential(small), "float16")
+    cast(paddle.nn.Sequential(small), token_dtype(format, "float16"))
     assert len(before) == 8
     assert_same_state({name: state_of(small)[name] for name in before}, before)
     dtype = to_numpy(small.experts.b_in).dtype.name
@@ -204,9 +208,8 @@ def test_to_static_sees_a_later_load(random, composed, full_graph):
 
 @each_tracer
 def test_the_one_op_breaks_no_graph(random, to_static):
-    layer, x = new_layer(random)[0], normal(random, "float32", 7, HIDDEN)
     for format in FORMATS:  # SOT treats an option that varies differently
-        small = layer.quantize(format)
+        small, x = quantized_layer(random, format), normal(random, weight_dtype(format), 7, HIDDEN)
         expected = call(small, x)
         assert_same_bits(call(to_static(small), x), expected)
 
@@ -214,10 +217,11 @@ def test_the_one_op_breaks_no_graph(random, to_static):
 @each_format
 @each_route
 def test_export(random, tmp_path, format, composed):
-    model = paddle.nn.Sequential(new_layer(random, composed=composed)[0].quantize(format))
-    batches = [normal(random, "float32", tokens, HIDDEN) for tokens in (1, 7)]
+    model = paddle.nn.Sequential(quantized_layer(random, format, composed))
+    batches = [normal(random, weight_dtype(format), tokens, HIDDEN) for tokens in (1, 7)]
     expected = [call(model, x) for x in batches]
-    paddle.jit.save(model, str(tmp_path / "model"), input_spec=[InputSpec([None, HIDDEN])])
+    spec = InputSpec([None, HIDDEN], weight_dtype(format))
+    paddle.jit.save(model, str(tmp_path / "model"), input_spec=[spec])
     loaded = paddle.jit.load(str(tmp_path / "model"))
     with paddle.no_grad():
         for x, y in zip(batches, expected, strict=True):

@@ -13,30 +13,30 @@ from support import (
     randomize,
     state_of,
 )
-from support.layers import EVERYTHING, HIDDEN, new_layer
-from support.quantized import each_format
+from support.layers import EVERYTHING, HIDDEN, new_layer, quantized_layer
+from support.quantized import each_format, weight_dtype
 
 from paddle_moe import Experts, MoELayer, reference
 from paddle_moe._dtypes import to_numpy
 
 
 def new_model(random, format):
-    return paddle.nn.Sequential(*(new_layer(random)[0].quantize(format) for _ in range(2)))
+    return paddle.nn.Sequential(*(quantized_layer(random, format) for _ in range(2)))
 
 
 def empty_layer(format):
     with paddle.LazyGuard():
-        return MoELayer(HIDDEN, 40, 12, 3, **EVERYTHING).quantize(format)
+        return MoELayer(HIDDEN, 40, 12, 3, weight_dtype(format), **EVERYTHING).quantize(format)
 
 
 @each_format
 def test_the_state_dict_holds_the_stored_form(device, random, format):
-    layer, state = new_layer(random)
+    layer, state = new_layer(random, weight_dtype(format))
     expected = {name: array for name, array in state.items() if ".w_" not in name}
     for block in ("experts", "shared_expert"):
         expected[f"{block}.quant_version"] = np.int32([1])
         expected[f"{block}.quant_format"] = np.int32(
-            [{"fp8": 1, "int8": 2, "int4": 3, "mxfp4": 4}[format]]
+            [{"fp8": 1, "int8": 2, "int4": 3, "mxfp4": 4, "bf12": 5}[format]]
         )
         for name in (f"{block}.w_in", f"{block}.w_out"):
             stored = reference.quantize_weight(state[name], format, gated=name.endswith("w_in"))
@@ -56,7 +56,7 @@ def test_a_parent_saves_and_loads(device, random, tmp_path, format, empty, retur
         loaded = new_model(random, format)
     assert loaded.set_state_dict(paddle.load(path, return_numpy=return_numpy)) == ([], [])
     assert_same_state(state_of(loaded), state_of(saved))
-    x = normal(random, "float32", 19, HIDDEN)
+    x = normal(random, weight_dtype(format), 19, HIDDEN)
     assert_same_bits(call(loaded, x), call(saved, x))
 
 
@@ -174,6 +174,13 @@ VERSION_1 = {
         "w_out.values": [[[0x06], [0x09], [0x02]]],
         "w_out.scales": [[[126], [128], [126]]],
     },
+    "bf12": {
+        "quant_format": [5],
+        "w_in.values": [[[0x00, 0x07, 0xF8, 0xE0, 0x07], [0xC0, 0x07, 0x00, 0x40, 0x0F]]],
+        "w_in.scales": [[[2], [4]]],
+        "w_out.values": [[[0x80, 0x07], [0x80, 0x0F], [0x80, 0x07]]],
+        "w_out.scales": [[[2], [1], [0.5]]],
+    },
 }
 
 
@@ -185,7 +192,7 @@ def test_version_1_is_read_for_ever(device, format):
         for name, entry in {"quant_version": [1], **VERSION_1[format]}.items()
     }
     with paddle.LazyGuard():
-        experts = Experts(3, 1, 1).quantize(format)
+        experts = Experts(3, 1, 1, weight_dtype(format)).quantize(format)
     assert experts.set_state_dict(state) == ([], [])
     assert to_numpy(experts.w_in.dequantize()).tolist() == (
         W_IN_E2M1 if format == "mxfp4" else W_IN

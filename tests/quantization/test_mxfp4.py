@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support import assert_same_bits, call, each_dtype, each_half_dtype, experts_case, normal
 from support.launches import DECODE, GEMM, is_hopper, takes
-from support.quantized import check_experts
+from support.quantized import check_experts, read_out
 
 from paddle_moe import ops, reference
 from paddle_moe._dtypes import FLOATS, to_numpy, to_tensor
@@ -18,22 +18,6 @@ each_path = pytest.mark.parametrize(("tokens", "kernel"), [(96, DECODE), (WIDTH,
 def from_stored(values, scales):
     shape = len(values), 2 * values.shape[-1], values.shape[-2]
     return QuantizedWeight.from_stored(to_tensor(values), to_tensor(scales), "mxfp4", shape)
-
-
-def read_out(matrix, weight, dtype, tokens):
-    """Each expert's `matrix` as the kernels see it: the experts' output for one-hot tokens."""
-    experts = weight.shape[0]
-    ones = np.tile(np.eye(WIDTH, dtype=np.float32), (experts, 1, 1))
-    other = ops.quantize_weight(to_tensor(ones), "mxfp4")
-    matrices = {"w_in": other, "w_out": other, matrix: weight}
-    x = ones.astype(FLOATS[dtype]).reshape(-1, tokens, WIDTH)
-    ids = np.arange(experts).repeat(WIDTH).reshape(-1, tokens, 1)
-    weights = np.ones((tokens, 1), np.float32)
-    y = [
-        call(ops.fused_experts, *each, weights, **matrices, activation=None)
-        for each in zip(x, ids, strict=True)
-    ]
-    return np.reshape(y, ones.shape).astype(np.float64)
 
 
 @each_path

@@ -20,6 +20,7 @@ from support.quantized import (
     each_format,
     layer_op,
     quantized_cases,
+    token_dtype,
 )
 
 from paddle_moe import ops, reference
@@ -31,6 +32,7 @@ from paddle_moe.ops import QuantizedWeight
 @each_dtype
 @pytest.mark.parametrize(("hidden", "inner"), [(256, 128), (200, 136), (72, 328), (131, 77)])
 def test_sizes_and_dtypes(device, random, format, dtype, hidden, inner):
+    dtype = token_dtype(format, dtype)
     check_experts(device, format, experts_case(random, dtype, 111, hidden, inner, 4, 2, bias=True))
 
 
@@ -44,7 +46,8 @@ def test_token_counts(device, random, format, tokens):
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize("tokens", [5, 150])
 def test_activations(device, random, format, activation, tokens):
-    case = experts_case(random, "float16", tokens, 136, 200, 3, 2, activation, bias=True)
+    dtype = token_dtype(format, "float16")
+    case = experts_case(random, dtype, tokens, 136, 200, 3, 2, activation, bias=True)
     check_experts(device, format, case)
 
 
@@ -70,7 +73,7 @@ def test_fault_zero_blocks(device, random, format, tokens):
 @each_format
 @pytest.mark.parametrize("tokens", [5, 150])
 def test_each_block_has_its_own_scale(device, random, format, tokens):
-    case = experts_case(random, "float16", tokens, 384, 256, 3, 2, None)
+    case = experts_case(random, token_dtype(format, "float16"), tokens, 384, 256, 3, 2, None)
     for name in ("x", "w_in", "w_out"):
         *outer, width = case[name].shape
         factors = 2.0 ** random.integers(-2, 2, (*outer[:-1], -(-outer[-1] // 128), width // 128))

@@ -6,7 +6,7 @@ import pytest
 from paddle.static import InputSpec
 from support import assert_same_bits, call, normal
 from support.backward import each_tracer
-from support.quantized import each_format, layer_op
+from support.quantized import each_format, layer_op, weight_dtype
 
 from paddle_moe import ops
 from paddle_moe._dtypes import to_numpy, to_tensor
@@ -20,7 +20,7 @@ class Block(paddle.nn.Layer):
         super().__init__()
         self.format = format
         for name, shape in SHAPES.items():
-            w = to_tensor(normal(random, "float32", *shape, scale=0.2))
+            w = to_tensor(normal(random, weight_dtype(format), *shape, scale=0.2))
             weight = ops.quantize_weight(w, format, gated=name.endswith("in"))
             self.register_buffer(f"{name}_values", weight.values)
             self.register_buffer(f"{name}_scales", weight.scales)
@@ -59,7 +59,8 @@ def described(*values):
 @each_format
 def test_inferred_shapes_and_dtypes_of_weights(static_data, format):
     shape = (3, 131, 150)
-    weight = ops.quantize_weight(static_data("float16", *shape), format, gated=True)
+    w = static_data(weight_dtype(format, "float16"), *shape)
+    weight = ops.quantize_weight(w, format, gated=True)
     for tensors, shapes in [
         ((weight.values, weight.scales), QuantizedWeight.kernel_shapes(format, shape, gated=True)),
         (weight.stored(), QuantizedWeight.stored_shapes(format, shape, gated=True)),

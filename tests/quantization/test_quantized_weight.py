@@ -5,7 +5,7 @@ import numpy as np
 import paddle
 import pytest
 from support import assert_same_bits, call, each_dtype, normal
-from support.quantized import each_format
+from support.quantized import each_format, quantizable
 
 from paddle_moe import ops, reference
 from paddle_moe._dtypes import FLOATS, to_numpy, to_tensor
@@ -26,7 +26,7 @@ def stored(weight):
 
 
 def quantize(w, format, gated=False):
-    return ops.quantize_weight(to_tensor(w), format, gated=gated)
+    return ops.quantize_weight(to_tensor(quantizable(w, format)), format, gated=gated)
 
 
 def assert_same_arrays(actual, expected):
@@ -40,7 +40,7 @@ def assert_same_arrays(actual, expected):
 def test_weights_have_the_bits_of_the_specification(device, random, format, dtype, shape, gated):
     w = normal(random, dtype, *shape, scale=np.exp(random.standard_normal(shape[-1])))
     weight = quantize(w, format, gated)
-    expected = reference.quantize_weight(w, format, gated=gated)
+    expected = reference.quantize_weight(quantizable(w, format), format, gated=gated)
     assert (weight.format, weight.shape, weight.gated) == (format, shape, gated)
     assert_same_arrays(stored(weight), expected)
     wide = reference.dequantize_weight(*expected, format, shape, gated=gated)
@@ -52,7 +52,7 @@ def test_weights_have_the_bits_of_the_specification(device, random, format, dtyp
 def test_any_stored_bytes_survive_kernel_order(device, random, format, shape, gated):
     shapes = QuantizedWeight.stored_shapes(format, shape, gated=gated)
     values = random.integers(0, 256, shapes.values, np.uint8)
-    if format in ("int4", "mxfp4") and shape[-2] % 2:
+    if format in ("int4", "mxfp4", "bf12") and shape[-2] % 2:
         values[..., -1] &= 15
     scales = normal(random, "float32", *shapes.scales)
     if format == "mxfp4":
@@ -76,6 +76,7 @@ def test_any_stored_bytes_survive_kernel_order(device, random, format, shape, ga
         ("int4", [-16, 1, 3, 16, -5], [0x08, 0x72, 0x0E], 2),
         ("int4", [16, -2], [0x18], -2),
         ("mxfp4", [-12, 1, 3, 8, -5], [0x1F, 0x63, 0x0C], 128),
+        ("bf12", [-6, 1, 3 * 2**-19], [0xC0, 0x0F, 0x68, 0x03, 0x00], 4),
     ],
 )
 def test_worked_examples_of_the_stored_form(device, format, column, values, scale):
@@ -103,7 +104,7 @@ def test_gate_and_up_share_no_scale(device, random, format):
 def test_fault_zero_tiny_and_huge_blocks_stay_finite(device, format, value):
     if format == "mxfp4" and value:  # Its scales are powers of two, so few values stay exact.
         value = np.copysign(1.5 * 2 ** np.floor(np.log2(abs(value))), value)
-    w = np.full((128, 3), value, np.float32)
+    w = quantizable(np.full((128, 3), value, np.float32), format).astype(np.float32)
     weight = quantize(w, format)
     assert_same_arrays(stored(weight), reference.quantize_weight(w, format))
     least = np.finfo(np.float32).tiny

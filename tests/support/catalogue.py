@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -15,7 +15,14 @@ from paddle_moe._dtypes import FLOATS, to_tensor
 from support import GATED, assert_rows_close, call, experts_case, normal, random_layer
 from support.backward import assert_gradients_close, backward, choice_step, shared_step
 from support.pipelines import PIPELINES, fp8_masked_gemm, masked_pipeline
-from support.quantized import FORMATS, assert_fp8_close, quantized_pair, round_trip
+from support.quantized import (
+    FORMATS,
+    assert_fp8_close,
+    quantized_pair,
+    round_trip,
+    token_dtype,
+    weight_dtype,
+)
 
 # The arguments whose first axis is the batch: tokens, or in expert choice sequences.
 BATCHED = ("x", "hidden_states", "logits", "gate", "expert_ids", "weights", "mask", "add_to")
@@ -336,8 +343,13 @@ NAMES, TRAINABLE = list(_BUILDERS), list(_TRAINABLE)
 
 
 def draw(name, random, setting=None, **changes):
-    """A call of `name` on unit-scale data. `changes` are to the default setting."""
+    """A call of `name` on unit-scale data. `changes` are to the default setting.
+
+    A format that does not take the setting's dtype gets bfloat16.
+    """
     setting = setting or Setting(**changes)
+    allowed = weight_dtype if name.startswith("layer") else token_dtype
+    setting = replace(setting, dtype=allowed(name.rpartition("_")[2], setting.dtype))
     drawn = _BUILDERS[name](random, setting)
     drawn.dtype = setting.dtype
     return drawn

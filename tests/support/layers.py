@@ -10,6 +10,7 @@ from paddle.amp.auto_cast import amp_initialize
 
 from paddle_moe import MoELayer, reference
 from support import randomize
+from support.quantized import weight_dtype
 
 ROUTING = {
     "scoring": "sigmoid",
@@ -39,6 +40,10 @@ def new_layer(random, dtype="float32", options=EVERYTHING, composed=False):
     if composed:
         layer.router.register_forward_post_hook(lambda *_: None)
     return layer, randomize(layer, random)
+
+
+def quantized_layer(random, format, composed=False):
+    return new_layer(random, weight_dtype(format), composed=composed)[0].quantize(format)
 
 
 def expected_output(state, x, top_k, options, mask=None):

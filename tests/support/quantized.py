@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from paddle_moe import ops, reference
-from paddle_moe._dtypes import to_tensor
+from paddle_moe._dtypes import FLOATS, to_tensor
 from paddle_moe.ops._dispatch import call_op
 from paddle_moe.ops._matrices import unpack_matrices
 from support import GATED, TOLERANCES, assert_rows_close, call
 
-FORMATS = ["fp8", "int8", "int4", "mxfp4"]
+FORMATS = ["fp8", "int8", "int4", "mxfp4", "bf12"]
 each_format = pytest.mark.parametrize("format", FORMATS)
 
 # Adjacent e4m3 numbers differ by 2⁻⁴ to 2⁻³ of their size.
@@ -18,14 +18,29 @@ E4M3_STEP = 2**-3.5
 E4M3_ERROR = E4M3_STEP / 12**0.5
 
 
+def weight_dtype(format, wanted="float32"):
+    """The dtype of a weight or a layer that is to be quantised: `wanted`, if the format allows."""
+    return "bfloat16" if format == "bf12" else wanted
+
+
+def token_dtype(format, wanted):
+    """Likewise for x."""
+    return weight_dtype(format, wanted) if wanted == "float16" else wanted
+
+
+def quantizable(w, format):
+    return w.astype(FLOATS[weight_dtype(format, w.dtype.name)], copy=False)
+
+
 def round_trip(w, format, gated=False):
     """In float64, the weight that the specification says a quantised w stands for."""
-    stored = reference.quantize_weight(w, format, gated=gated)
+    stored = reference.quantize_weight(quantizable(w, format), format, gated=gated)
     return reference.dequantize_weight(*stored, format, w.shape, gated=gated)
 
 
 def quantized_pair(w, format, gated=False):
     """A QuantizedWeight, and the weight that it stands for."""
+    w = quantizable(w, format)
     return ops.quantize_weight(to_tensor(w), format, gated=gated), round_trip(w, format, gated)
 
 
@@ -83,6 +98,22 @@ def check_experts(device, format, case):
     assert actual.dtype == case["x"].dtype
     assert_experts_close(device, format, actual, dequantized)
     return actual
+
+
+def read_out(matrix, weight, dtype, tokens):
+    """Each expert's square `matrix` as the kernels see it: the output for one-hot tokens."""
+    experts, width, _ = weight.shape
+    ones = np.tile(np.eye(width, dtype=np.float32), (experts, 1, 1))
+    other = ops.quantize_weight(to_tensor(quantizable(ones, weight.format)), weight.format)
+    matrices = {"w_in": other, "w_out": other, matrix: weight}
+    x = ones.astype(FLOATS[dtype]).reshape(-1, tokens, width)
+    ids = np.arange(experts).repeat(width).reshape(-1, tokens, 1)
+    weights = np.ones((tokens, 1), np.float32)
+    y = [
+        call(ops.fused_experts, *each, weights, **matrices, activation=None)
+        for each in zip(x, ids, strict=True)
+    ]
+    return np.reshape(y, ones.shape).astype(np.float64)
 
 
 def layer_op(x, router_weight, w_in, w_out, top_k=2, **optional):

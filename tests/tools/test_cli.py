@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import paddle
 import pytest
+from support.quantized import weight_dtype
 
 from paddle_moe import cli, ops
 from paddle_moe._bench import peers, timing
@@ -78,6 +79,7 @@ def test_bench_counts_each_formats_bytes_and_limit(device, tmp_path, capsys, op)
         "int8": values + 4 * (2 * 128 + 256),
         "int4": values / 2 + 4 * values / 128,
         "mxfp4": values / 2 + values / 32,
+        "bf12": 1.5 * values + 4 * (2 * 128 + 256),
     }
     cases = [(format, tokens) for format in expert_bytes for tokens in (1, 19)]
     assert [(r["format"], r["tokens"]) for r in results] == cases
@@ -96,7 +98,8 @@ def test_bench_does_not_time_a_wrong_quantised_result(monkeypatch, capsys, forma
         return 1.1 * fused_experts(*arguments)
 
     monkeypatch.setattr(ops, "fused_experts", spoiled)
-    assert cli.main(["bench", SMALL, "--format", format, "--tokens", "19"]) == 1
+    options = ["--format", format, "--dtype", weight_dtype(format), "--tokens", "19"]
+    assert cli.main(["bench", SMALL, *options]) == 1
     assert "off the reference" in capsys.readouterr().err
 
 
