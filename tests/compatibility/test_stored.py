@@ -19,6 +19,7 @@ import pytest
 from paddle.static import InputSpec
 from support import STORED, assert_rows_close, assert_same_state, call, load, normal, state_of
 from support.export import export, predict, predicted
+from support.quantized import weight_dtype
 
 from paddle_moe import Activation, ExpertChoiceLayer, MoELayer
 from paddle_moe._dtypes import to_numpy
@@ -41,6 +42,7 @@ def unquantized_layer(case):
         INNER if case in FORMATS else 6,
         2,
         1,
+        weight_dtype(case),
         activation=clamped if case == "activation" else "swiglu",
         bias=True,
         scoring="sigmoid",
@@ -53,7 +55,8 @@ def unquantized_layer(case):
 
 
 def in_format(layer, case):
-    layer = layer.quantize(case) if case in FORMATS else layer
+    """Every case computes in float32, whatever its weights were quantised from."""
+    layer = layer.quantize(case).to(dtype="float32") if case in FORMATS else layer
     layer.eval()
     return layer
 
@@ -121,7 +124,7 @@ def write_case(case, folder):
     for name, array in state_of(layer).items():
         # Few distinct values, so that the archive is small, yet scales that differ.
         values = random.choice([-0.1, 0, 0, 0, 0, 0.1], array.shape)
-        state[name] = (values * random.choice([1, 2, 3], array.shape[-1])).astype(np.float32)
+        state[name] = (values * random.choice([1, 2, 3], array.shape[-1])).astype(array.dtype)
     layer = in_format(load(layer, state), case)
     inputs = {tokens: {"x": normal(random, "float32", 1, tokens, HIDDEN)} for tokens in TOKENS}
     results = {tokens: call(layer, **each) for tokens, each in inputs.items()}
