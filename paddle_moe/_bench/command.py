@@ -19,6 +19,7 @@ from tqdm import tqdm
 
 from .. import __version__, _gpu, load_ops
 from .._dtypes import FLOATS
+from .._formats import FORMATS
 from ..ops._arguments import positive_int
 from . import peers, row_ops, timing
 from .cases import Trial
@@ -82,7 +83,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="default: 1 to 8192, or to 512 on a CPU; to train, only the most",
     )
     add("--recompute", action="store_true", help="train without keeping the pre-activation")
-    add("--dtype", choices=FLOATS, help="default: bfloat16, or float32 on a CPU")
+    add("--dtype", choices=FLOATS, help="default: bfloat16; on a CPU float32, if --format allows")
     add("--router-dtype", choices=FLOATS, help="of the router's weight: float32, or --dtype's")
     add("--shared-expert", type=int, metavar="WIDTH", help="give layer and train a shared expert")
     add(
@@ -153,6 +154,11 @@ def _say(message: str) -> None:
     tqdm.write(message, file=sys.stderr)
 
 
+def _default_dtype(on_gpu: bool, flags: list[str]) -> str:
+    formats = [FORMATS[name] for flag in flags if (name := FLAGS[flag])]
+    return "bfloat16" if on_gpu or any(each.is_for_bfloat16 for each in formats) else "float32"
+
+
 def _check_options(arguments: argparse.Namespace) -> None:
     if arguments.device == "gpu" and not _gpu.count():
         raise ValueError("--device gpu: Paddle sees no GPU here; see `paddle-moe info`")
@@ -212,7 +218,7 @@ class _Bench:
         self.arguments = arguments
         self.on_gpu = _gpu.is_default_device()
         self.device = paddle.device.cuda.get_device_name() if self.on_gpu else "CPU"
-        self.dtype = arguments.dtype or ("bfloat16" if self.on_gpu else "float32")
+        self.dtype = arguments.dtype or _default_dtype(self.on_gpu, arguments.format)
         self.router_dtype = arguments.router_dtype or self.dtype
         if self.router_dtype not in ("float32", self.dtype):
             raise ValueError(

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import _gpu
+from .._formats import FORMATS
 from ..build._stamp import SOURCES
 from .cases import Calls, Check, Trial
 from .report import reason
@@ -22,13 +23,11 @@ NOT_INSTALLED = (
     "benchmarks/peers.py, in the repository and in the source distribution. Give that file with "
     "--adapters FILE, or hide this note with --no-peers."
 )
-# These formats only store 16-bit weights more tightly, so their peers are those of such weights.
-_STAND_FOR_UNQUANTIZED = {"bf12"}
 
 
 def peers_format(format: str | None) -> str | None:
-    """The format in which the peers run a case of ours."""
-    return None if format in _STAND_FOR_UNQUANTIZED else format
+    """A format that only stores bfloat16 weights more tightly has the peers of such weights."""
+    return None if format and FORMATS[format].is_for_bfloat16 else format
 
 
 class Skipped(Exception):

@@ -123,7 +123,8 @@ def test_a_quantised_peer_gets_the_stored_form(against, format):
 @pytest.mark.parametrize("formats", [["int4"], ["int4", "none"], ["none", "int4"]])
 def test_a_format_that_stands_for_plain_weights_has_their_peers(against, monkeypatch, formats):
     """int4 is far from the plain weights, so a check against the wrong reference would fail."""
-    monkeypatch.setattr(peers, "_STAND_FOR_UNQUANTIZED", {"int4"})
+    tight = peers.FORMATS["int4"]._replace(is_for_bfloat16=True)
+    monkeypatch.setattr(peers, "FORMATS", {"int4": tight})
     times = iter([5.0, 6.0])
     results = against("--format", *formats, plain=lambda **given: right(**given, time=next(times)))
     assert [r["peer_microseconds"] for r in results] == [{"plain": 5.0}] * len(formats)
