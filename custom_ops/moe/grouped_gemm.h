@@ -170,7 +170,7 @@ struct Fp8MaskedGemm {
     gemm.segments = rows.segments;
     gemm.tile_counter = rows.tile_counters;
     gemm.shape_k = last_size(x), gemm.shape_n = last_size(z);
-    gemm.x_scales = float32s(x_scales);
+    gemm.x_scales = RowScales::by_row(float32s(x_scales), gemm.shape_k);
     device.launch(gemm);
     // The activation's gradient kernel also gives its value. The gradient lands in z, unused.
     if (!fuses) {

@@ -7,12 +7,6 @@
 
 namespace paddle_moe {
 
-// Where a forward puts what the backward needs. Both are null if it saves nothing.
-struct PreActivations {
-  Tensor* routed = nullptr;
-  Tensor* shared = nullptr;
-};
-
 struct Layer {
   Scoring scoring;
   RouteOptions routing;
@@ -36,9 +30,10 @@ struct Layer {
     Tensor y;
     if (decode) {
       y = run_decode(device, x, with_routing(*decode, selection.params(logits, choices)));
+    } else if (has_shared()) {
+      y = run_with_shared(device, x, choices, experts, shared, limits, saved);
     } else {
-      const Addend addend = has_shared() ? shared.run(device, x, saved.shared) : Addend{};
-      y = run_routed(device, x, choices, experts, limits, addend, saved.routed);
+      y = run_routed(device, x, choices, experts, limits, {}, saved.routed);
     }
     if (only_y) return {y};
     return {y, logits, choices.weights, choices.expert_ids};

@@ -112,4 +112,13 @@ inline RowsOf rows_for_gemm(const Device& device, const Tensor& x, const Rows& r
   return {spread_rows(device, x, {floats(x), rows.map}, {rows.segments.rows, last_size(x)})};
 }
 
+// The same choice for quantised rows, whose copy is half the size and needs no launch of its own.
+// Experts with few rows are limited by memory, where a copy only adds traffic.
+inline bool sorts_quantized_rows(const Device& device, const Rows& rows, int intermediate) {
+  constexpr int kLeastIntermediate = 1536, kLeastMeanRows = 128;
+  return intermediate >= kLeastIntermediate &&
+         rows.segments.rows / rows.segments.experts >= kLeastMeanRows && rows.tokens &&
+         rows.map.choices <= kMaxChoices && allows_hopper(device.target());
+}
+
 }  // namespace paddle_moe

@@ -21,7 +21,8 @@ inline Tensors quantized_rows(const Device& device, const Tensor& x) {
   const bool pads = quantized_width(width) != width;
   const Tensor padded =
       pads ? device.empty({rows, quantized_width(width)}, DataType::UINT8) : values;
-  device.launch(QuantizeRowsParams{floats(x), {uint8s(padded), float32s(scales)}, rows, width});
+  device.launch(QuantizeRowsParams{
+      floats(x), {uint8s(padded), RowScales::by_row(float32s(scales), width)}, rows, width});
   if (pads) device.launch(TrimRowsParams{uint8s(padded), uint8s(values), rows, width});
   return {values, scales};
 }

@@ -121,6 +121,21 @@ def test_gemm_fp8(device, random):
         check(device, random, "masked_fp8", tokens=43, hidden=144, inner=80)
 
 
+def test_gemm_sorted_fp8(device, random):
+    """The experts are wide enough for a sorted copy of the quantised rows."""
+    with takes(device, GEMM):
+        sizes = {"tokens": 339, "hidden": 264, "inner": 1536, "experts": 2, "top_k": 2}
+        check(device, random, "fused_experts_fp8", **sizes)
+
+
+def test_gemm_pairs(device, random):
+    """Each expert has three tiles of rows: two share weights, and the third shares its rows."""
+    with takes(device, GEMM):
+        sizes = {"tokens": 403, "hidden": 776, "inner": 768, "experts": 2, "top_k": 2}
+        check(device, random, "fused_experts", **sizes)
+        check(device, random, "fused_experts_fp8", **sizes | {"tokens": 339})
+
+
 def test_gemm_int8(device, random):
     with takes(device, GEMM):
         check(device, random, "fused_experts_int8", **MANY)

@@ -4,12 +4,18 @@ import numpy as np
 import pytest
 from support import compiled
 
+BY_ROWS, BY_WEIGHTS = 1, 2
 SHIM = """
 #include "kernels/gemm/tiling.h"
 using namespace paddle_moe;
-extern "C" int list_tiles(const Tiling* tiling, int start, int count, Tile* out) {
-  for (int i = 0; i < tiling->tiles(count); ++i) out[i] = tiling->tile(0, start, count, i);
-  return tiling->tiles(count) <= tiling->most_tiles(count, 1) ? tiling->tiles(count) : -1;
+extern "C" int list_tiles(const int* given, int start, int count, int (*out)[4]) {
+  const Tiling tiling{given[0], given[1], given[2], Pairing(given[3]), given[4]};
+  for (int i = 0; i < tiling.tiles(count); ++i) {
+    const Tile tile = tiling.tile(0, start, count, i);
+    out[i][0] = tile.first_row, out[i][1] = tile.rows, out[i][2] = tile.n_tile;
+    out[i][3] = tile.shares_weights;
+  }
+  return tiling.tiles(count) <= tiling.most_tiles(count, 1) ? tiling.tiles(count) : -1;
 }
 """
 
@@ -18,12 +24,12 @@ extern "C" int list_tiles(const Tiling* tiling, int start, int count, Tile* out)
 def tiles(tmp_path_factory):
     list_tiles = compiled(SHIM, tmp_path_factory.mktemp("tiling")).list_tiles
 
-    def first_rows_features(max_rows, step, feature_tiles, start, count):
+    def first_rows_features(max_rows, step, feature_tiles, start, count, pairing=0, short_rows=0):
         out = np.empty(((count // max_rows + 1) * feature_tiles, 4), np.int32)
-        tiling = np.array([max_rows, step, feature_tiles], np.int32)
+        tiling = np.array([max_rows, step, feature_tiles, pairing, short_rows], np.int32)
         size = list_tiles(tiling.ctypes, start, count, out.ctypes)
         assert size >= 0
-        return out[:size, 1:].T
+        return out[:size, : 3 + bool(pairing)].T
 
     return first_rows_features
 
@@ -46,6 +52,30 @@ def test_rows_are_shared_out_evenly(tiles):
 
 def test_tiles_that_share_weights_are_adjacent(tiles):
     assert tiles(192, 16, 2, 0, 500)[2].tolist() == [0, 0, 0, 1, 1, 1]
+
+
+def test_a_few_last_tiles_join_the_band_before(tiles):
+    assert tiles(128, 128, 2, 0, 24 * 128)[2].tolist() == [0] * 24 + [1] * 24
+    assert tiles(128, 128, 2, 0, 25 * 128)[2].tolist() == [0] * 16 + [1] * 16 + [0] * 9 + [1] * 9
+
+
+@pytest.mark.parametrize("tiling", [(192, 16, 2, 0), (128, 128, 6, 64)], ids=str)
+def test_a_pair_has_the_same_weights_or_the_same_rows(tiles, tiling):
+    *sizes, short_rows = tiling
+    for count in [*range(1, 800), 2048, 2049, 3073, 3200, 6500, 100_003]:
+        first, rows, feature, shares = found = tiles(*sizes, 11, count, BY_WEIGHTS, short_rows)
+        assert sorted(found[:3].T.tolist()) == sorted(tiles(*sizes, 11, count).T.tolist())
+        assert (shares[::2] == shares[1::2]).all()
+        assert np.where(shares[::2], feature[::2] == feature[1::2], first[::2] == first[1::2]).all()
+        assert (rows[shares == 1] > short_rows).all()
+        assert (shares == 0).sum() <= 2 * sizes[2]
+
+
+def test_a_pair_by_rows_has_the_same_rows(tiles):
+    for count in [1, 192, 193, 500, 3073, 6500]:
+        first, _, _, shares = found = tiles(192, 16, 6, 11, count, BY_ROWS)
+        assert sorted(found[:3].T.tolist()) == sorted(tiles(192, 16, 6, 11, count).T.tolist())
+        assert (first[::2] == first[1::2]).all() and not shares.any()
 
 
 def test_the_largest_count_does_not_overflow(tiles):

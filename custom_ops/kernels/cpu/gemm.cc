@@ -24,9 +24,8 @@ bool needs_converting(const GemmParams& p) {
 
 void read_token(const GemmParams& p, int64_t token, float* x) {
   read(p.x, token * p.shape_k, p.shape_k, x);
-  if (!p.x_scales) return;
-  const float* scales = p.x_scales + token * ceil_div(p.shape_k, kScaleBlock);
-  for (int k = 0; k < p.shape_k; ++k) x[k] *= scales[k / kScaleBlock];
+  if (!p.x_scales.data) return;
+  for (int k = 0; k < p.shape_k; ++k) x[k] *= p.x_scales.at(token, k / kScaleBlock);
 }
 
 // Writes [columns.size,K].

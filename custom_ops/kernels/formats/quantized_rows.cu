@@ -14,7 +14,7 @@ __global__ __launch_bounds__(kThreads) void quantize_rows_kernel(const QuantizeR
   const int64_t team = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / kBlockLanes;
   const int64_t first_row = team / blocks * kRows;
   const int column = team % blocks * kScaleBlock + threadIdx.x % kBlockLanes * kLaneValues;
-  await_earlier_kernels();
+  if (!p.reads_early) await_earlier_kernels();
   LaneValues<T> values[kRows];
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
@@ -22,9 +22,18 @@ __global__ __launch_bounds__(kThreads) void quantize_rows_kernel(const QuantizeR
     values[i] =
         LaneValues<T>::read(static_cast<const T*>(p.x.data) + row * p.width, column, p.width);
   }
+  QuantizedLane lanes[kRows];
+#pragma unroll
+  for (int i = 0; i < kRows; ++i) lanes[i] = quantize_block(values[i]);
+  await_earlier_kernels();
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
-    quantize_block(values[i], p.out, first_row + i < p.rows ? first_row + i : -1, column, p.width);
+    const int64_t row = first_row + i;
+    if (row >= p.rows) break;
+    if (!p.positions) lanes[i].write(p.out, row, column, p.width);
+#pragma unroll 4
+    for (int choice = 0; choice < p.choices; ++choice)
+      lanes[i].write(p.out, p.positions[row * p.choices + choice], column, p.width);
   }
 }
 

@@ -42,11 +42,25 @@ __device__ __forceinline__ float reciprocal(float x) {
   return fmaf(guess, fmaf(-x, guess, 1.f), guess);
 }
 
-// The lane has the values from `column` on. The whole warp must call this; lanes whose row is
-// negative write nothing.
+// A lane's part of a quantised block.
+struct QuantizedLane {
+  uint4 codes;
+  float scale;
+
+  // The lane has the values from `column` on. It writes nothing if its row is negative.
+  __device__ __forceinline__ void write(const QuantizedRows& out, int row, int column,
+                                        int width) const {
+    const unsigned padded = (width + 15u) / 16 * 16;
+    if (row >= 0 && column < width)
+      *reinterpret_cast<uint4*>(out.values + uint64_t(unsigned(row)) * padded + column) = codes;
+    if (row >= 0 && column < width && threadIdx.x % kBlockLanes == 0)
+      out.scales.at(row, unsigned(column) / kScaleBlock) = scale;
+  }
+};
+
+// The whole warp must call this.
 template <class T>
-__device__ __forceinline__ void quantize_block(const LaneValues<T>& values, QuantizedRows out,
-                                               int row, int column, int width) {
+__device__ __forceinline__ QuantizedLane quantize_block(const LaneValues<T>& values) {
   float greatest = 0.f;
 #pragma unroll
   for (int i = 0; i < kLaneValues; ++i) greatest = fmaxf(greatest, fabsf(values[i]));
@@ -62,15 +76,7 @@ __device__ __forceinline__ void quantize_block(const LaneValues<T>& values, Quan
                                           values[i + 2] * factor, values[i + 3] * factor})
                        .__x;
   }
-  const unsigned padded = (width + 15u) / 16 * 16,
-                 blocks = (width + kScaleBlock - 1u) / kScaleBlock;
-  if (row >= 0 && column < width) {
-    *reinterpret_cast<uint4*>(out.values + uint64_t(unsigned(row)) * padded + column) = {
-        words[0], words[1], words[2], words[3]};
-  }
-  if (row >= 0 && column < width && threadIdx.x % kBlockLanes == 0) {
-    out.scales[uint64_t(unsigned(row)) * blocks + unsigned(column) / kScaleBlock] = scale;
-  }
+  return {{words[0], words[1], words[2], words[3]}, scale};
 }
 
 }  // namespace paddle_moe

@@ -48,6 +48,7 @@ struct WeightTile {
   const Weights& weights;
   MatrixShape shape;
   int expert, n_tile;
+  bool is_shared = false;  // The cluster's other block has them too, so each copies half for both.
 };
 
 // A K step's operands, as addresses in shared memory.
@@ -57,7 +58,8 @@ struct Step {
   uint32_t line_bytes;  // from one line's rows to the next line's
   uint32_t scales;
   bool is_first, is_last;
-  int k_left;  // from this step on; only a weight's gradient shortens its last step
+  int k_left;       // from this step on; only a weight's gradient shortens its last step
+  int first_scale;  // the place of the first row's among the scales of quantised rows
 };
 
 template <int kCount, int kAcc>
@@ -75,12 +77,15 @@ struct OverwritingMma {
 // Fetching two lines at once costs an H200 up to 7% where the weights' bytes are the limit.
 constexpr auto kFetchOneLine = CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
 
-// Weights that are plain matrices come by TMA, a box at a time. kKMajor means [E,N,K].
+// Weights that are plain matrices come by TMA. kKMajor means [E,N,K].
 template <bool kKMajor, int kBoxes>
 struct TmaBoxes {
   const CUtensorMap& map;
   int expert;
+  bool is_shared;
   WeightBox boxes[kBoxes];
+
+  static constexpr int kAtOnce = kKMajor ? kConsumerBoxes : 1;  // the boxes of one copy
 
   // Experts and halves are dimensions of their own, so that no box runs on into the next one.
   static Status describe(CUtensorMap* map, const void* values, MatrixShape shape, int stack,
@@ -88,7 +93,9 @@ struct TmaBoxes {
     const uint64_t k = shape.shape_k, n = shape.shape_n, halves = shape.halves;
     const Dimension experts{static_cast<uint64_t>(stack), k * n * halves, 1};
     if (kKMajor) {
-      return encode(map, values, {{k, 1, kLine}, {n, k, kLine}, {halves, n * k, 1}, experts},
+      const uint32_t box_halves = halves, box_n = kAtOnce * kLine / halves;
+      return encode(map, values,
+                    {{k, 1, kLine}, {n, k, box_n}, {halves, n * k, box_halves}, experts},
                     promotion);
     }
     return encode(map, values, {{n, 1, kLine}, {halves, n, 1}, {k, halves * n, kLine}, experts},
@@ -96,7 +103,7 @@ struct TmaBoxes {
   }
 
   __device__ __forceinline__ explicit TmaBoxes(const WeightTile& tile)
-      : map(tile.map), expert(tile.expert) {
+      : map(tile.map), expert(tile.expert), is_shared(tile.is_shared) {
 #pragma unroll
     for (int i = 0; i < kBoxes; ++i)
       boxes[i] = weight_box(tile.shape.halves == 2, tile.n_tile * kBoxes + i);
@@ -106,12 +113,18 @@ struct TmaBoxes {
   __device__ __forceinline__ void load(int first_line, uint8_t* target, Barrier& full,
                                        uint64_t hint) const {
 #pragma unroll
-    for (int i = 0; i < kLines * kBoxes; ++i) {
+    for (int i = 0; i < kLines * kBoxes; i += kAtOnce) {
       const auto [n, half] = boxes[i % kBoxes];
       const int k = (first_line + i / kBoxes) * kLine;
-      cute::SM90_TMA_LOAD_4D::copy(&map, reinterpret_cast<uint64_t*>(&full), hint,
-                                   target + i * kBoxBytes, kKMajor ? k : n, kKMajor ? n : half,
-                                   kKMajor ? half : k, expert);
+      auto* barrier = reinterpret_cast<uint64_t*>(&full);
+      const int at[] = {kKMajor ? k : n, kKMajor ? n : half, kKMajor ? half : k};
+      uint8_t* box = target + i * kBoxBytes;
+      if (!is_shared) {
+        cute::SM90_TMA_LOAD_4D::copy(&map, barrier, hint, box, at[0], at[1], at[2], expert);
+      } else if (i / kConsumerBoxes % 2 == rank_in_pair()) {
+        cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&map, barrier, kBothBlocks, hint, box, at[0], at[1],
+                                               at[2], expert);
+      }
     }
   }
 };

@@ -40,15 +40,16 @@ struct GemmParams {
   int split_k = 0;
 
   // For a format that quantises its input: see take_quantized().
-  const float* x_scales = nullptr;  // [any,⌈K/128⌉]
-  QuantizedRows quantized_out;      // if given, the result goes here, and `out` is only scratch
+  RowScales x_scales;
+  QuantizedRows quantized_out;  // if given, the result goes here, and `out` is only scratch
 
   // On Hopper, a GEMM may use the SMs that the one before leaves idle at its end. That one counts
-  // the rows of its finished tiles, and this one waits for one expert at a time. Quantised rows are
-  // not handed over in this way.
+  // the rows of its finished tiles, and this one waits for one expert at a time. Quantised rows
+  // must have their scales by block, because a gatherer could find stale ones in L1.
   int32_t* finished_rows = nullptr;  // [E], zero
   const int32_t* awaited_rows = nullptr;
   int64_t awaited_columns = 0;
+  bool starts_early = false;  // It needs nothing from the launch before: see launch.cuh.
 
   // `before` is the launch before. It shares no written memory with this one but x.
   void follow(const GemmParams& before) {

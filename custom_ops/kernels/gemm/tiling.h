@@ -10,12 +10,20 @@ struct alignas(16) Tile {
   int first_row;
   int rows;
   int n_tile;
+  bool shares_weights = false;  // with the other tile of its pair
 };
+
+// Tiles 2i and 2i + 1 may make a pair, for the two blocks of a cluster. They have the same rows or
+// the same weights, and so take about equally long. This needs an even number of n tiles.
+enum class Pairing { kNone, kByRows, kByWeights };
 
 struct Tiling {
   int max_rows;  // of a tile; a multiple of row_step
   int row_step;  // a tile costs as much as the next multiple of this
   int n_tiles;
+
+  Pairing pairing = Pairing::kNone;  // Row tiles that are left over always pair by rows.
+  int short_rows = 0;  // a last tile of up to this many rows is far quicker than the others
 
   // Tiles sweep along N over a band of this many row tiles, which then stays in L2.
   static constexpr int kBandTiles = 16;
@@ -25,22 +33,46 @@ struct Tiling {
 
   // The `index`-th tile of an expert that owns `count` rows from `start`.
   MOE_HOST_DEVICE Tile tile(int expert, int start, int count, int index) const {
-    const int before_band = index / (kBandTiles * n_tiles) * kBandTiles;
-    const int band = lesser(+kBandTiles, row_tiles(count) - before_band);
+    // The last band takes up to half a band more. Alone, those tiles would read all weights again.
+    const int all = row_tiles(count);
+    const int before_last = (all - kBandTiles / 2 - 1) / kBandTiles * kBandTiles;
+    const int before_band = lesser(index / (kBandTiles * n_tiles) * kBandTiles, before_last);
+    const int band = before_band == before_last ? all - before_last : kBandTiles;
     const int in_band = index - before_band * n_tiles;
-    const int row_tile = before_band + in_band % band;
+    Place place{in_band % band, in_band / band, false};
+    if (pairing != Pairing::kNone) {
+      const bool ends_short =
+          before_band == before_last && count - (all - 1) * max_rows <= short_rows;
+      place = paired(place, band, pairing == Pairing::kByRows ? 0 : (band - ends_short) & -2);
+    }
+    const int row_tile = before_band + place.row_tile;
 
     // Rows are shared out evenly (272 = 144 + 128), because narrow tiles are slow.
     const int steps = ceil_div(count, row_step);
-    const int share = steps / row_tiles(count), longer = steps % row_tiles(count);
+    const int share = steps / all, longer = steps % all;
     const int first = (row_tile * share + lesser(row_tile, longer)) * row_step;
     const int size = (share + (row_tile < longer)) * row_step;
-    return {expert, start + first, lesser(size, count - first), in_band / band};
+    return {expert, start + first, lesser(size, count - first), place.n_tile, place.shares_weights};
   }
 
   // No routing of `rows` rows over `experts` experts makes more tiles.
   MOE_HOST_DEVICE long long most_tiles(long long rows, int experts) const {
     return (rows / max_rows + lesser<long long>(rows, experts)) * n_tiles;
+  }
+
+ private:
+  struct Place {
+    int row_tile, n_tile;
+    bool shares_weights;
+  };
+
+  // Reorders the tiles of two adjacent n tiles. The first `sharing` row tiles of each come first.
+  // The remaining row tiles follow, each with both n tiles.
+  MOE_HOST_DEVICE static Place paired(Place place, int band, int sharing) {
+    const int index = place.n_tile % 2 * band + place.row_tile, first_n = place.n_tile & -2;
+    if (index >= 2 * sharing) return {index / 2, first_n + index % 2, false};
+    const int second = index >= sharing;
+    return {index - second * sharing, first_n + second, true};
   }
 };
 

@@ -5,7 +5,7 @@
 #include <cute/arch/cluster_sm90.hpp>
 #include <cute/arch/copy_sm90_tma.hpp>
 
-#include "kernels/arch/sm90/barrier.cuh"
+#include "kernels/arch/sm90/cluster.cuh"
 #include "kernels/arch/sm90/layout.h"
 #include "kernels/common/driver.cuh"
 
@@ -70,6 +70,14 @@ __device__ __forceinline__ void load_rows(const CUtensorMap& map, void* box, int
                                           int size, Barrier& full, uint64_t hint = kKeepInL2) {
   cute::SM90_TMA_LOAD_4D::copy(&map, reinterpret_cast<uint64_t*>(&full), hint, box, column,
                                kEdge - size, first + size, +kEdge);
+}
+
+// The rows land in both blocks of a pair, and count on the barrier of each.
+__device__ __forceinline__ void multicast_rows(const CUtensorMap& map, void* box, int column,
+                                               int first, int size, Barrier& full) {
+  cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&map, reinterpret_cast<uint64_t*>(&full), kBothBlocks,
+                                         kKeepInL2, box, column, kEdge - size, first + size,
+                                         +kEdge);
 }
 
 __device__ __forceinline__ void store_rows(const CUtensorMap& map, const void* box, int column,

@@ -31,7 +31,7 @@ __device__ __forceinline__ void write_activations(const ExpertsParams& p, const 
       const int pair = row < task.rows ? task.pairs[row] : -1;
       const auto values = read_from_shared<T>(lines + line * p.batch_rows, row, threadIdx.x % 4);
       if constexpr (Config::kQuantizesInput) {
-        quantize_block(values, gemm.quantized_out, pair, column, gemm.shape_n);
+        quantize_block(values).write(gemm.quantized_out, pair, column, gemm.shape_n);
       } else if (pair >= 0) {
         auto* out = reinterpret_cast<Pack<T, 8>*>(static_cast<T*>(gemm.out.data) +
                                                   pair * gemm.shape_n + column);

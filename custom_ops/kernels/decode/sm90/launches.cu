@@ -20,7 +20,7 @@ struct Arena {
 
   QuantizedRows take_quantized_rows(int64_t rows, int width) {
     return {take<uint8_t>(rows * quantized_width(width)),
-            take<float>(rows * ceil_div(width, kScaleBlock))};
+            RowScales::by_row(take<float>(rows * ceil_div(width, kScaleBlock)), width)};
   }
 };
 

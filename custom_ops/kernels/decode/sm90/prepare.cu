@@ -52,8 +52,8 @@ __device__ void score_gate(const PrepareParams& p, const T* x, float* of_warps) 
 
 template <class T>
 __device__ void quantize(const PrepareParams& p, const T* x, int column) {
-  quantize_block(LaneValues<T>::read(x, column, p.hidden), p.quantized_x, blockIdx.x, column,
-                 p.hidden);
+  quantize_block(LaneValues<T>::read(x, column, p.hidden))
+      .write(p.quantized_x, blockIdx.x, column, p.hidden);
 }
 
 template <class T>

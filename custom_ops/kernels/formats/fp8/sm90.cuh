@@ -10,7 +10,7 @@ namespace paddle_moe::sm90 {
 template <class T>
 struct HopperFormat<T, Fp8> {
   struct Scales {
-    float rows[kGroupThreads];
+    float rows[kGroupThreads + 4];  // A bulk copy starts at a multiple of four.
     float boxes[4];
   };
 
@@ -31,12 +31,11 @@ struct HopperFormat<T, Fp8> {
   }
 
   // A step past K has only zeros in x, so it may repeat the last scale.
-  __device__ __forceinline__ static void gather_row_scale(const float* x_scales, int shape_k,
-                                                          int64_t token, int step, uint8_t* scales,
+  __device__ __forceinline__ static void gather_row_scale(const RowScales& x_scales, int shape_k,
+                                                          int token, int step, uint8_t* scales,
                                                           int row) {
-    const int blocks = ceil_div(shape_k, kScaleBlock);
     copy_float(reinterpret_cast<Scales*>(scales)->rows[row],
-               x_scales + token * blocks + min(step, blocks - 1));
+               &x_scales.at(token, min(step, ceil_div(shape_k, kScaleBlock) - 1)));
   }
 
   template <int kBoxes, int kLines>
@@ -58,13 +57,13 @@ struct HopperFormat<T, Fp8> {
 
     __device__ __forceinline__ void load(int line, uint8_t* boxes, uint8_t* scales, Barrier& full,
                                          int other_bytes, uint64_t hint) const {
+      full.arrive_and_expect_tx(kBoxes * kBoxBytes + other_bytes);
+      values_.template load<1>(line, boxes, full, hint);
       const int block = min(line, last_block_);
 #pragma unroll
       for (int i = 0; i < kBoxes; ++i)
         copy_float(reinterpret_cast<Scales*>(scales)->boxes[i], scales_[i] + block);
       arrive_after_copies(full);
-      full.arrive_and_expect_tx(kBoxes * kBoxBytes + other_bytes);
-      values_.template load<1>(line, boxes, full, hint);
     }
 
    private:
@@ -92,8 +91,10 @@ struct HopperFormat<T, Fp8> {
       for (int i = 0; i < kConsumerBoxes; ++i)
         box_scales[i] = scales.boxes[consumer * kConsumerBoxes + i];
 #pragma unroll
-      for (int j = 0; j < kN / 8; ++j)
-        row_scales[j] = reinterpret_cast<const float2*>(scales.rows)[4 * j + threadIdx.x % 4];
+      for (int j = 0; j < kN / 8; ++j) {
+        const float* two = scales.rows + step.first_scale + 8 * j + threadIdx.x % 4 * 2;
+        row_scales[j] = {two[0], two[1]};
+      }
       constexpr int kAtOnce = kN <= 48 ? kConsumerBoxes : 1;  // There are no registers for more.
 #pragma unroll
       for (int first = 0; first < kConsumerBoxes; first += kAtOnce) {
@@ -133,10 +134,12 @@ struct HopperFormat<T, Fp8> {
       clear_accumulators<kLine>(acc);
     }
 
+    // It calls meanwhile(is_first_half) while the wgmma of each half of the boxes run.
+    template <class Meanwhile>
     __device__ __forceinline__ static void issue_step(const Step& step, int consumer,
-                                                      Accumulators& acc) {
+                                                      Accumulators& acc, Meanwhile&& meanwhile) {
       const Scales& scales = at_shared<Scales>(step.scales);
-      const float* mine = scales.rows + consumer * kLine + accumulator_row();
+      const float* mine = scales.rows + step.first_scale + consumer * kLine + accumulator_row();
       const float row_scales[] = {mine[0], mine[8]};
       const uint32_t rows = (step.rows + consumer * kBoxBytes) / 16;
 #pragma unroll
@@ -152,6 +155,7 @@ struct HopperFormat<T, Fp8> {
                                             std::make_index_sequence<kLine>{});
         }
         cute::warpgroup_commit_batch();
+        meanwhile(pair == 0);
         cute::warpgroup_wait<0>();
         fence_accumulators(part);
 #pragma unroll

@@ -75,7 +75,7 @@ __device__ void multiply(const GemmParams& p, const Tile& tile, Accumulators& ac
     mma.write(acc);
     if (F::kQuantizesInput && threadIdx.x < kTileRows) {
       const int64_t token = token_of(p, tile, min(int(threadIdx.x), tile.rows - 1));
-      row_scales[threadIdx.x] = p.x_scales[token * order.blocks() + first_k / kScaleBlock];
+      row_scales[threadIdx.x] = p.x_scales.at(token, first_k / kScaleBlock);
     }
     const float scale = F::factor(scales[order.scale_index(mine.half, n, first_k)]);
     __syncthreads();

@@ -27,11 +27,15 @@ __device__ __forceinline__ void run_producer(Pipeline<Config>& pipeline, const P
                                              const Epilogue& epilogue) {
   Scheduler scheduler;
   int number = blockIdx.x;
+  typename Pipeline<Config>::QueueCursor queue;
   const auto claim = [&] {
-    if (threadIdx.x % 32 == 0 && producer.tile_counter())
-      number = atomicAdd(producer.tile_counter(), 1);
+    if (threadIdx.x % 32 != 0 || !producer.tile_counter()) return;
+    const int rank = pipeline.is_paired() ? rank_in_pair() : 0;
+    if (rank == 0) number = atomicAdd(producer.tile_counter(), 1 + pipeline.is_paired());
+    if (pipeline.is_paired())
+      number = pipeline.claims[queue.index()].broadcast(number, queue.parity()) + rank;
   };
-  for (typename Pipeline<Config>::QueueCursor queue;; ++queue.count) {
+  for (;; ++queue.count) {
     const typename Config::Work tile = producer.find(scheduler, number);
     if (Producer::kClaimsEarly && tile.expert >= 0) claim();
     if (cute::elect_one_sync()) {
@@ -39,19 +43,20 @@ __device__ __forceinline__ void run_producer(Pipeline<Config>& pipeline, const P
       pipeline.tiles[queue.index()] = tile;
       pipeline.announced[queue.index()].arrive();
       auto cursor = pipeline.producer_cursor;
-#pragma unroll 1
-      for (int step = 0; tile.expert >= 0 && step < producer.steps(tile); ++step, ++cursor.count)
-        producer.load(tile, step, pipeline.await_empty(cursor), pipeline.full[cursor.index()]);
+      if (tile.expert >= 0) producer.load(tile, pipeline, cursor);
 #pragma unroll 1
       for (int step = 0; step < epilogue.steps(tile); ++step, ++cursor.count)
         epilogue.load(tile, step, pipeline.await_empty(cursor), pipeline.full[cursor.index()]);
       pipeline.producer_cursor = cursor;
     }
     __syncwarp();
-    if (tile.expert < 0) return;
+    if (tile.expert < 0) break;
     if (!Producer::kClaimsEarly) claim();
     number = uniform(number) + gridDim.x;
   }
+  // The block must stay until the other one's last releases have reached it.
+  for (int i = 0; pipeline.is_paired() && i < Config::kStages; ++i)
+    pipeline.await_empty({pipeline.producer_cursor.count + i});
 }
 
 template <class Config, class Producer, class Epilogue>
@@ -86,34 +91,49 @@ __device__ __forceinline__ void run_storer(Pipeline<Config>& pipeline, const Pro
 template <class Format, class Config, bool kKeepsOutputStage>
 struct Mainloop {
   using Stage = typename Config::Stage;
+  using Cursor = typename Config::Cursor;
   static constexpr int kConsumers = Config::kConsumers;
 
   Pipeline<Config>& pipeline;
-  int consumer, steps, shape_k;
+  int consumer, steps, shape_k, first_scale;
 
   template <class Mma, class Accumulators>
-  __device__ __forceinline__ void run(typename Config::Cursor cursor, Accumulators& acc) const {
-    const uint32_t stages = shared_address(pipeline.stages);
+  __device__ __forceinline__ void run(Cursor cursor, Accumulators& acc) const {
     Mma::begin(acc);
     __builtin_assume(steps >= kConsumers);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ++cursor.count) {
       pipeline.await_full(cursor);
-      const uint32_t stage = stages + cursor.index() * sizeof(Stage);
-      Mma::issue_step({stage, stage + Stage::kRowsAt, 0, stage + Stage::kScalesAt, step == 0,
-                       step == steps - 1, shape_k - step * Format::kLineK},
-                      consumer, acc);
+      Mma::issue_step(operands(step, cursor), consumer, acc);
       cute::warpgroup_wait<0>();  // Meanwhile the other consumer keeps the tensor cores busy.
-      if (!kKeepsOutputStage || step < steps - kConsumers + consumer)
-        pipeline.template release<Format::kDequantizes>(cursor.index());
-      if (kKeepsOutputStage && consumer == 1 && step == steps - kConsumers)
-        pipeline.allow_output(0);
+      leave(step, cursor);
+    }
+  }
+
+  // Here a consumer scales each result before its next wgmma, which leaves it no time to spare. So
+  // it attends to the barriers while its wgmma run.
+  template <class Accumulators>
+  __device__ __forceinline__ void run_rows_on_m(Cursor cursor, Accumulators& acc) const {
+    static_assert(kKeepsOutputStage, "or the last step would have to be left too");
+    Format::RowsOnM::begin(acc);
+    __builtin_assume(steps >= kConsumers);
+    bool is_full = false;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, ++cursor.count) {
+      if (!is_full) pipeline.await_full(cursor);
+      Format::RowsOnM::issue_step(operands(step, cursor), consumer, acc, [&](bool is_first_half) {
+        if (!is_first_half) {
+          is_full = pipeline.is_full({cursor.count + 1});
+        } else if (step > 0) {
+          leave(step - 1, {cursor.count - 1});
+        }
+      });
     }
   }
 
   // If it keeps one, the consumer then owns its output stage, and has released all others.
   template <class Accumulators>
-  __device__ __forceinline__ void end(typename Config::Cursor& cursor, Accumulators& acc) const {
+  __device__ __forceinline__ void end(Cursor& cursor, Accumulators& acc) const {
     cursor.count += steps;
     if (kKeepsOutputStage && consumer == 0) {
       pipeline.template release<Format::kDequantizes>(pipeline.output_stage(cursor, 1));
@@ -123,6 +143,21 @@ struct Mainloop {
       pipeline.await_output(1);
     }
     for (auto& of_box : acc) fence_accumulators(of_box);
+  }
+
+ private:
+  __device__ __forceinline__ Step operands(int step, Cursor cursor) const {
+    const uint32_t stage = shared_address(pipeline.stages) + cursor.index() * sizeof(Stage);
+    const uint32_t rows = stage + Stage::kRowsAt, scales = stage + Stage::kScalesAt;
+    const int k_left = shape_k - step * Format::kLineK;
+    return {stage, rows, 0, scales, step == 0, step == steps - 1, k_left, first_scale};
+  }
+
+  // The consumer has read the step's stage for the last time.
+  __device__ __forceinline__ void leave(int step, Cursor cursor) const {
+    if (!kKeepsOutputStage || step < steps - kConsumers + consumer)
+      pipeline.template release<Format::kDequantizes>(cursor.index());
+    if (kKeepsOutputStage && consumer == 1 && step == steps - kConsumers) pipeline.allow_output(0);
   }
 };
 
@@ -143,11 +178,12 @@ __device__ __forceinline__ void run_consumer(Pipeline<Config>& pipeline, const P
     const typename Config::Work& tile = pipeline.next_tile(queue);
     if (tile.expert < 0) return;
     const Mainloop<Format, Config, Epilogue::kUsesLastStages> mainloop{
-        pipeline, consumer, producer.steps(tile), producer.shape_k(tile)};
+        pipeline, consumer, producer.steps(tile), producer.shape_k(tile),
+        producer.first_scale(tile)};
     if constexpr (kMostN < Config::kRows) {
       if (tile.rows > kMostN) {
         typename Format::RowsOnM::Accumulators on_m;
-        mainloop.template run<typename Format::RowsOnM>(cursor, on_m);
+        mainloop.run_rows_on_m(cursor, on_m);
         mainloop.end(cursor, on_m);
         epilogue.finish_rows_on_m(tile, pipeline, cursor, consumer, on_m);
         continue;
@@ -177,6 +213,7 @@ __global__ __launch_bounds__(Config::kThreads, 1) void gemm_kernel(const __grid_
   }
   const int warp = uniform(threadIdx.x / 32);
   __syncthreads();
+  if (pipeline.is_paired()) cute::cluster_arrive_relaxed(), cute::cluster_wait();
   if (!producer.starts_early()) await_earlier_kernels();
 
   if (warp < kConsumerWarps) {
@@ -204,8 +241,10 @@ Status launch_gemm(const char* name, const Call& call, const Gpu& gpu) {
   static_assert(sizeof(Pipeline<Config>) <= kHopperSharedBytes);
   typename Epilogue::Params p{};
   if (const Status status = Epilogue::describe(&p, call); !status.ok()) return status;
-  const Grid grid{dim3(std::min<int64_t>(Producer::most_tiles(p), gpu.sm_count)), Config::kThreads,
-                  sizeof(Pipeline<Config>)};
+  const int cluster = p.tiling.pairing == Pairing::kNone ? 0 : 2;
+  const int sms = cluster ? gpu.sm_count / cluster * cluster : gpu.sm_count;
+  const Grid grid{dim3(std::min<int64_t>(Producer::most_tiles(p), sms)), Config::kThreads,
+                  sizeof(Pipeline<Config>), cluster};
   return launch(name, gemm_kernel<Format, Config, Epilogue, Producer>, grid, gpu, p);
 }
 

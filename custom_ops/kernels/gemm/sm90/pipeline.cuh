@@ -14,8 +14,10 @@ struct TileConfig {
   static constexpr int kConsumers = 2;  // warpgroups
   static constexpr int kBoxes = kConsumers * kConsumerBoxes;
   static constexpr int kRows = Format::kMostRows, kRowStep = kRowStep_;
-  static constexpr int kRowBox = 32;  // the rows of one TMA copy
+  static constexpr int kRowBox = 32;  // the rows of one TMA store, and the fewest of a load
   static constexpr int kStages = 4;
+  // Only the grouped GEMM runs in pairs, and only where TMA brings plain boxes of weights.
+  static constexpr bool kMayPair = std::is_same_v<Work, Tile> && !Format::kDequantizes;
 
   static constexpr int kConsumerThreads = kConsumers * kGroupThreads;
   static constexpr int kGatherThreads = kGroupThreads;
@@ -50,7 +52,8 @@ struct Pipeline {
   static constexpr int kStages = Config::kStages, kConsumers = Config::kConsumers;
 
   // The queue of tiles needs no "empty" barriers. The producer announces tile n + 1 only after it
-  // has loaded tile n, for which every role must have finished tile n − 2.
+  // has loaded tile n, for which every role must have finished tile n − 2. In a pair that holds for
+  // the roles of both blocks, so the claims need none either.
   static constexpr int kQueuedTiles = 4;
   static_assert(kStages <= kConsumers * (kQueuedTiles - 2));
   using QueueCursor = FixedPipelineState<kQueuedTiles>;
@@ -63,14 +66,20 @@ struct Pipeline {
   Barrier empty[kStages];         // Each consumer thread is done with the stage.
   Barrier earlier_ended;          // The launch before has ended.
   Cursor producer_cursor;  // It rests here while the scheduler needs all the producer's registers.
+  Mailbox claims[kQueuedTiles];  // A pair's first block claims the tiles of both.
+
+  // The blocks of a pair fill each other's stages. So they go through the stages in step, and a
+  // stage is empty once the consumers of both have released it.
+  __device__ __forceinline__ static bool is_paired() { return Config::kMayPair && is_in_pair(); }
 
   __device__ void init(int full_arrivals, int output_threads) {
     for (Barrier& barrier : announced) barrier.init(1);
     for (Barrier& barrier : full) barrier.init(full_arrivals);
     for (Barrier& barrier : output_ready) barrier.init(output_threads);
-    for (Barrier& barrier : empty) barrier.init(Config::kConsumerThreads);
+    for (Barrier& barrier : empty) barrier.init(Config::kConsumerThreads << is_paired());
     earlier_ended.init(1);
     producer_cursor = {};
+    for (int i = 0; is_paired() && i < kQueuedTiles; ++i) claims[i].arrived.init(1);
     cutlass::arch::fence_barrier_init();
   }
 
@@ -93,14 +102,24 @@ struct Pipeline {
     return stages[cursor.index()];
   }
 
+  __device__ __forceinline__ bool is_full(Cursor cursor) const {
+    return has_passed(full[cursor.index()], cursor.parity());
+  }
+
+  __device__ __forceinline__ void release_for(int stage, int threads) {
+    arrive_for(empty[stage], threads);
+    if (is_paired()) arrive_in_other_block(empty[stage], threads);
+  }
+
   // A consumer's wgmma end together, so one thread can speak for all, unless each thread reads
   // weights itself.
   template <bool kEachThreadReads>
   __device__ __forceinline__ void release(int stage) {
     if constexpr (kEachThreadReads) {
+      static_assert(!Config::kMayPair);
       empty[stage].arrive();
     } else if (threadIdx.x % kGroupThreads == 0) {
-      arrive_for(empty[stage], kGroupThreads);
+      release_for(stage, kGroupThreads);
     }
   }
 
@@ -152,7 +171,7 @@ struct Storer {
         store(consumer, output);
         cute::tma_store_arrive();
         cute::tma_store_wait<0>();
-        arrive_for(pipeline.empty[index], kGroupThreads);
+        pipeline.release_for(index, kGroupThreads);
       }
       __syncwarp();
     }

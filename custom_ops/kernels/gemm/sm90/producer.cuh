@@ -15,7 +15,9 @@ struct alignas(128) KernelParams {
   CUtensorMap out;
   GemmParams gemm;
   Tiling tiling;
-  bool gathered;
+  uint64_t weight_hint;
+  bool gathered, gathers_scales;
+  int row_box;        // the rows of one TMA load
   int awaited_tiles;  // along N, in the GEMM before
   int k_steps;        // at least one for each consumer, whose output takes a step's stage
 };
@@ -26,13 +28,23 @@ struct GroupedProducer {
   static constexpr int kXBytes = kLineBytes / Format::kLineK;  // of an element
   static constexpr bool kClaimsEarly = false;  // Late claims balance the load between blocks.
 
-  static Status describe(KernelParams* p, const GemmParams& gemm) {
+  // `has_even_steps` says that a tile's rows do not change how many stages it passes through.
+  static Status describe(KernelParams* p, const GemmParams& gemm, bool has_even_steps = true) {
     constexpr int kTileColumns = Config::kBoxes * kLine;
     p->gemm = gemm;
     p->gathered = gemm.row_tokens != nullptr;
+    p->gathers_scales = kQuantizedRows && (p->gathered || !gemm.x_scales.is_by_block());
     // Quantised rows are fastest on the M side, so all their tiles but the last are whole.
     p->tiling = {Config::kRows, kQuantizedRows ? Config::kRows : Config::kRowStep,
                  ceil_div(gemm.shape_n, kTileColumns / gemm.halves())};
+    const int mean_rows = gemm.segments.rows / gemm.segments.experts;
+    p->tiling.pairing = pairing(*p, mean_rows, has_even_steps);
+    if constexpr (kQuantizedRows) p->tiling.short_rows = Format::kMostSwappedRows;
+    // Large boxes take the producer fewer instructions, but pad a short tile with more zeros.
+    constexpr int kLargestBox = Config::kRows & -Config::kRows;
+    p->row_box = mean_rows >= kLargestBox ? kLargestBox : Config::kRowBox;
+    // Weights that one tile reads would only push the rows out of L2.
+    p->weight_hint = mean_rows <= Config::kRows / 2 ? kReadOnce : kKeepInL2;
     p->awaited_tiles = ceil_div(gemm.awaited_columns, kTileColumns);
     p->k_steps = std::max(ceil_div(gemm.shape_k, Format::kLineK), +Config::kConsumers);
     const int rows = gemm.segments.rows, n = gemm.shape_n;
@@ -40,7 +52,19 @@ struct GroupedProducer {
     return first_failure(
         {Format::describe(&p->weights, gemm.w, gemm.shape(), gemm.segments.experts),
          row_map(&p->out, gemm.out.data, rows, n, n, Config::kRowBox),
-         p->gathered ? Status{} : row_map(&p->x, gemm.x.data, rows, k, k, Config::kRowBox)});
+         p->gathered ? Status{} : row_map(&p->x, gemm.x.data, rows, k, k, p->row_box)});
+  }
+
+  // A pair reads one of its operands from L2 only once, which pays in long tiles of large experts.
+  // Its blocks must stay in step, so tiles whose steps depend on their rows pair only by rows.
+  static Pairing pairing(const KernelParams& p, int mean_rows, bool has_even_steps) {
+    constexpr int kLeastWidth = 768;
+    if (!Config::kMayPair || p.tiling.n_tiles % 2 || mean_rows <= Config::kRows ||
+        std::min(p.gemm.shape_k, p.gemm.shape_n) < kLeastWidth) {
+      return Pairing::kNone;
+    }
+    if (has_even_steps) return Pairing::kByWeights;
+    return p.gathered ? Pairing::kNone : Pairing::kByRows;
   }
 
   static int64_t most_tiles(const KernelParams& p) {
@@ -49,8 +73,11 @@ struct GroupedProducer {
 
   const KernelParams& p;
 
-  __device__ bool starts_early() const { return p.gemm.awaited_rows; }
-  __device__ bool gathers() const { return p.gathered || kQuantizedRows; }
+  __device__ bool starts_early() const { return p.gemm.starts_early || p.gemm.awaited_rows; }
+  __device__ bool gathers() const { return p.gathered || p.gathers_scales; }
+  __device__ int first_scale(const Tile& tile) const {
+    return p.gathers_scales ? 0 : tile.first_row % 4;
+  }
   __device__ int32_t* tile_counter() const { return p.gemm.tile_counter; }
   __device__ int steps(const Tile&) const { return p.k_steps; }
   __device__ int shape_k(const Tile&) const { return p.gemm.shape_k; }
@@ -70,7 +97,7 @@ struct GroupedProducer {
   // counts nothing, as on the portable back end, this waits for its end.
   __device__ __forceinline__ void await_inputs(const Tile& tile,
                                                const Barrier& earlier_ended) const {
-    const bool awaits = !kQuantizedRows && p.gemm.awaited_rows;
+    const bool awaits = p.gemm.awaited_rows;
     for (WaitLimit limit; awaits && !has_passed(earlier_ended, 0); limit.spend()) {
       const int all = p.gemm.segments.count(tile.expert) * p.awaited_tiles;
       int finished;
@@ -85,22 +112,47 @@ struct GroupedProducer {
     }
   }
 
-  // The producer's part: the weights, and the rows if they are already sorted.
-  __device__ __forceinline__ void load(const Tile& tile, int step, typename Config::Stage& stage,
-                                       Barrier& full) const {
-    constexpr int kRowBox = Config::kRowBox;
-    const int row_bytes = p.gathered ? 0 : ceil_div(tile.rows, kRowBox) * kRowBox * kLineBytes;
+  // The producer's part: the weights, and any rows and scales that are not gathered. One thread
+  // must issue a step in less time than the step takes, so all that can be is worked out before.
+  __device__ __forceinline__ void load(const Tile& tile, Pipeline<Config>& pipeline,
+                                       typename Config::Cursor& cursor) const {
+    const bool shares_weights = Config::kMayPair && tile.shares_weights;
+    const bool shares_rows = pipeline.is_paired() && !shares_weights;
     const typename Format::template WeightCopy<Config::kBoxes, 1> weights(
-        WeightTile{p.weights, p.gemm.w, p.gemm.shape(), tile.expert, tile.n_tile});
-    weights.load(step, stage.bytes, stage.scales(), full, row_bytes, kKeepInL2);
-    if (p.gathered) return;
-    for_each_row_box<Config>(tile.rows, [&](int row, int size) {
-      load_rows(p.x, stage.rows()[row], step * kLine, tile.first_row + row, size, full);
-    });
+        WeightTile{p.weights, p.gemm.w, p.gemm.shape(), tile.expert, tile.n_tile, shares_weights});
+    const int rows = p.gathered ? 0 : tile.rows, box = p.row_box;
+    const bool loads_scales = kQuantizedRows && !p.gathers_scales;
+    const int scale_bytes = loads_scales ? (first_scale(tile) + rows + 3) / 4 * 16 : 0;
+    const int other_bytes = ((rows + box - 1) & -box) * kLineBytes + scale_bytes;
+    const float* scales = p.gemm.x_scales.data + (tile.first_row & -4);
+    // A single block of K still takes two steps, of which the second has only zeros.
+    const uint32_t scale_stride = p.gemm.shape_k > kScaleBlock ? p.gemm.x_scales.block_stride : 0;
+#pragma unroll 1
+    for (int step = 0; step < p.k_steps; ++step, ++cursor.count) {
+      auto& stage = pipeline.await_empty(cursor);
+      Barrier& full = pipeline.full[cursor.index()];
+      weights.load(step, stage.bytes, stage.scales(), full, other_bytes, p.weight_hint);
+      const auto copy_boxes = [&](int first, int stride, auto&& copy) {
+#pragma unroll 1
+        for (int row = first; row < rows; row += stride)
+          copy(stage.rows()[row], tile.first_row + row, min(rows - row, box));
+      };
+      if (shares_rows) {
+        copy_boxes(rank_in_pair() * box, 2 * box, [&](void* target, int first, int size) {
+          multicast_rows(p.x, target, step * kLine, first, size, full);
+        });
+      } else {
+        copy_boxes(0, box, [&](void* target, int first, int size) {
+          load_rows(p.x, target, step * kLine, first, size, full);
+        });
+      }
+      if (loads_scales) load_bytes(stage.scales(), scales, scale_bytes, full, kKeepInL2);
+      scales += scale_stride;
+    }
   }
 
   // The gatherers' part: each row's token, straight from x, with eight threads to a line. They also
-  // bring the scales of quantised rows, even if TMA brings the rows.
+  // bring those scales of quantised rows that no bulk copy can.
   __device__ __forceinline__ void gather(const Tile& tile, Pipeline<Config>& pipeline,
                                          typename Config::Cursor& cursor, int thread) const {
     constexpr int kPassRows = Config::kGatherThreads / 8, kPasses = Config::kRows / kPassRows;

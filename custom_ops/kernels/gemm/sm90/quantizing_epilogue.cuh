@@ -52,6 +52,7 @@ struct QuantizingEpilogue : ActivationEpilogue<Format, Config> {
                         on_m ? Config::kBoxes : kConsumerBoxes, output,
                         on_m ? kLine : Config::kRows);
     });
+    announce_rows(p.gemm, tile);
   }
 
  private:
@@ -62,10 +63,9 @@ struct QuantizingEpilogue : ActivationEpilogue<Format, Config> {
   __device__ __forceinline__ void quantize_row(const Tile& tile, int block, int row_in_tile,
                                                const Line* lines, int line) const {
     const int lane = threadIdx.x % kBlockLanes;
-    quantize_block(read_from_shared<T>(lines, line, lane % 4), p.gemm.quantized_out,
-                   row_in_tile < tile.rows ? tile.first_row + row_in_tile : -1,
-                   (tile.n_tile * blocks() + block) * kScaleBlock + lane * kLaneValues,
-                   p.gemm.shape_n);
+    quantize_block(read_from_shared<T>(lines, line, lane % 4))
+        .write(p.gemm.quantized_out, row_in_tile < tile.rows ? tile.first_row + row_in_tile : -1,
+               (tile.n_tile * blocks() + block) * kScaleBlock + lane * kLaneValues, p.gemm.shape_n);
   }
 
   // Both consumers take part, because a gated block has a line from each.

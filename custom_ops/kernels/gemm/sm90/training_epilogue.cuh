@@ -43,7 +43,7 @@ struct TrainingEpilogue {
 
   static Status describe(Params* p, const GemmParams& gemm) {
     p->activation = gemm.activation;
-    return first_failure({GroupedProducer<Format, Config>::describe(p, gemm),
+    return first_failure({GroupedProducer<Format, Config>::describe(p, gemm, kUsesLastStages),
                           describe_halves(p->z_out, gemm.pre_activation, *p)});
   }
 
@@ -51,7 +51,7 @@ struct TrainingEpilogue {
     p->activation = grad.through.activation;
     p->row_weights = grad.through.row_weights;
     p->dots = grad.through.dots;
-    return first_failure({GroupedProducer<Format, Config>::describe(p, grad.gemm),
+    return first_failure({GroupedProducer<Format, Config>::describe(p, grad.gemm, kUsesLastStages),
                           describe_halves(p->z_in, grad.through.z.data, *p),
                           describe_halves(p->z_out, grad.through.dz, *p)});
   }
@@ -62,7 +62,7 @@ struct TrainingEpilogue {
 
   __device__ bool gathers() const { return p.row_weights; }
   __device__ int steps(const Tile& tile) const {
-    return (tile.rows + (kPieceRows << paired()) - 1) / kPieceRows >> paired();
+    return (tile.rows + (kPieceRows << has_two_bands()) - 1) / kPieceRows >> has_two_bands();
   }
 
   __device__ __forceinline__ void load(const Tile& tile, int step, Stage& stage,
@@ -107,7 +107,7 @@ struct TrainingEpilogue {
           activate_band(function, acc, consumer, band, pieces);
         }
       });
-      if (paired() && band % 2 == 0 && (band + 1) * kPieceRows < rows) continue;
+      if (has_two_bands() && band % 2 == 0 && (band + 1) * kPieceRows < rows) continue;
       pipeline.hand_to_storer(cursor.index());
       ++cursor.count;
     }
@@ -116,7 +116,7 @@ struct TrainingEpilogue {
   __device__ __forceinline__ void store(const Tile& tile, Storer<Config>& storer) const {
     for (int step = 0; step < steps(tile); ++step, ++storer.cursor.count) {
       store_pieces(tile, step, pieces_in(storer.await(storer.cursor.index())));
-      arrive_for(storer.pipeline.empty[storer.cursor.index()], kOutputThreads / 32);
+      storer.pipeline.release_for(storer.cursor.index(), kOutputThreads / 32);
     }
     announce_rows(p.gemm, tile);
   }
@@ -134,7 +134,7 @@ struct TrainingEpilogue {
   __device__ static Pieces& pieces_in(Stage& stage) { return reinterpret_cast<Pieces&>(stage); }
 
   // In a gated forward a consumer's two boxes make one piece, so a stage takes twice the rows.
-  __device__ bool paired() const { return !kBackward && is_gated(p.activation); }
+  __device__ bool has_two_bands() const { return !kBackward && is_gated(p.activation); }
 
   // A band is kPieceRows rows of the tile. The code below works on the first band's accumulators.
   // Moving each later band there keeps that code a sixth as long.
@@ -236,8 +236,8 @@ struct TrainingEpilogue {
     if (cute::elect_one_sync()) {
 #pragma unroll 1
       for (int piece = 0; piece < kBoxes; ++piece) {
-        const WeightBox box = weight_box(paired(), tile.n_tile * kBoxes + piece);
-        const int first = ((step << paired()) + box.half) * kPieceRows;
+        const WeightBox box = weight_box(has_two_bands(), tile.n_tile * kBoxes + piece);
+        const int first = ((step << has_two_bands()) + box.half) * kPieceRows;
         const int size = min(tile.rows - first, +kPieceRows);
         if (size <= 0 || box.first_n >= p.gemm.shape_n) continue;
         const auto put = [&](const CUtensorMap& map, Plane plane) {

@@ -73,6 +73,7 @@ struct WeightGradProducer {
 
   __device__ bool starts_early() const { return p.grad.starts_early; }
   __device__ bool gathers() const { return p.grad.row_tokens; }
+  __device__ int first_scale(const Tile&) const { return 0; }
   __device__ int32_t* tile_counter() const { return p.grad.tile_counter; }
   __device__ void await_inputs(const Tile&, const Barrier&) const {}
 
@@ -94,8 +95,15 @@ struct WeightGradProducer {
     return {p.tiling.tile(rows.expert, 0, p.grad.gathered_width, number % p.expert_tiles), rows};
   }
 
-  __device__ __forceinline__ void load(const WeightGradTile& tile, int step,
-                                       typename Config::Stage& stage, Barrier& full) const {
+  __device__ __forceinline__ void load(const WeightGradTile& tile, Pipeline<Config>& pipeline,
+                                       typename Config::Cursor& cursor) const {
+#pragma unroll 1
+    for (int step = 0; step < steps(tile); ++step, ++cursor.count)
+      load_step(tile, step, pipeline.await_empty(cursor), pipeline.full[cursor.index()]);
+  }
+
+  __device__ __forceinline__ void load_step(const WeightGradTile& tile, int step,
+                                            typename Config::Stage& stage, Barrier& full) const {
     if (step * kLine >= shape_k(tile)) return full.arrive();
     const int row_boxes = p.grad.row_tokens ? 0 : ceil_div(tile.rows, kLine);
     const int first = tile.k_range.start + step * kLine;

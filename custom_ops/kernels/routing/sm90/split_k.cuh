@@ -6,9 +6,7 @@
 // therefore a template parameter, which makes all offsets constant.
 #pragma once
 
-#include <cute/arch/cluster_sm90.hpp>
-
-#include "kernels/arch/sm90/barrier.cuh"
+#include "kernels/arch/sm90/cluster.cuh"
 #include "kernels/common/dtype.cuh"
 #include "kernels/routing/sm90/tuning.h"
 
@@ -16,11 +14,6 @@ namespace paddle_moe::sm90 {
 
 __device__ __forceinline__ void add(float4& sum, float4 v) {
   sum = {sum.x + v.x, sum.y + v.y, sum.z + v.z, sum.w + v.w};
-}
-
-// The address that `here` has in the shared memory of the cluster's block `rank`.
-__device__ __forceinline__ uint32_t in_block(int rank, const void* here) {
-  return cute::set_block_rank(cute::cast_smem_ptr_to_uint(here), rank);
 }
 
 // Stores into another block, and counts the bytes on that block's barrier. An ordinary store would

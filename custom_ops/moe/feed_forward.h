@@ -1,0 +1,158 @@
+// The two matrices of feed-forward experts, and the parameters of the two GEMMs that apply them.
+#pragma once
+
+#include "kernels/decode/decode.h"
+#include "moe/matrix.h"
+#include "moe/plan.h"
+
+namespace paddle_moe {
+
+inline void check_hidden(const Tensor& x, int64_t hidden) {
+  if (last_size(x) != hidden) {
+    refuse("x must have shape [..., H] with H = ", hidden, ", got ", text(x.shape()));
+  }
+}
+
+// The two matrices of a feed-forward block, stacked over the routed experts or of a shared expert.
+struct Experts {
+  ExpertMatrix w_in, w_out;
+  Activation activation;
+
+  // The same experts, where the two tensors of values are in a quantised format.
+  Experts quantized(Format format, int hidden, int intermediate, const Tensor& in_scales,
+                    const Tensor& out_scales) const {
+    return {{w_in.values, w_in.bias, format, in_scales, {hidden, intermediate, halves()}},
+            {w_out.values, w_out.bias, format, out_scales, {intermediate, hidden, 1}},
+            activation};
+  }
+
+  int halves() const { return is_gated(activation) ? 2 : 1; }
+
+  // These hold once the checks have passed.
+  int count() const { return w_in.values.dims()[0]; }  // E, unless the expert is shared
+  int hidden() const { return w_out.outputs(); }
+  int intermediate() const { return w_out.inputs(); }
+  int columns() const { return intermediate() * halves(); }
+
+  // Checks stacked experts, and returns their number.
+  int check_stacked(const Device& device, const Tensor& x) const {
+    if (!w_in.is_quantized()) check_weight_rank("w_in", w_in.values, 3, "[E, H, 2I] or [E, H, I]");
+    const int64_t experts = w_in.values.dims().size() > 0 ? w_in.values.dims()[0] : 0;
+    check_range("the number of experts", experts, 1, kMaxExperts);
+    check(device, x, experts);
+    return experts;
+  }
+
+  // `experts` is kUnstacked for a shared expert.
+  void check(const Device& device, const Tensor& x, int experts) const {
+    w_in.is_quantized() ? check_quantized(device, x, experts)
+                        : check_unquantized(device, x, experts);
+    check_bias(device, "b_in", w_in.bias, x, std::max(experts, 1), columns());
+    check_bias(device, "b_out", w_out.bias, x, std::max(experts, 1), hidden());
+  }
+
+  GemmParams first_gemm(const RowsOf& x, const Rows& rows, const Tensor& out) const {
+    return {floats(x.matrix), x.row_tokens,  w_in.weights(), floats(w_in.bias),
+            activation,       writable(out), rows.segments,  rows.tile_counter(0),
+            hidden(),         intermediate()};
+  }
+
+  GemmParams second_gemm(const Tensor& activated, const Rows& rows, const Tensor& out) const {
+    return {floats(activated), nullptr,       w_out.weights(), floats(w_out.bias),
+            Activation{},      writable(out), rows.segments,   rows.tile_counter(1),
+            intermediate(),    hidden()};
+  }
+
+  DecodeExperts for_decode(int experts) const {
+    return {experts,         intermediate(),    activation,        w_in.weights(),
+            w_out.weights(), floats(w_in.bias), floats(w_out.bias)};
+  }
+
+ private:
+  void check_unquantized(const Device& device, const Tensor& x, int experts) const {
+    const bool shared = experts == kUnstacked, gated = is_gated(activation);
+    const char* in_name = shared ? "the shared expert's w_in" : "w_in";
+    const char* out_name = shared ? "the shared expert's w_out" : "w_out";
+    const char* out_layout = shared ? "[I, H]" : "[E, I, H]";
+    const char* in_layout = gated ? (shared ? "[H, 2I]" : "[E, H, 2I] for a gated activation")
+                                  : (shared ? "[H, I]" : "[E, H, I] for an ungated activation");
+    check_like_x(device, in_name, w_in.values, x);
+    check_like_x(device, out_name, w_out.values, x);
+    check_weight_rank(out_name, w_out.values, shared ? 2 : 3, out_layout);
+    check_shape(out_name, w_out.values, stacked(experts, {intermediate(), last_size(x)}),
+                out_layout);
+    check_shape(in_name, w_in.values, stacked(experts, {last_size(x), columns()}), in_layout);
+  }
+
+  void check_quantized(const Device& device, const Tensor& x, int experts) const {
+    const bool shared = experts == kUnstacked;
+    check_hidden(x, hidden());
+    w_in.check_takes(x);
+    w_in.check_quantized(device, experts,
+                         shared ? "the shared expert's w_in.values" : "w_in.values",
+                         shared ? "the shared expert's w_in.scales" : "w_in.scales");
+    w_out.check_quantized(device, experts,
+                          shared ? "the shared expert's w_out.values" : "w_out.values",
+                          shared ? "the shared expert's w_out.scales" : "w_out.scales");
+  }
+};
+
+// Both GEMMs, ready to launch. It allocates all that they write, and launches any copy of x that
+// the first one reads. So their launches may overlap others: see kernels/common/launch.cuh.
+class ExpertGemms {
+ public:
+  // If `pre_activation` is given, it gets what the backward needs.
+  ExpertGemms(const Device& device, const Experts& experts, const Tensor& x, const Rows& rows,
+              Tensor* pre_activation)
+      : outputs(device.empty({rows.segments.rows, experts.hidden()}, x.dtype())),
+        activated_(device.empty({rows.segments.rows, experts.intermediate()}, x.dtype())) {
+    const int count = rows.segments.rows;
+    if (pre_activation) *pre_activation = device.empty({count, experts.columns()}, x.dtype());
+    if (count == 0) return;
+    const bool quantizes = quantizes_input(experts.w_in.format);
+    x_ =
+        quantizes ? RowsOf{x, rows.tokens} : rows_for_gemm(device, x, rows, experts.intermediate());
+    first = experts.first_gemm(x_, rows, activated_);
+    second = experts.second_gemm(activated_, rows, outputs);
+    first.pre_activation = pre_activation ? address(*pre_activation) : nullptr;
+    if (quantizes) quantize_inputs(device, rows);
+  }
+
+  Tensor outputs;            // [rows,H]
+  GemmParams first, second;  // They are described only if there are rows.
+
+ private:
+  void quantize_inputs(const Device& device, const Rows& rows) {
+    const int tokens = every_token(x_.matrix).rows, count = rows.segments.rows;
+    const bool sorts = sorts_quantized_rows(device, rows, first.shape_n);
+    QuantizeRowsParams quantize{first.x, {}, tokens, first.shape_k};
+    quantize.out = allocate(device, sorts ? count : tokens, first.shape_k, sorts || !rows.tokens,
+                            &quantized_x_);
+    first.quantized_out = allocate(device, count, first.shape_n, true, &quantized_activated_);
+    quantize.reads_early = rows.tokens;  // The plan's launches come before it.
+    if (sorts) {
+      quantize.positions = static_cast<const int32_t*>(rows.map.positions.data);
+      quantize.choices = rows.map.choices;
+      first.row_tokens = nullptr;
+    }
+    device.launch(quantize);
+    first.take_quantized(quantize.out);
+    second.take_quantized(first.quantized_out);
+  }
+
+  // The values and the scales share one allocation.
+  static QuantizedRows allocate(const Device& device, int count, int width, bool is_sorted,
+                                Tensor* storage) {
+    const int64_t bytes = int64_t{count} * quantized_width(width);
+    const int64_t scales = RowScales::padded(count) * ceil_div(width, kScaleBlock);
+    *storage = device.empty({bytes + scales * int64_t{sizeof(float)}}, DataType::UINT8);
+    float* data = reinterpret_cast<float*>(uint8s(*storage) + bytes);
+    return {uint8s(*storage),
+            is_sorted ? RowScales::by_block(data, count) : RowScales::by_row(data, width)};
+  }
+
+  RowsOf x_;
+  Tensor activated_, quantized_x_, quantized_activated_;
+};
+
+}  // namespace paddle_moe
