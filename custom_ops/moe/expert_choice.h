@@ -80,7 +80,7 @@ struct ExpertChoice {
     const Addend addend{residual ? x : kAbsent};
     if (choice.capacity == 0) return combine(device, x, {}, addend);
     return run_routed(device, x, select(device, choice), experts, limits(choice), addend,
-                      pre_activation);
+                      {pre_activation});
   }
 
   // Here `weights` means the gate. It selects again, instead of saving two tensors of the gate's

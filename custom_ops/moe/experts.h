@@ -18,13 +18,79 @@ inline Tensor run_gemms(const Device& device, const Experts& experts, const Tens
   return gemms.outputs;
 }
 
-// Plan, expert GEMMs and combine. Returns y.
+// Where a forward puts what the backward needs. Both are null if it saves nothing.
+struct PreActivations {
+  Tensor* routed = nullptr;
+  Tensor* shared = nullptr;
+};
+
+// An expert that every token uses. Its gate is a router of one expert, with a sigmoid.
+struct SharedExpert {
+  Experts matrices;
+  const Tensor& gate;  // [1,H], optional
+
+  void check(const Device& device, const Tensor& x) const {
+    matrices.check(device, x, kUnstacked);
+    if (!gate.defined()) return;
+    Scoring{gate}.check(device, "the shared expert's gate", x);
+    check_shape("the shared expert's gate", gate, {1, last_size(x)}, "[1, H]");
+  }
+
+  Tensor gate_logits(const Device& device, const Tensor& x) const {
+    return gate.defined() ? Scoring{gate}.run(device, x, DataType::FLOAT32) : Tensor();
+  }
+
+  Addend run(const Device& device, const Tensor& x, Tensor* pre_activation) const {
+    if (x.numel() == 0) return {};
+    return {run_gemms(device, matrices, x, {every_token(x)}, pre_activation),
+            gate_logits(device, x)};
+  }
+
+  // Its GEMMs and those of the routed experts take turns, so that none reads what the launch before
+  // writes. Each then begins on the SMs that the one before leaves idle. Returns the routed
+  // experts' outputs, and puts its own in `outputs`.
+  Tensor run_beside(const Device& device, const Experts& experts, const Tensor& x, const Rows& rows,
+                    PreActivations saved, Tensor* outputs) const {
+    Rows tokens{every_token(x)};
+    tokens.tile_counters = rows.tile_counter(2);
+    ExpertGemms routed(device, experts, x, rows, saved.routed);
+    ExpertGemms shared(device, matrices, x, tokens, saved.shared);
+    const bool has_rows = rows.segments.rows > 0;
+    routed.first.starts_early = shared.second.starts_early = routed.second.starts_early = has_rows;
+    for (const GemmParams* gemm : {&shared.first, &routed.first, &shared.second, &routed.second}) {
+      if (gemm->segments.rows > 0) device.launch(*gemm);
+    }
+    *outputs = shared.outputs;
+    return routed.outputs;
+  }
+
+  // All of shared_expert, in any format.
+  Tensor check_and_run(const Device& device, const Tensor& x, const Tensor& add_to,
+                       Tensor* pre_activation = nullptr) const {
+    check_floats("x", x);
+    check_matrix("x", x);
+    check(device, x);
+    CombineParams routed;
+    if (add_to.defined()) {
+      check_like_x(device, "add_to", add_to, x);
+      check_shape("add_to", add_to, x.shape(), "[..., H]");
+      routed.rows = floats(add_to);
+      routed.map.choices = 1;
+    }
+    return combine(device, x, routed, run(device, x, pre_activation));
+  }
+};
+
+// Plan, expert GEMMs and combine. Returns y. A shared expert takes the place of `addend`.
 inline Tensor run_routed(const Device& device, const Tensor& x, const Choices& choices,
-                         const Experts& experts, const RowLimits& limits, const Addend& addend,
-                         Tensor* pre_activation) {
+                         const Experts& experts, const RowLimits& limits, Addend addend,
+                         PreActivations saved, const SharedExpert* shared = nullptr) {
   if (x.numel() == 0) return device.empty_like(x);
+  if (shared) addend.gate_logits = shared->gate_logits(device, x);
   const ExpertPlan plan(device, choices, experts.count(), limits);
-  const Tensor outputs = run_gemms(device, experts, x, plan.rows, pre_activation);
+  const Tensor outputs =
+      shared ? shared->run_beside(device, experts, x, plan.rows, saved, &addend.rows)
+             : run_gemms(device, experts, x, plan.rows, saved.routed);
   return combine(device, x, {floats(outputs), plan.rows.map, floats(choices.weights)}, addend);
 }
 
@@ -61,73 +127,7 @@ inline Tensor check_and_run_routed(const Device& device, const Tensor& x, const 
   decode.expert_ids = integers(choices.expert_ids), decode.weights = floats(choices.weights);
   if (!pre_activation && capacity_factor <= 0 && suits(decode, device.target()))
     return run_decode(device, x, decode);
-  return run_routed(device, x, choices, experts, {capacity_factor}, {}, pre_activation);
-}
-
-// An expert that every token uses. Its gate is a router of one expert, with a sigmoid.
-struct SharedExpert {
-  Experts matrices;
-  const Tensor& gate;  // [1,H], optional
-
-  void check(const Device& device, const Tensor& x) const {
-    matrices.check(device, x, kUnstacked);
-    if (!gate.defined()) return;
-    Scoring{gate}.check(device, "the shared expert's gate", x);
-    check_shape("the shared expert's gate", gate, {1, last_size(x)}, "[1, H]");
-  }
-
-  Tensor gate_logits(const Device& device, const Tensor& x) const {
-    return gate.defined() ? Scoring{gate}.run(device, x, DataType::FLOAT32) : Tensor();
-  }
-
-  Addend run(const Device& device, const Tensor& x, Tensor* pre_activation) const {
-    if (x.numel() == 0) return {};
-    return {run_gemms(device, matrices, x, {every_token(x)}, pre_activation),
-            gate_logits(device, x)};
-  }
-
-  // All of shared_expert, in any format.
-  Tensor check_and_run(const Device& device, const Tensor& x, const Tensor& add_to,
-                       Tensor* pre_activation = nullptr) const {
-    check_floats("x", x);
-    check_matrix("x", x);
-    check(device, x);
-    CombineParams routed;
-    if (add_to.defined()) {
-      check_like_x(device, "add_to", add_to, x);
-      check_shape("add_to", add_to, x.shape(), "[..., H]");
-      routed.rows = floats(add_to);
-      routed.map.choices = 1;
-    }
-    return combine(device, x, routed, run(device, x, pre_activation));
-  }
-};
-
-// Where a forward puts what the backward needs. Both are null if it saves nothing.
-struct PreActivations {
-  Tensor* routed = nullptr;
-  Tensor* shared = nullptr;
-};
-
-// run_routed(), plus a shared expert. The four GEMMs take turns, so that none reads what the launch
-// before writes. Each then begins on the SMs that the one before leaves idle.
-inline Tensor run_with_shared(const Device& device, const Tensor& x, const Choices& choices,
-                              const Experts& experts, const SharedExpert& expert,
-                              const RowLimits& limits, PreActivations saved) {
-  if (x.numel() == 0) return device.empty_like(x);
-  const Tensor gate_logits = expert.gate_logits(device, x);
-  const ExpertPlan plan(device, choices, experts.count(), limits);
-  Rows tokens{every_token(x)};
-  tokens.tile_counters = plan.rows.tile_counter(2);
-  ExpertGemms routed(device, experts, x, plan.rows, saved.routed);
-  ExpertGemms shared(device, expert.matrices, x, tokens, saved.shared);
-  const bool has_rows = plan.rows.segments.rows > 0;
-  routed.first.starts_early = shared.second.starts_early = routed.second.starts_early = has_rows;
-  for (const GemmParams* gemm : {&shared.first, &routed.first, &shared.second, &routed.second}) {
-    if (gemm->segments.rows > 0) check(run(*gemm, device.target()));
-  }
-  return combine(device, x, {floats(routed.outputs), plan.rows.map, floats(choices.weights)},
-                 {shared.outputs, gate_logits});
+  return run_routed(device, x, choices, experts, {capacity_factor}, {}, {pre_activation});
 }
 
 }  // namespace paddle_moe

@@ -124,7 +124,7 @@ class ExpertGemms {
  private:
   void quantize_inputs(const Device& device, const Rows& rows) {
     const int tokens = every_token(x_.matrix).rows, count = rows.segments.rows;
-    const bool sorts = sorts_quantized_rows(device, rows, first.shape_n);
+    const bool sorts = sorts_rows(device, rows, first.shape_n, true);
     QuantizeRowsParams quantize{first.x, {}, tokens, first.shape_k};
     quantize.out = allocate(device, sorts ? count : tokens, first.shape_k, sorts || !rows.tokens,
                             &quantized_x_);

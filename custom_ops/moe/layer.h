@@ -27,14 +27,10 @@ struct Layer {
     const Tensor logits = scoring.run(device, x, DataType::FLOAT32);
     const Choices choices =
         decode ? selection.allocate(device, logits) : selection.run(device, logits);
-    Tensor y;
-    if (decode) {
-      y = run_decode(device, x, with_routing(*decode, selection.params(logits, choices)));
-    } else if (has_shared()) {
-      y = run_with_shared(device, x, choices, experts, shared, limits, saved);
-    } else {
-      y = run_routed(device, x, choices, experts, limits, {}, saved.routed);
-    }
+    const Tensor y =
+        decode ? run_decode(device, x, with_routing(*decode, selection.params(logits, choices)))
+               : run_routed(device, x, choices, experts, limits, {}, saved,
+                            has_shared() ? &shared : nullptr);
     if (only_y) return {y};
     return {y, logits, choices.weights, choices.expert_ids};
   }

@@ -99,26 +99,22 @@ struct RowsOf {
   int width() const { return last_size(matrix); }
 };
 
-// On Hopper, gathering takes a tenth of the tensor cores' time, and a copy about 100 / I of it.
-constexpr int kLeastIntermediateToSort = 4096;
-
-// The rows of x or dy for the expert GEMMs: gathered by token, or from a sorted copy if that costs
-// less. The launch before must be ours, and must not write x.
-inline RowsOf rows_for_gemm(const Device& device, const Tensor& x, const Rows& rows,
-                            int intermediate) {
-  if (intermediate < kLeastIntermediateToSort || !rows.tokens || rows.map.choices > kMaxChoices ||
-      !allows_hopper(device.target()))
-    return {x, rows.tokens};
-  return {spread_rows(device, x, {floats(x), rows.map}, {rows.segments.rows, last_size(x)})};
+// Whether a sorted copy of x's rows costs less than gathering them. On Hopper, gathering takes a
+// tenth of the tensor cores' time, and a copy about 100 / I of it. A quantised copy is half the
+// size and needs no launch of its own, but it only adds traffic where experts have few rows.
+inline bool sorts_rows(const Device& device, const Rows& rows, int intermediate,
+                       bool is_quantized) {
+  const bool pays = is_quantized ? intermediate >= 1536 && rows.segments.mean_rows() >= 128
+                                 : intermediate >= 4096;
+  return pays && rows.tokens && rows.map.choices <= kMaxChoices && allows_hopper(device.target());
 }
 
-// The same choice for quantised rows, whose copy is half the size and needs no launch of its own.
-// Experts with few rows are limited by memory, where a copy only adds traffic.
-inline bool sorts_quantized_rows(const Device& device, const Rows& rows, int intermediate) {
-  constexpr int kLeastIntermediate = 1536, kLeastMeanRows = 128;
-  return intermediate >= kLeastIntermediate &&
-         rows.segments.rows / rows.segments.experts >= kLeastMeanRows && rows.tokens &&
-         rows.map.choices <= kMaxChoices && allows_hopper(device.target());
+// The rows of x or dy for the expert GEMMs: gathered by token, or from a sorted copy. The launch
+// before must be ours, and must not write x.
+inline RowsOf rows_for_gemm(const Device& device, const Tensor& x, const Rows& rows,
+                            int intermediate) {
+  if (!sorts_rows(device, rows, intermediate, false)) return {x, rows.tokens};
+  return {spread_rows(device, x, {floats(x), rows.map}, {rows.segments.rows, last_size(x)})};
 }
 
 }  // namespace paddle_moe

@@ -128,7 +128,7 @@ def test_gemm_sorted_fp8(device, random):
         check(device, random, "fused_experts_fp8", **sizes)
 
 
-def test_gemm_pairs(device, random):
+def test_gemm_clusters(device, random):
     """Each expert has three tiles of rows: two share weights, and the third shares its rows."""
     with takes(device, GEMM):
         sizes = {"tokens": 403, "hidden": 776, "inner": 768, "experts": 2, "top_k": 2}

@@ -1,4 +1,4 @@
-"""The grouped GEMM with many rows: sorted copies, pairs of tiles and overlapping launches."""
+"""The grouped GEMM with many rows: sorted copies, clusters of blocks and overlapping launches."""
 
 import paddle
 import pytest
@@ -9,8 +9,8 @@ from support.launches import GEMM, is_hopper, launches, takes
 
 # The experts get from one short tile to many whole ones, and start at any row.
 UNEVEN = {"tokens": 1531, "hidden": 392, "experts": 6, "top_k": 2, "skew": 1.5, "bias": True}
-# With H and I of 768 or more, and an even number of tiles along N, blocks work in pairs.
-PAIRED = {**UNEVEN, "hidden": 776}
+# With H and I of 768 or more, and an even number of tiles along N, blocks work in clusters.
+CLUSTERED = {**UNEVEN, "hidden": 776}
 
 
 @pytest.mark.parametrize("inner", [200, 384, 2056, 4096])
@@ -34,8 +34,8 @@ def test_an_expert_with_several_bands_of_tiles(device, random, name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["fused_experts", "fused_experts_fp8", "layer", "shared_expert"])
-def test_pairs_of_blocks(device, random, name):
-    case = draw(name, random, **PAIRED, inner=1016)
+def test_clusters(device, random, name):
+    case = draw(name, random, **CLUSTERED, inner=1016)
     y = case.check(device)
     for _ in range(10):
         assert_same_bits(case.forward(), y)
@@ -43,9 +43,9 @@ def test_pairs_of_blocks(device, random, name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("inner", [1016, 4096])
-def test_gradients_in_pairs_of_blocks(device, random, inner):
-    """A training epilogue takes more stages for more rows, so its pairs must have the same rows."""
-    case = draw("fused_experts", random, **PAIRED | {"tokens": 701}, inner=inner)
+def test_gradients_in_clusters(device, random, inner):
+    """A training epilogue takes more stages for more rows, so a cluster must have the same rows."""
+    case = draw("fused_experts", random, **CLUSTERED | {"tokens": 701}, inner=inner)
     case.check_gradients(like(random, case.check(device)))
 
 

@@ -9,7 +9,7 @@ SHIM = """
 #include "kernels/gemm/tiling.h"
 using namespace paddle_moe;
 extern "C" int list_tiles(const int* given, int start, int count, int (*out)[4]) {
-  const Tiling tiling{given[0], given[1], given[2], Pairing(given[3]), given[4]};
+  const Tiling tiling{given[0], given[1], given[2], Sharing(given[3]), given[4]};
   for (int i = 0; i < tiling.tiles(count); ++i) {
     const Tile tile = tiling.tile(0, start, count, i);
     out[i][0] = tile.first_row, out[i][1] = tile.rows, out[i][2] = tile.n_tile;
@@ -24,12 +24,12 @@ extern "C" int list_tiles(const int* given, int start, int count, int (*out)[4])
 def tiles(tmp_path_factory):
     list_tiles = compiled(SHIM, tmp_path_factory.mktemp("tiling")).list_tiles
 
-    def first_rows_features(max_rows, step, feature_tiles, start, count, pairing=0, short_rows=0):
+    def first_rows_features(max_rows, step, feature_tiles, start, count, sharing=0, short_rows=0):
         out = np.empty(((count // max_rows + 1) * feature_tiles, 4), np.int32)
-        tiling = np.array([max_rows, step, feature_tiles, pairing, short_rows], np.int32)
+        tiling = np.array([max_rows, step, feature_tiles, sharing, short_rows], np.int32)
         size = list_tiles(tiling.ctypes, start, count, out.ctypes)
         assert size >= 0
-        return out[:size, : 3 + bool(pairing)].T
+        return out[:size, : 3 + bool(sharing)].T
 
     return first_rows_features
 
@@ -60,7 +60,7 @@ def test_a_few_last_tiles_join_the_band_before(tiles):
 
 
 @pytest.mark.parametrize("tiling", [(192, 16, 2, 0), (128, 128, 6, 64)], ids=str)
-def test_a_pair_has_the_same_weights_or_the_same_rows(tiles, tiling):
+def test_a_cluster_has_the_same_weights_or_the_same_rows(tiles, tiling):
     *sizes, short_rows = tiling
     for count in [*range(1, 800), 2048, 2049, 3073, 3200, 6500, 100_003]:
         first, rows, feature, shares = found = tiles(*sizes, 11, count, BY_WEIGHTS, short_rows)
@@ -71,7 +71,7 @@ def test_a_pair_has_the_same_weights_or_the_same_rows(tiles, tiling):
         assert (shares == 0).sum() <= 2 * sizes[2]
 
 
-def test_a_pair_by_rows_has_the_same_rows(tiles):
+def test_a_cluster_may_share_only_rows(tiles):
     for count in [1, 192, 193, 500, 3073, 6500]:
         first, _, _, shares = found = tiles(192, 16, 6, 11, count, BY_ROWS)
         assert sorted(found[:3].T.tolist()) == sorted(tiles(192, 16, 6, 11, count).T.tolist())

@@ -25,7 +25,7 @@ __global__ __launch_bounds__(kThreads) void quantize_rows_kernel(const QuantizeR
   QuantizedLane lanes[kRows];
 #pragma unroll
   for (int i = 0; i < kRows; ++i) lanes[i] = quantize_block(values[i]);
-  await_earlier_kernels();
+  if (p.reads_early) await_earlier_kernels();
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {
     const int64_t row = first_row + i;

@@ -121,7 +121,7 @@ struct TmaBoxes {
       uint8_t* box = target + i * kBoxBytes;
       if (!is_shared) {
         cute::SM90_TMA_LOAD_4D::copy(&map, barrier, hint, box, at[0], at[1], at[2], expert);
-      } else if (i / kConsumerBoxes % 2 == rank_in_pair()) {
+      } else if (i / kConsumerBoxes % 2 == rank_in_cluster()) {
         cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&map, barrier, kBothBlocks, hint, box, at[0], at[1],
                                                at[2], expert);
       }

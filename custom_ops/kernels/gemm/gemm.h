@@ -16,6 +16,9 @@ struct Segments {
 
   MOE_HOST_DEVICE int start(int expert) const { return starts ? starts[expert] : 0; }
   MOE_HOST_DEVICE int count(int expert) const { return counts ? counts[expert] : rows; }
+
+  // Only the device knows the counts, so the host tunes by this. It includes rows of no expert.
+  int mean_rows() const { return rows / experts; }
 };
 
 constexpr int kSplitStep = 64;

@@ -10,19 +10,19 @@ struct alignas(16) Tile {
   int first_row;
   int rows;
   int n_tile;
-  bool shares_weights = false;  // with the other tile of its pair
+  bool shares_weights = false;  // with the other block of its cluster
 };
 
-// Tiles 2i and 2i + 1 may make a pair, for the two blocks of a cluster. They have the same rows or
-// the same weights, and so take about equally long. This needs an even number of n tiles.
-enum class Pairing { kNone, kByRows, kByWeights };
+// Tiles 2i and 2i + 1 may go to the two blocks of a cluster. They then have the same rows or the
+// same weights, and so take about equally long. This needs an even number of n tiles.
+enum class Sharing { kNone, kRows, kWeights };
 
 struct Tiling {
   int max_rows;  // of a tile; a multiple of row_step
   int row_step;  // a tile costs as much as the next multiple of this
   int n_tiles;
 
-  Pairing pairing = Pairing::kNone;  // Row tiles that are left over always pair by rows.
+  Sharing sharing = Sharing::kNone;  // Row tiles that are left over always share their rows.
   int short_rows = 0;  // a last tile of up to this many rows is far quicker than the others
 
   // Tiles sweep along N over a band of this many row tiles, which then stays in L2.
@@ -40,10 +40,10 @@ struct Tiling {
     const int band = before_band == before_last ? all - before_last : kBandTiles;
     const int in_band = index - before_band * n_tiles;
     Place place{in_band % band, in_band / band, false};
-    if (pairing != Pairing::kNone) {
+    if (sharing != Sharing::kNone) {
       const bool ends_short =
           before_band == before_last && count - (all - 1) * max_rows <= short_rows;
-      place = paired(place, band, pairing == Pairing::kByRows ? 0 : (band - ends_short) & -2);
+      place = in_cluster(place, band, sharing == Sharing::kRows ? 0 : (band - ends_short) & -2);
     }
     const int row_tile = before_band + place.row_tile;
 
@@ -66,13 +66,13 @@ struct Tiling {
     bool shares_weights;
   };
 
-  // Reorders the tiles of two adjacent n tiles. The first `sharing` row tiles of each come first.
-  // The remaining row tiles follow, each with both n tiles.
-  MOE_HOST_DEVICE static Place paired(Place place, int band, int sharing) {
+  // Reorders the tiles of two adjacent n tiles. The first `sharers` row tiles of each come first,
+  // and share weights. The remaining row tiles follow, each with both n tiles.
+  MOE_HOST_DEVICE static Place in_cluster(Place place, int band, int sharers) {
     const int index = place.n_tile % 2 * band + place.row_tile, first_n = place.n_tile & -2;
-    if (index >= 2 * sharing) return {index / 2, first_n + index % 2, false};
-    const int second = index >= sharing;
-    return {index - second * sharing, first_n + second, true};
+    if (index >= 2 * sharers) return {index / 2, first_n + index % 2, false};
+    const int second = index >= sharers;
+    return {index - second * sharers, first_n + second, true};
   }
 };
 

@@ -72,7 +72,7 @@ __device__ __forceinline__ void load_rows(const CUtensorMap& map, void* box, int
                                kEdge - size, first + size, +kEdge);
 }
 
-// The rows land in both blocks of a pair, and count on the barrier of each.
+// The rows land in both blocks of a cluster, and count on the barrier of each.
 __device__ __forceinline__ void multicast_rows(const CUtensorMap& map, void* box, int column,
                                                int first, int size, Barrier& full) {
   cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&map, reinterpret_cast<uint64_t*>(&full), kBothBlocks,

@@ -16,7 +16,7 @@ struct ActivationEpilogue : NoEpilogueSteps {
   using Cursor = typename Config::Cursor;
 
   static Status describe(Params* p, const GemmParams& gemm) {
-    return GroupedProducer<Format, Config>::describe(p, gemm);
+    return GroupedProducer<Format, Config>::describe(p, gemm, kUsesLastStages);
   }
 
   const Params& p;
@@ -54,9 +54,12 @@ struct ActivationEpilogue : NoEpilogueSteps {
     for (int box = 0; box < count; box += p.gemm.halves()) {
       const int n = weight_box(gated, tile.n_tile * Config::kBoxes + first + box).first_n;
       if (n >= p.gemm.shape_n) break;
-      for_each_row_box<Config>(tile.rows, [&](int row, int size) {
-        store_rows(p.out, output[box * stride + row], n, tile.first_row + row, size);
-      });
+#pragma unroll
+      for (int row = 0; row < Config::kRows; row += Config::kRowBox) {
+        if (row >= tile.rows) break;
+        store_rows(p.out, output[box * stride + row], n, tile.first_row + row,
+                   min(tile.rows - row, +Config::kRowBox));
+      }
     }
   }
 };

@@ -30,9 +30,9 @@ __device__ __forceinline__ void run_producer(Pipeline<Config>& pipeline, const P
   typename Pipeline<Config>::QueueCursor queue;
   const auto claim = [&] {
     if (threadIdx.x % 32 != 0 || !producer.tile_counter()) return;
-    const int rank = pipeline.is_paired() ? rank_in_pair() : 0;
-    if (rank == 0) number = atomicAdd(producer.tile_counter(), 1 + pipeline.is_paired());
-    if (pipeline.is_paired())
+    const int rank = pipeline.is_clustered() ? rank_in_cluster() : 0;
+    if (rank == 0) number = atomicAdd(producer.tile_counter(), 1 + pipeline.is_clustered());
+    if (pipeline.is_clustered())
       number = pipeline.claims[queue.index()].broadcast(number, queue.parity()) + rank;
   };
   for (;; ++queue.count) {
@@ -55,7 +55,7 @@ __device__ __forceinline__ void run_producer(Pipeline<Config>& pipeline, const P
     number = uniform(number) + gridDim.x;
   }
   // The block must stay until the other one's last releases have reached it.
-  for (int i = 0; pipeline.is_paired() && i < Config::kStages; ++i)
+  for (int i = 0; pipeline.is_clustered() && i < Config::kStages; ++i)
     pipeline.await_empty({pipeline.producer_cursor.count + i});
 }
 
@@ -93,6 +93,7 @@ struct Mainloop {
   using Stage = typename Config::Stage;
   using Cursor = typename Config::Cursor;
   static constexpr int kConsumers = Config::kConsumers;
+  static constexpr bool kEachThreadReads = Format::kDequantizes || Format::kQuantizesInput;
 
   Pipeline<Config>& pipeline;
   int consumer, steps, shape_k, first_scale;
@@ -136,7 +137,7 @@ struct Mainloop {
   __device__ __forceinline__ void end(Cursor& cursor, Accumulators& acc) const {
     cursor.count += steps;
     if (kKeepsOutputStage && consumer == 0) {
-      pipeline.template release<Format::kDequantizes>(pipeline.output_stage(cursor, 1));
+      pipeline.template release<kEachThreadReads>(pipeline.output_stage(cursor, 1));
       pipeline.await_output(0);
       pipeline.allow_output(1);  // Any earlier, and consumer 1 could allow this one twice in a row.
     } else if (kKeepsOutputStage) {
@@ -156,7 +157,7 @@ struct Mainloop {
   // The consumer has read the step's stage for the last time.
   __device__ __forceinline__ void leave(int step, Cursor cursor) const {
     if (!kKeepsOutputStage || step < steps - kConsumers + consumer)
-      pipeline.template release<Format::kDequantizes>(cursor.index());
+      pipeline.template release<kEachThreadReads>(cursor.index());
     if (kKeepsOutputStage && consumer == 1 && step == steps - kConsumers) pipeline.allow_output(0);
   }
 };
@@ -213,7 +214,7 @@ __global__ __launch_bounds__(Config::kThreads, 1) void gemm_kernel(const __grid_
   }
   const int warp = uniform(threadIdx.x / 32);
   __syncthreads();
-  if (pipeline.is_paired()) cute::cluster_arrive_relaxed(), cute::cluster_wait();
+  if (pipeline.is_clustered()) cute::cluster_arrive_relaxed(), cute::cluster_wait();
   if (!producer.starts_early()) await_earlier_kernels();
 
   if (warp < kConsumerWarps) {
@@ -241,7 +242,7 @@ Status launch_gemm(const char* name, const Call& call, const Gpu& gpu) {
   static_assert(sizeof(Pipeline<Config>) <= kHopperSharedBytes);
   typename Epilogue::Params p{};
   if (const Status status = Epilogue::describe(&p, call); !status.ok()) return status;
-  const int cluster = p.tiling.pairing == Pairing::kNone ? 0 : 2;
+  const int cluster = p.tiling.sharing == Sharing::kNone ? 0 : 2;
   const int sms = cluster ? gpu.sm_count / cluster * cluster : gpu.sm_count;
   const Grid grid{dim3(std::min<int64_t>(Producer::most_tiles(p), sms)), Config::kThreads,
                   sizeof(Pipeline<Config>), cluster};

@@ -16,8 +16,8 @@ struct TileConfig {
   static constexpr int kRows = Format::kMostRows, kRowStep = kRowStep_;
   static constexpr int kRowBox = 32;  // the rows of one TMA store, and the fewest of a load
   static constexpr int kStages = 4;
-  // Only the grouped GEMM runs in pairs, and only where TMA brings plain boxes of weights.
-  static constexpr bool kMayPair = std::is_same_v<Work, Tile> && !Format::kDequantizes;
+  // Only the grouped GEMM runs in clusters, and only where TMA brings plain boxes of weights.
+  static constexpr bool kMayCluster = std::is_same_v<Work, Tile> && !Format::kDequantizes;
 
   static constexpr int kConsumerThreads = kConsumers * kGroupThreads;
   static constexpr int kGatherThreads = kGroupThreads;
@@ -52,8 +52,8 @@ struct Pipeline {
   static constexpr int kStages = Config::kStages, kConsumers = Config::kConsumers;
 
   // The queue of tiles needs no "empty" barriers. The producer announces tile n + 1 only after it
-  // has loaded tile n, for which every role must have finished tile n − 2. In a pair that holds for
-  // the roles of both blocks, so the claims need none either.
+  // has loaded tile n, for which every role must have finished tile n − 2. In a cluster that holds
+  // for the roles of both blocks, so the claims need none either.
   static constexpr int kQueuedTiles = 4;
   static_assert(kStages <= kConsumers * (kQueuedTiles - 2));
   using QueueCursor = FixedPipelineState<kQueuedTiles>;
@@ -66,20 +66,22 @@ struct Pipeline {
   Barrier empty[kStages];         // Each consumer thread is done with the stage.
   Barrier earlier_ended;          // The launch before has ended.
   Cursor producer_cursor;  // It rests here while the scheduler needs all the producer's registers.
-  Mailbox claims[kQueuedTiles];  // A pair's first block claims the tiles of both.
+  Mailbox claims[kQueuedTiles];  // A cluster's first block claims the tiles of both.
 
-  // The blocks of a pair fill each other's stages. So they go through the stages in step, and a
+  // The blocks of a cluster fill each other's stages. So they go through the stages in step, and a
   // stage is empty once the consumers of both have released it.
-  __device__ __forceinline__ static bool is_paired() { return Config::kMayPair && is_in_pair(); }
+  __device__ __forceinline__ static bool is_clustered() {
+    return Config::kMayCluster && is_in_cluster();
+  }
 
   __device__ void init(int full_arrivals, int output_threads) {
     for (Barrier& barrier : announced) barrier.init(1);
     for (Barrier& barrier : full) barrier.init(full_arrivals);
     for (Barrier& barrier : output_ready) barrier.init(output_threads);
-    for (Barrier& barrier : empty) barrier.init(Config::kConsumerThreads << is_paired());
+    for (Barrier& barrier : empty) barrier.init(Config::kConsumerThreads << is_clustered());
     earlier_ended.init(1);
     producer_cursor = {};
-    for (int i = 0; is_paired() && i < kQueuedTiles; ++i) claims[i].arrived.init(1);
+    for (int i = 0; is_clustered() && i < kQueuedTiles; ++i) claims[i].arrived.init(1);
     cutlass::arch::fence_barrier_init();
   }
 
@@ -108,16 +110,17 @@ struct Pipeline {
 
   __device__ __forceinline__ void release_for(int stage, int threads) {
     arrive_for(empty[stage], threads);
-    if (is_paired()) arrive_in_other_block(empty[stage], threads);
+    if (is_clustered()) arrive_in_other_block(empty[stage], threads);
   }
 
   // A consumer's wgmma end together, so one thread can speak for all, unless each thread reads
-  // weights itself.
+  // weights or scales itself. The other block overwrites only what wgmma read.
   template <bool kEachThreadReads>
   __device__ __forceinline__ void release(int stage) {
     if constexpr (kEachThreadReads) {
-      static_assert(!Config::kMayPair);
       empty[stage].arrive();
+      if (is_clustered() && threadIdx.x % kGroupThreads == 0)
+        arrive_in_other_block(empty[stage], kGroupThreads);
     } else if (threadIdx.x % kGroupThreads == 0) {
       release_for(stage, kGroupThreads);
     }
@@ -177,16 +180,6 @@ struct Storer {
     }
   }
 };
-
-// Calls f(first row in the tile, rows) for each TMA box of a tile's rows.
-template <class Config, class F>
-__device__ __forceinline__ void for_each_row_box(int rows, F&& f) {
-#pragma unroll
-  for (int row = 0; row < Config::kRows; row += Config::kRowBox) {
-    if (row >= rows) break;
-    f(row, min(rows - row, +Config::kRowBox));
-  }
-}
 
 // A gatherer thread copies the same 16 bytes of every 16th row. This is where the first ones go.
 template <class Config>

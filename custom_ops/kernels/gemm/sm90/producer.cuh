@@ -29,7 +29,7 @@ struct GroupedProducer {
   static constexpr bool kClaimsEarly = false;  // Late claims balance the load between blocks.
 
   // `has_even_steps` says that a tile's rows do not change how many stages it passes through.
-  static Status describe(KernelParams* p, const GemmParams& gemm, bool has_even_steps = true) {
+  static Status describe(KernelParams* p, const GemmParams& gemm, bool has_even_steps) {
     constexpr int kTileColumns = Config::kBoxes * kLine;
     p->gemm = gemm;
     p->gathered = gemm.row_tokens != nullptr;
@@ -37,8 +37,8 @@ struct GroupedProducer {
     // Quantised rows are fastest on the M side, so all their tiles but the last are whole.
     p->tiling = {Config::kRows, kQuantizedRows ? Config::kRows : Config::kRowStep,
                  ceil_div(gemm.shape_n, kTileColumns / gemm.halves())};
-    const int mean_rows = gemm.segments.rows / gemm.segments.experts;
-    p->tiling.pairing = pairing(*p, mean_rows, has_even_steps);
+    const int mean_rows = gemm.segments.mean_rows();
+    p->tiling.sharing = sharing(*p, has_even_steps);
     if constexpr (kQuantizedRows) p->tiling.short_rows = Format::kMostSwappedRows;
     // Large boxes take the producer fewer instructions, but pad a short tile with more zeros.
     constexpr int kLargestBox = Config::kRows & -Config::kRows;
@@ -55,16 +55,18 @@ struct GroupedProducer {
          p->gathered ? Status{} : row_map(&p->x, gemm.x.data, rows, k, k, p->row_box)});
   }
 
-  // A pair reads one of its operands from L2 only once, which pays in long tiles of large experts.
-  // Its blocks must stay in step, so tiles whose steps depend on their rows pair only by rows.
-  static Pairing pairing(const KernelParams& p, int mean_rows, bool has_even_steps) {
+  // A cluster reads one of its operands from L2 only once, which pays in long tiles of large
+  // experts. Its blocks must stay in step, so tiles whose steps depend on their rows share only
+  // rows.
+  static Sharing sharing(const KernelParams& p, bool has_even_steps) {
     constexpr int kLeastWidth = 768;
-    if (!Config::kMayPair || p.tiling.n_tiles % 2 || mean_rows <= Config::kRows ||
+    if (!Config::kMayCluster || p.tiling.n_tiles % 2 ||
+        p.gemm.segments.mean_rows() <= Config::kRows ||
         std::min(p.gemm.shape_k, p.gemm.shape_n) < kLeastWidth) {
-      return Pairing::kNone;
+      return Sharing::kNone;
     }
-    if (has_even_steps) return Pairing::kByWeights;
-    return p.gathered ? Pairing::kNone : Pairing::kByRows;
+    if (has_even_steps) return Sharing::kWeights;
+    return p.gathered ? Sharing::kNone : Sharing::kRows;
   }
 
   static int64_t most_tiles(const KernelParams& p) {
@@ -97,8 +99,7 @@ struct GroupedProducer {
   // counts nothing, as on the portable back end, this waits for its end.
   __device__ __forceinline__ void await_inputs(const Tile& tile,
                                                const Barrier& earlier_ended) const {
-    const bool awaits = p.gemm.awaited_rows;
-    for (WaitLimit limit; awaits && !has_passed(earlier_ended, 0); limit.spend()) {
+    for (WaitLimit limit; p.gemm.awaited_rows && !has_passed(earlier_ended, 0); limit.spend()) {
       const int all = p.gemm.segments.count(tile.expert) * p.awaited_tiles;
       int finished;
       asm volatile("ld.acquire.gpu.s32 %0, [%1];"
@@ -116,8 +117,8 @@ struct GroupedProducer {
   // must issue a step in less time than the step takes, so all that can be is worked out before.
   __device__ __forceinline__ void load(const Tile& tile, Pipeline<Config>& pipeline,
                                        typename Config::Cursor& cursor) const {
-    const bool shares_weights = Config::kMayPair && tile.shares_weights;
-    const bool shares_rows = pipeline.is_paired() && !shares_weights;
+    const bool shares_weights = Config::kMayCluster && tile.shares_weights;
+    const bool shares_rows = pipeline.is_clustered() && !shares_weights;
     const typename Format::template WeightCopy<Config::kBoxes, 1> weights(
         WeightTile{p.weights, p.gemm.w, p.gemm.shape(), tile.expert, tile.n_tile, shares_weights});
     const int rows = p.gathered ? 0 : tile.rows, box = p.row_box;
@@ -138,7 +139,7 @@ struct GroupedProducer {
           copy(stage.rows()[row], tile.first_row + row, min(rows - row, box));
       };
       if (shares_rows) {
-        copy_boxes(rank_in_pair() * box, 2 * box, [&](void* target, int first, int size) {
+        copy_boxes(rank_in_cluster() * box, 2 * box, [&](void* target, int first, int size) {
           multicast_rows(p.x, target, step * kLine, first, size, full);
         });
       } else {
