@@ -136,6 +136,13 @@ def test_gemm_clusters(device, random):
         check(device, random, "fused_experts_fp8", **sizes | {"tokens": 339})
 
 
+def test_gemm_folded_fp8(device, random):
+    """Each expert has two tiles, of 144 and 131 rows."""
+    with takes(device, GEMM):
+        sizes = {"tokens": 275, "hidden": 648, "inner": 648, "experts": 2, "top_k": 2}
+        check(device, random, "fused_experts_fp8", **sizes, dropped=0)
+
+
 def test_gemm_int8(device, random):
     with takes(device, GEMM):
         check(device, random, "fused_experts_int8", **MANY)

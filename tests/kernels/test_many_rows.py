@@ -42,6 +42,18 @@ def test_clusters(device, random, name):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [129, 144, 257, 275, 288, 403])
+@pytest.mark.parametrize("activation", ["swiglu", "gelu"])
+@pytest.mark.parametrize(("hidden", "inner"), [(264, 200), (776, 1536)], ids=["gathered", "sorted"])
+def test_fp8_folds_a_few_rows_into_whole_tiles(device, random, tokens, activation, hidden, inner):
+    """Every expert gets every token, so the later ones start at any row."""
+    sizes = {"tokens": tokens, "hidden": hidden, "inner": inner, "experts": 3, "top_k": 3}
+    case = draw("fused_experts_fp8", random, **sizes, activation=activation, bias=True, dropped=0)
+    with takes(device, GEMM):
+        case.check(device)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("inner", [1016, 4096])
 def test_gradients_in_clusters(device, random, inner):
     """A training epilogue takes more stages for more rows, so a cluster must have the same rows."""

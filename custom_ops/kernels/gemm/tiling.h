@@ -25,10 +25,17 @@ struct Tiling {
   Sharing sharing = Sharing::kNone;  // Row tiles that are left over always share their rows.
   int short_rows = 0;  // a last tile of up to this many rows is far quicker than the others
 
+  // Up to two of an expert's tiles may each take this many rows past `max_rows`, if that saves a
+  // tile. A third would cost about as much as the tile.
+  int folded_rows = 0;
+
   // Tiles sweep along N over a band of this many row tiles, which then stays in L2.
   static constexpr int kBandTiles = 16;
 
-  MOE_HOST_DEVICE int row_tiles(int count) const { return ceil_div(count, max_rows); }
+  MOE_HOST_DEVICE int row_tiles(int count) const {
+    const int folds = (count > max_rows) + (count > 2 * max_rows);
+    return ceil_div(count - folds * folded_rows, max_rows);
+  }
   MOE_HOST_DEVICE int tiles(int count) const { return row_tiles(count) * n_tiles; }
 
   // The `index`-th tile of an expert that owns `count` rows from `start`.
@@ -39,19 +46,19 @@ struct Tiling {
     const int before_band = lesser(index / (kBandTiles * n_tiles) * kBandTiles, before_last);
     const int band = before_band == before_last ? all - before_last : kBandTiles;
     const int in_band = index - before_band * n_tiles;
+    const int last_rows = count - (all - 1) * max_rows;  // if the other tiles were whole
     Place place{in_band % band, in_band / band, false};
     if (sharing != Sharing::kNone) {
-      const bool ends_short =
-          before_band == before_last && count - (all - 1) * max_rows <= short_rows;
+      const bool ends_short = before_band == before_last && last_rows <= short_rows;
       place = in_cluster(place, band, sharing == Sharing::kRows ? 0 : (band - ends_short) & -2);
     }
     const int row_tile = before_band + place.row_tile;
 
     // Rows are shared out evenly (272 = 144 + 128), because narrow tiles are slow.
-    const int steps = ceil_div(count, row_step);
+    const int step = last_rows > max_rows ? folded_rows : row_step, steps = ceil_div(count, step);
     const int share = steps / all, longer = steps % all;
-    const int first = (row_tile * share + lesser(row_tile, longer)) * row_step;
-    const int size = (share + (row_tile < longer)) * row_step;
+    const int first = (row_tile * share + lesser(row_tile, longer)) * step;
+    const int size = (share + (row_tile < longer)) * step;
     return {expert, start + first, lesser(size, count - first), place.n_tile, place.shares_weights};
   }
 

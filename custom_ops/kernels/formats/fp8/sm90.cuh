@@ -10,7 +10,7 @@ namespace paddle_moe::sm90 {
 template <class T>
 struct HopperFormat<T, Fp8> {
   struct Scales {
-    float rows[kGroupThreads + 4];  // A bulk copy starts at a multiple of four.
+    float rows[kGroupThreads + kMmaNStep + 4];  // A bulk copy starts at a multiple of four.
     float boxes[4];
   };
 
@@ -127,11 +127,24 @@ struct HopperFormat<T, Fp8> {
   };
 
   // A consumer multiplies 64 rows, on the M side, by the tile's four boxes, two to an MMA.
+  // Folded rows lie on N, and it multiplies them all by two of the boxes.
   struct RowsOnM {
-    using Accumulators = float[2][kLine];
+    using Folded = Mma<kMmaNStep, 4, 1>;
+
+    struct Accumulators {
+      float on_m[2][kLine];
+      float folded[kConsumerBoxes][kMmaNStep / 2];
+    };
 
     __device__ __forceinline__ static void begin(Accumulators& acc) {
-      clear_accumulators<kLine>(acc);
+      clear_accumulators<kLine>(acc.on_m);
+      Folded::begin(acc.folded);
+    }
+
+    __device__ __forceinline__ static void issue_folded(Step step, int consumer,
+                                                        Accumulators& acc) {
+      step.rows += kMostRows * kLineBytes, step.first_scale += kMostRows;
+      Folded::issue_step(step, consumer, acc.folded);
     }
 
     // It calls meanwhile(is_first_half) while the wgmma of each half of the boxes run.
@@ -160,10 +173,10 @@ struct HopperFormat<T, Fp8> {
         fence_accumulators(part);
 #pragma unroll
         for (int i = 0; i < kLine; ++i) {
-          acc[pair][i] =
-              fmaf(part[i], row_scales[i / 2 % 2] * box_scales[i / (kLine / 2)], acc[pair][i]);
+          float& sum = acc.on_m[pair][i];
+          sum = fmaf(part[i], row_scales[i / 2 % 2] * box_scales[i / (kLine / 2)], sum);
         }
-        fence_accumulators(acc[pair]);
+        fence_accumulators(acc.on_m[pair]);
       }
     }
   };

@@ -27,7 +27,7 @@ struct ActivationEpilogue : NoEpilogueSteps {
   __device__ __forceinline__ void finish(const Tile& tile, Pipeline<Config>& pipeline, Cursor end,
                                          int consumer, Accumulators& acc) const {
     const int stage = pipeline.output_stage(end, consumer);
-    activate(tile, consumer, acc, pipeline.stages[stage].output());
+    activate(tile, consumer, acc, pipeline.stages[stage].output(), Config::kRows);
     pipeline.hand_to_storer(stage);
   }
 
@@ -41,10 +41,10 @@ struct ActivationEpilogue : NoEpilogueSteps {
  protected:
   template <class Accumulators>
   __device__ __forceinline__ void activate(const Tile& tile, int consumer, Accumulators& acc,
-                                           Line* output) const {
+                                           Line* output, int stride) const {
     const int first_box = tile.n_tile * Config::kBoxes + consumer * kConsumerBoxes;
     if (p.gemm.bias.data) add_bias<T>(p.gemm, tile.expert, first_box, acc);
-    store_to_shared<T>(p.gemm.activation, acc, tile.rows, output, Config::kRows);
+    store_to_shared<T>(p.gemm.activation, acc, tile.rows, output, stride, read_thread_index());
   }
 
   // Stores `count` of the tile's boxes, which lie `stride` lines apart. An up box has no output.

@@ -114,21 +114,24 @@ struct Mainloop {
   // Here a consumer scales each result before its next wgmma, which leaves it no time to spare. So
   // it attends to the barriers while its wgmma run.
   template <class Accumulators>
-  __device__ __forceinline__ void run_rows_on_m(Cursor cursor, Accumulators& acc) const {
+  __device__ __forceinline__ void run_rows_on_m(Cursor cursor, Accumulators& acc,
+                                                bool folds) const {
+    using Mma = typename Format::RowsOnM;
     static_assert(kKeepsOutputStage, "or the last step would have to be left too");
-    Format::RowsOnM::begin(acc);
+    Mma::begin(acc);
     __builtin_assume(steps >= kConsumers);
     bool is_full = false;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ++cursor.count) {
       if (!is_full) pipeline.await_full(cursor);
-      Format::RowsOnM::issue_step(operands(step, cursor), consumer, acc, [&](bool is_first_half) {
+      Mma::issue_step(operands(step, cursor), consumer, acc, [&](bool is_first_half) {
         if (!is_first_half) {
           is_full = pipeline.is_full({cursor.count + 1});
         } else if (step > 0) {
           leave(step - 1, {cursor.count - 1});
         }
       });
+      if (folds) Mma::issue_folded(operands(step, cursor), consumer, acc);
     }
   }
 
@@ -183,10 +186,10 @@ __device__ __forceinline__ void run_consumer(Pipeline<Config>& pipeline, const P
         producer.first_scale(tile)};
     if constexpr (kMostN < Config::kRows) {
       if (tile.rows > kMostN) {
-        typename Format::RowsOnM::Accumulators on_m;
-        mainloop.run_rows_on_m(cursor, on_m);
-        mainloop.end(cursor, on_m);
-        epilogue.finish_rows_on_m(tile, pipeline, cursor, consumer, on_m);
+        typename Format::RowsOnM::Accumulators both;
+        mainloop.run_rows_on_m(cursor, both, uniform(tile.rows) > Config::kRows);
+        mainloop.end(cursor, both.on_m);
+        epilogue.finish_rows_on_m(tile, pipeline, cursor, consumer, both);
         continue;
       }
     }

@@ -14,6 +14,7 @@ struct TileConfig {
   static constexpr int kConsumers = 2;  // warpgroups
   static constexpr int kBoxes = kConsumers * kConsumerBoxes;
   static constexpr int kRows = Format::kMostRows, kRowStep = kRowStep_;
+  static constexpr int kFoldedRows = Format::kQuantizesInput ? kMmaNStep : 0;  // see Tiling
   static constexpr int kRowBox = 32;  // the rows of one TMA store, and the fewest of a load
   static constexpr int kStages = 4;
   // Only the grouped GEMM runs in clusters, and only where TMA brings plain boxes of weights.
@@ -30,7 +31,7 @@ struct TileConfig {
   // instead, so that stores overlap the next tile without a buffer of their own.
   struct alignas(1024) Stage {
     static constexpr int kRowsAt = kBoxes * Format::kWeightBoxBytes;
-    static constexpr int kScalesAt = kRowsAt + kRows * kLineBytes;
+    static constexpr int kScalesAt = kRowsAt + (kRows + kFoldedRows) * kLineBytes;
     static constexpr int kOperandBytes = kScalesAt + Format::kScaleBytes;
     static constexpr int kOutputBytes = kConsumerBoxes * kRows * kLineBytes;
 

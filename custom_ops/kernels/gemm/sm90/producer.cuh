@@ -11,7 +11,8 @@ namespace paddle_moe::sm90 {
 // CUDA 12 would align the descriptors to only 64 bytes.
 struct alignas(128) KernelParams {
   CUtensorMap weights;
-  CUtensorMap x;  // unused when rows are gathered
+  CUtensorMap x;         // unused when rows are gathered
+  CUtensorMap folded_x;  // the same, with a box of just the folded rows
   CUtensorMap out;
   GemmParams gemm;
   Tiling tiling;
@@ -40,6 +41,7 @@ struct GroupedProducer {
     const int mean_rows = gemm.segments.mean_rows();
     p->tiling.sharing = sharing(*p, has_even_steps);
     if constexpr (kQuantizedRows) p->tiling.short_rows = Format::kMostSwappedRows;
+    p->tiling.folded_rows = Config::kFoldedRows;
     // Large boxes take the producer fewer instructions, but pad a short tile with more zeros.
     constexpr int kLargestBox = Config::kRows & -Config::kRows;
     p->row_box = mean_rows >= kLargestBox ? kLargestBox : Config::kRowBox;
@@ -49,10 +51,13 @@ struct GroupedProducer {
     p->k_steps = std::max(ceil_div(gemm.shape_k, Format::kLineK), +Config::kConsumers);
     const int rows = gemm.segments.rows, n = gemm.shape_n;
     const int k = gemm.shape_k * kXBytes / kElementBytes;
+    const auto describe_x = [&](CUtensorMap* map, int box) {
+      return p->gathered || box == 0 ? Status{} : row_map(map, gemm.x.data, rows, k, k, box);
+    };
     return first_failure(
         {Format::describe(&p->weights, gemm.w, gemm.shape(), gemm.segments.experts),
          row_map(&p->out, gemm.out.data, rows, n, n, Config::kRowBox),
-         p->gathered ? Status{} : row_map(&p->x, gemm.x.data, rows, k, k, p->row_box)});
+         describe_x(&p->x, p->row_box), describe_x(&p->folded_x, Config::kFoldedRows)});
   }
 
   // A cluster reads one of its operands from L2 only once, which pays in long tiles of large
@@ -121,10 +126,13 @@ struct GroupedProducer {
     const bool shares_rows = pipeline.is_clustered() && !shares_weights;
     const typename Format::template WeightCopy<Config::kBoxes, 1> weights(
         WeightTile{p.weights, p.gemm.w, p.gemm.shape(), tile.expert, tile.n_tile, shares_weights});
-    const int rows = p.gathered ? 0 : tile.rows, box = p.row_box;
+    const int all_rows = p.gathered ? 0 : tile.rows, box = p.row_box;
+    const int folded = Config::kFoldedRows ? max(all_rows - Config::kRows, 0) : 0;
+    const int rows = all_rows - folded;
     const bool loads_scales = kQuantizedRows && !p.gathers_scales;
-    const int scale_bytes = loads_scales ? (first_scale(tile) + rows + 3) / 4 * 16 : 0;
-    const int other_bytes = ((rows + box - 1) & -box) * kLineBytes + scale_bytes;
+    const int scale_bytes = loads_scales ? (first_scale(tile) + all_rows + 3) / 4 * 16 : 0;
+    const int lines = ((rows + box - 1) & -box) + (folded ? Config::kFoldedRows : 0);
+    const int other_bytes = lines * kLineBytes + scale_bytes;
     const float* scales = p.gemm.x_scales.data + (tile.first_row & -4);
     // A single block of K still takes two steps, of which the second has only zeros.
     const uint32_t scale_stride = p.gemm.shape_k > kScaleBlock ? p.gemm.x_scales.block_stride : 0;
@@ -147,6 +155,10 @@ struct GroupedProducer {
           load_rows(p.x, target, step * kLine, first, size, full);
         });
       }
+      if (folded) {
+        load_rows(p.folded_x, stage.rows()[Config::kRows], step * kLine,
+                  tile.first_row + Config::kRows, folded, full);
+      }
       if (loads_scales) load_bytes(stage.scales(), scales, scale_bytes, full, kKeepInL2);
       scales += scale_stride;
     }
@@ -156,7 +168,8 @@ struct GroupedProducer {
   // bring those scales of quantised rows that no bulk copy can.
   __device__ __forceinline__ void gather(const Tile& tile, Pipeline<Config>& pipeline,
                                          typename Config::Cursor& cursor, int thread) const {
-    constexpr int kPassRows = Config::kGatherThreads / 8, kPasses = Config::kRows / kPassRows;
+    constexpr int kPassRows = Config::kGatherThreads / 8;
+    constexpr int kPasses = (Config::kRows + Config::kFoldedRows) / kPassRows;
     static_assert(kPassRows == Config::kRowStep);
     const int row_bytes = kXBytes * p.gemm.shape_k;
     // Padding repeats the last row. Counting back from it leaves the compiler no offsets that it
@@ -189,6 +202,10 @@ struct GroupedProducer {
       if constexpr (kQuantizedRows) {
         Format::gather_row_scale(p.gemm.x_scales, p.gemm.shape_k, scaled_token, step,
                                  stage.scales(), thread);
+        if (tile.rows > Config::kRows && thread % 8 == 0) {
+          Format::gather_row_scale(p.gemm.x_scales, p.gemm.shape_k, tokens[kPasses - 1], step,
+                                   stage.scales(), Config::kRows + thread / 8);
+        }
       }
       arrive_after_copies(pipeline.full[cursor.index()]);
     }

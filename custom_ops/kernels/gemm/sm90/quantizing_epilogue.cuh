@@ -15,47 +15,62 @@ struct QuantizingEpilogue : ActivationEpilogue<Format, Config> {
   using Cursor = typename Config::Cursor;
 
   // With rows on M, acc[box / 2] holds two boxes side by side along N.
-  using AccumulatorsOnM = typename Format::RowsOnM::Accumulators;
+  using AccumulatorsOnM = float[2][kLine];
   static constexpr int kBoxAcc = kLine / 2;
+
+  // In a consumer's output each box has kLine lines. Those of the rows on N follow those on M.
+  static constexpr int kSwappedAt = Config::kBoxes * kLine;
+  static_assert(Format::kMostSwappedRows == kLine &&
+                (kSwappedAt + kConsumerBoxes * kLine) * kLineBytes <=
+                    sizeof(typename Config::Stage));
 
   template <class Accumulators>
   __device__ __forceinline__ void finish(const Tile& tile, Pipeline<Config>& pipeline, Cursor end,
                                          int consumer, Accumulators& acc) const {
     const int stage = pipeline.output_stage(end, consumer);
-    this->activate(tile, consumer, acc, pipeline.stages[stage].output());
+    this->activate(tile, consumer, acc, pipeline.stages[stage].output() + kSwappedAt, kLine);
     if (p.gemm.quantized_out.values) quantize(tile, pipeline, end);
     pipeline.hand_to_storer(stage);
   }
 
+  template <class Accumulators>
   __device__ __forceinline__ void finish_rows_on_m(const Tile& tile, Pipeline<Config>& pipeline,
                                                    Cursor end, int consumer,
-                                                   AccumulatorsOnM& acc) const {
+                                                   Accumulators& acc) const {
     const int stage = pipeline.output_stage(end, consumer);
     Line* output = pipeline.stages[stage].output();
-    if (p.gemm.bias.data) add_bias_on_m(tile, acc);
-    activate_on_m(acc, output);
+    if (p.gemm.bias.data) add_bias_on_m(tile, acc.on_m);
+    activate_on_m(acc.on_m, output);
     if (p.gemm.quantized_out.values) quantize_on_m(tile, consumer, output);
-    pipeline.hand_to_storer(stage);
+    if (tile.rows > Config::kRows) {
+      finish(rows_from(tile, Config::kRows), pipeline, end, consumer, acc.folded);
+    } else {
+      pipeline.hand_to_storer(stage);
+    }
   }
 
   __device__ __forceinline__ void store(const Tile& tile, Storer<Config>& storer) const {
     storer.store_outputs([&](int consumer, const Line* output) {
       if (p.gemm.quantized_out.values) return;  // The consumers have stored it.
-      // A consumer has some of the boxes for all rows, or all boxes for some of the rows.
-      const bool on_m = tile.rows > Format::kMostSwappedRows;
-      Tile part = tile;
-      if (on_m) {
-        part.first_row += consumer * kLine;
-        part.rows = min(tile.rows - consumer * kLine, kLine);
+      // A consumer has all boxes for some of the rows on M, and some boxes for all rows on N.
+      const bool has_on_m = tile.rows > Format::kMostSwappedRows;
+      if (has_on_m)
+        this->store_boxes(rows_from(tile, consumer * kLine), 0, Config::kBoxes, output, kLine);
+      const Tile swapped = rows_from(tile, has_on_m ? Config::kRows : 0);
+      if (swapped.rows > 0) {
+        this->store_boxes(swapped, consumer * kConsumerBoxes, kConsumerBoxes, output + kSwappedAt,
+                          kLine);
       }
-      this->store_boxes(part, on_m ? 0 : consumer * kConsumerBoxes,
-                        on_m ? Config::kBoxes : kConsumerBoxes, output,
-                        on_m ? kLine : Config::kRows);
     });
     announce_rows(p.gemm, tile);
   }
 
  private:
+  // Up to kLine of the tile's rows.
+  __device__ __forceinline__ static Tile rows_from(const Tile& tile, int first) {
+    return {tile.expert, tile.first_row + first, min(tile.rows - first, kLine), tile.n_tile};
+  }
+
   // The columns that share a scale make a block. A gated tile has one block, and another has two.
   __device__ int blocks() const { return is_gated(p.gemm.activation) ? 1 : 2; }
 
@@ -77,11 +92,12 @@ struct QuantizingEpilogue : ActivationEpilogue<Format, Config> {
 #pragma unroll 1
     for (int block = 0; block < blocks(); ++block) {
       const Line* lines =
-          pipeline.stages[pipeline.output_stage(end, gated ? line : block)].output() +
-          (gated ? 0 : line) * Config::kRows;
+          pipeline.stages[pipeline.output_stage(end, gated ? line : block)].output() + kSwappedAt +
+          (gated ? 0 : line) * kLine;
 #pragma unroll
       for (int first = 0; first < Format::kMostSwappedRows;
            first += Config::kConsumerThreads / kBlockLanes) {
+        if (first >= tile.rows) break;
         const int row = first + threadIdx.x / kBlockLanes;
         quantize_row(tile, block, row, lines, row);
       }
@@ -107,6 +123,7 @@ struct QuantizingEpilogue : ActivationEpilogue<Format, Config> {
 
   __device__ __forceinline__ void add_bias_on_m(const Tile& tile, AccumulatorsOnM& acc) const {
     const GemmParams& gemm = p.gemm;
+    const int first_column = read_thread_index() % 4 * 2;
     const T* bias = static_cast<const T*>(gemm.bias.data) + tile.expert * gemm.columns();
 #pragma unroll
     for (int index = 0; index < Config::kBoxes; ++index) {
@@ -114,7 +131,7 @@ struct QuantizingEpilogue : ActivationEpilogue<Format, Config> {
           weight_box(is_gated(gemm.activation), tile.n_tile * Config::kBoxes + index);
 #pragma unroll
       for (int i = 0; i < kBoxAcc / 2; ++i) {
-        const int n = box.first_n + threadIdx.x % 4 * 2 + i / 2 * 8 + i % 2;
+        const int n = box.first_n + first_column + i / 2 * 8 + i % 2;
         const float value = n < gemm.shape_n ? float(bias[box.half * gemm.shape_n + n]) : 0.f;
         float* both_rows = acc[index / 2] + index % 2 * kBoxAcc + i / 2 * 4 + i % 2;
         both_rows[0] += value, both_rows[2] += value;
@@ -124,6 +141,7 @@ struct QuantizingEpilogue : ActivationEpilogue<Format, Config> {
 
   // Stores box b's activations to the 64 lines from output[64·b].
   __device__ __forceinline__ void activate_on_m(const AccumulatorsOnM& acc, Line* output) const {
+    const unsigned thread = read_thread_index();
     with_activation<FastMath>(p.gemm.activation, [&](auto function) {
 #pragma unroll
       for (int box = 0; box < Config::kBoxes; box += function.kGated ? 2 : 1) {
@@ -131,7 +149,7 @@ struct QuantizingEpilogue : ActivationEpilogue<Format, Config> {
         for (int column = 0; column < kLine; column += 16) {
           const float *gate = acc[box / 2] + box % 2 * kBoxAcc + column / 2,
                       *up = acc[box / 2] + kBoxAcc + column / 2;
-          store_16_columns<T>(output + box * kLine, column,
+          store_16_columns<T>(output + box * kLine, column, thread,
                               [&](int i) { return function.value(gate[i], up[i]); });
         }
       }

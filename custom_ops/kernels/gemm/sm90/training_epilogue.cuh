@@ -207,10 +207,7 @@ struct TrainingEpilogue {
   template <class Function>
   __device__ __forceinline__ void differentiate_band(Function function, const Accumulators& acc,
                                                      int consumer, Pieces& pieces) const {
-    // With threadIdx, all that depends on it would stay in registers through the main loop.
-    unsigned thread;
-    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
-    const unsigned lane = thread % 32;
+    const unsigned thread = read_thread_index(), lane = thread % 32;
     float row_dots[2];  // Each two are folded at once, which saves registers.
 #pragma unroll
     for (int row = 0; row < kPieceRows; row += 8) {

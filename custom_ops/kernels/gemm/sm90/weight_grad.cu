@@ -225,7 +225,7 @@ struct WeightGradEpilogue : NoEpilogueSteps {
 #pragma unroll
       for (int box = 0; box < kConsumerBoxes; ++box) {
         store_16_columns<T>(output + box * Config::kRows + column / kLine * kLine, column % kLine,
-                            [&](int i) { return acc[box][column / 2 + i]; });
+                            threadIdx.x, [&](int i) { return acc[box][column / 2 + i]; });
       }
     }
   }
