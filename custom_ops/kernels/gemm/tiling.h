@@ -50,7 +50,9 @@ struct Tiling {
     Place place{in_band % band, in_band / band, false};
     if (sharing != Sharing::kNone) {
       const bool ends_short = before_band == before_last && last_rows <= short_rows;
-      place = in_cluster(place, band, sharing == Sharing::kRows ? 0 : (band - ends_short) & -2);
+      // With shared weights, a tile with folded rows would slow down the only other one.
+      const bool by_rows = sharing == Sharing::kRows || (all == 2 && last_rows > max_rows);
+      place = in_cluster(place, band, by_rows ? 0 : (band - ends_short) & -2);
     }
     const int row_tile = before_band + place.row_tile;
 

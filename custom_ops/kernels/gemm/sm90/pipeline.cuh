@@ -16,7 +16,7 @@ struct TileConfig {
   static constexpr int kRows = Format::kMostRows, kRowStep = kRowStep_;
   static constexpr int kFoldedRows = Format::kQuantizesInput ? kMmaNStep : 0;  // see Tiling
   static constexpr int kRowBox = 32;  // the rows of one TMA store, and the fewest of a load
-  static constexpr int kStages = 4;
+  static constexpr int kStages = Format::kDequantizes ? 5 : 4;  // as many as fit
   // Only the grouped GEMM runs in clusters, and only where TMA brings plain boxes of weights.
   static constexpr bool kMayCluster = std::is_same_v<Work, Tile> && !Format::kDequantizes;
 
@@ -53,9 +53,9 @@ struct Pipeline {
   static constexpr int kStages = Config::kStages, kConsumers = Config::kConsumers;
 
   // The queue of tiles needs no "empty" barriers. The producer announces tile n + 1 only after it
-  // has loaded tile n, for which every role must have finished tile n − 2. In a cluster that holds
-  // for the roles of both blocks, so the claims need none either.
-  static constexpr int kQueuedTiles = 4;
+  // has loaded tile n, for which every role must have finished all but a few tiles. In a cluster
+  // that holds for the roles of both blocks, so the claims need none either.
+  static constexpr int kQueuedTiles = kStages > 4 ? 8 : 4;
   static_assert(kStages <= kConsumers * (kQueuedTiles - 2));
   using QueueCursor = FixedPipelineState<kQueuedTiles>;
 
