@@ -49,7 +49,8 @@ def test_route(device, random):
 
 
 def test_plan(device, random):
-    for tokens, experts in ((19, 5), (411, 37)):  # one block, and a histogram for two
+    # One block; three that each count all pairs; and a histogram for two.
+    for tokens, experts in ((19, 5), (411, 37), (411, 520)):
         logits, mask = normal(random, "float32", tokens, experts), random.random(tokens) < 0.9
         counts, _, ids, offsets = call(ops.top_k_gating, logits, 3, mask)
         expected = reference.top_k_gating(logits, 3, mask)

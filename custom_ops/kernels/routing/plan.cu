@@ -34,6 +34,22 @@ __device__ void count_pairs(const PlanParams& p, Run run, int thread, int thread
   }
 }
 
+// Adds each pair to its expert's entry of `counts` [2,E]: in the first row if it is before `split`.
+__device__ void count_all_pairs(const PlanParams& p, int split, int* counts) {
+  constexpr int kInFlight = 16;
+  for (int first = threadIdx.x; first < p.pairs; first += kInFlight * kThreads) {
+    int64_t ids[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i)
+      ids[i] = p.expert_ids[min(first + i * kThreads, p.pairs - 1)];
+#pragma unroll
+    for (int i = 0, pair = first; i < kInFlight; ++i, pair += kThreads) {
+      if (pair < p.pairs && p.is_expert(ids[i]))
+        atomicAdd(counts + (pair >= split) * p.experts + ids[i], 1);
+    }
+  }
+}
+
 __device__ void clear(int* counters, int size) {
   for (int i = threadIdx.x; i < size; i += kThreads) counters[i] = 0;
   __syncthreads();
@@ -86,6 +102,9 @@ __device__ int2 sum_histograms(const PlanParams& p, int expert, bool exists, int
   return {all, earlier};
 }
 
+// Where a block learns of the other blocks' pairs.
+enum class Others { kNone, kCounted, kInHistograms };
+
 // A block's counting sort of its run. Only its first `warps` warps own pairs, because each needs a
 // counter for every expert.
 struct BlockSort {
@@ -108,9 +127,9 @@ struct BlockSort {
 
   // Replaces each warp's count of an expert with the position of the warp's first pair of it, and
   // returns the sum of the counts. first_position(expert, start, count) says where an expert
-  // begins. If `merges`, `start` and `count` cover all blocks, and otherwise only this one.
+  // begins. `start` and `count` include the `others`, whose counts may lie in `counted`.
   template <class FirstPosition>
-  __device__ int scan(bool merges, FirstPosition&& first_position) const {
+  __device__ int scan(Others others, const int* counted, FirstPosition&& first_position) const {
     __shared__ Scan::TempStorage scan_storage;
     const int parts = experts <= kThreads / 4 ? 4 : (experts <= kThreads / 2 ? 2 : 1);
     int rows_so_far = 0;
@@ -121,7 +140,9 @@ struct BlockSort {
       int2 count = {0, 0};
       for (int w = 0; w < kWarps; count.x += in_warps[w++])
         in_warps[w] = owner && w < warps ? counters[w * experts + e] : 0;
-      if (merges) count = sum_histograms(p, e, e < experts, parts);
+      if (others == Others::kInHistograms) count = sum_histograms(p, e, e < experts, parts);
+      if (others == Others::kCounted && owner)
+        count = {counted[e] + counted[experts + e], counted[e]};
       int start, rows;
       Scan(scan_storage).ExclusiveSum(owner ? count.x : 0, start, rows);
       if (owner) {
@@ -155,17 +176,20 @@ struct BlockSort {
   }
 };
 
-__global__ __launch_bounds__(kThreads, 1) void place_kernel(const PlanParams p, const int size) {
+__global__ __launch_bounds__(kThreads, 1) void place_kernel(const PlanParams p, const int size,
+                                                            const Others others) {
   extern __shared__ int counters[];
-  clear(counters, size);
-  // With several blocks the ids are ready, because the histogram launch has waited for them.
-  if (gridDim.x == 1) await_earlier_kernels();
+  clear(counters, size + (others == Others::kCounted ? 2 * p.experts : 0));
+  // After a histogram launch the ids are ready, because that has waited for them.
+  if (others != Others::kInHistograms) await_earlier_kernels();
   let_next_kernel_start();
-  const BlockSort sort(p, Run{0, p.pairs}.part(blockIdx.x, gridDim.x), p.experts, counters, size);
+  const Run run = Run{0, p.pairs}.part(blockIdx.x, gridDim.x);
+  if (others == Others::kCounted) count_all_pairs(p, run.begin, counters + size);
+  const BlockSort sort(p, run, p.experts, counters, size);
   await_earlier_kernels();
   if (p.tile_counters && blockIdx.x == 0 && threadIdx.x < kTileCounters)
     p.tile_counters[threadIdx.x] = 0;
-  sort.scan(gridDim.x > 1, [&](int expert, int start, int count) {
+  sort.scan(others, counters + size, [&](int expert, int start, int count) {
     return p.record_expert(expert, start, count, blockIdx.x == 0);
   });
   sort.place([&](int pair, int position) {
@@ -217,7 +241,7 @@ __global__ __launch_bounds__(kThreads, 1) void runs_kernel(const PlanParams p,
   // `permute` plans for 4096 experts, and mostly has far fewer.
   const int experts = p.experts <= kThreads ? p.experts : greatest_expert(p, run) + 1;
   const BlockSort sort(p, run, experts, counters, size);
-  const int total = sort.scan(false, [&](int expert, int start, int) {
+  const int total = sort.scan(Others::kNone, nullptr, [&](int expert, int start, int) {
     runs.below[expert * kRuns + blockIdx.x] = start;
     return 0;
   });
@@ -232,14 +256,20 @@ int counters_for(const PlanParams& p) {
 }  // namespace
 
 Status run(const PlanParams& params, const Gpu& gpu) {
-  const dim3 blocks(params.blocks());
-  if (blocks.x > 1) {
-    const Grid grid{blocks, kThreads, params.experts * sizeof(int)};
-    const Status status = launch("plan", histogram_kernel, grid, gpu, params);
-    if (!status.ok()) return status;
-  }
   const int size = counters_for(params);
-  return launch("plan", place_kernel, {blocks, kThreads, size * sizeof(int)}, gpu, params, size);
+  const auto place = [&](int blocks, int words, Others others) {
+    const Grid grid{dim3(blocks), kThreads, words * sizeof(int)};
+    return launch("plan", place_kernel, grid, gpu, params, size, others);
+  };
+  if (params.blocks() == 1) return place(1, size, Others::kNone);
+  // Up to here, it is quicker for every block to count all pairs than to wait for a launch that
+  // does.
+  constexpr int kMostCountedPairs = 12 * 1024, kMostCountedExperts = 512;
+  if (params.pairs <= kMostCountedPairs && params.experts <= kMostCountedExperts)
+    return place(ceil_div(params.pairs, kThreads), size + 2 * params.experts, Others::kCounted);
+  const Grid grid{dim3(params.blocks()), kThreads, params.experts * sizeof(int)};
+  const Status status = launch("plan", histogram_kernel, grid, gpu, params);
+  return status.ok() ? place(params.blocks(), size, Others::kInHistograms) : status;
 }
 
 Status sort_runs(const PlanParams& params, Bytes read_next, const Gpu& gpu) {

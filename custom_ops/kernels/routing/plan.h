@@ -37,9 +37,11 @@ struct PlanParams {
   int blocks() const { return std::clamp(ceil_div(pairs, 1024), 1, pairs <= 1 << 17 ? 64 : 128); }
   int64_t scratch_size() const { return int64_t{blocks()} * experts; }
 
+  MOE_HOST_DEVICE bool is_expert(int64_t id) const { return id >= 0 && id < experts; }
+
   MOE_HOST_DEVICE int expert_of(int64_t pair) const {
     const int64_t id = expert_ids[pair];
-    return id >= 0 && id < experts ? id : -1;
+    return is_expert(id) ? id : -1;
   }
 
   // Returns the position of the expert's first pair.
