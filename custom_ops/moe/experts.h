@@ -91,7 +91,9 @@ inline Tensor run_routed(const Device& device, const Tensor& x, const Choices& c
   const Tensor outputs =
       shared ? shared->run_beside(device, experts, x, plan.rows, saved, &addend.rows)
              : run_gemms(device, experts, x, plan.rows, saved.routed);
-  return combine(device, x, {floats(outputs), plan.rows.map, floats(choices.weights)}, addend);
+  CombineParams sum{floats(outputs), plan.rows.map, floats(choices.weights)};
+  sum.discards_rows = keeps_outputs(device, experts, x, plan.rows);
+  return combine(device, x, sum, addend);
 }
 
 // The caller still has to add the routing.

@@ -97,6 +97,18 @@ struct Experts {
   }
 };
 
+// Whether the routed experts' outputs should wait in L2 for the combine, which then discards them.
+// That spares the memory their writes. It pays where memory is the limit, or where all rows fit the
+// half of L2 that one SM is near. Very few rows are not worth the discarding.
+inline bool keeps_outputs(const Device& device, const Experts& experts, const Tensor& x,
+                          const Rows& rows) {
+  const int64_t column_bytes = int64_t{rows.segments.rows} * size_of(floats(x).dtype);
+  const int64_t bytes = column_bytes * experts.hidden();
+  const bool fit = bytes + column_bytes * experts.intermediate() <= 25 << 20;
+  return rows.tokens && bytes >= 6 << 20 && (fit || rows.segments.mean_rows() <= 96) &&
+         bytes / rows.segments.rows % kCacheLineBytes == 0 && allows_hopper(device.target());
+}
+
 // Both GEMMs, ready to launch. It allocates all that they write, and launches any copy of x that
 // the first one reads. So their launches may overlap others: see kernels/common/launch.cuh.
 class ExpertGemms {
@@ -115,6 +127,8 @@ class ExpertGemms {
     first = experts.first_gemm(x_, rows, activated_);
     second = experts.second_gemm(activated_, rows, outputs);
     first.pre_activation = pre_activation ? address(*pre_activation) : nullptr;
+    first.evicts_weights = second.evicts_weights = second.keeps_out =
+        keeps_outputs(device, experts, x, rows);
     if (quantizes) quantize_inputs(device, rows);
   }
 

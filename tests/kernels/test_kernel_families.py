@@ -144,6 +144,13 @@ def test_gemm_folded_fp8(device, random):
         check(device, random, "fused_experts_fp8", **sizes, dropped=0)
 
 
+def test_gemm_in_l2(device, random):
+    """The first weights are prefetched, and the combine discards 6 MB of outputs."""
+    with takes(device, GEMM):
+        sizes = {"tokens": 131, "hidden": 8256, "inner": 8, "experts": 7, "top_k": 3}
+        check(device, random, "fused_experts", **sizes)
+
+
 def test_gemm_int8(device, random):
     with takes(device, GEMM):
         check(device, random, "fused_experts_int8", **MANY)

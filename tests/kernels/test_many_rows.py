@@ -54,6 +54,18 @@ def test_fp8_folds_a_few_rows_into_whole_tiles(device, random, tokens, activatio
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("name", ["fused_experts", "fused_experts_fp8", "layer"])
+@pytest.mark.parametrize("hidden", [1088, 1096], ids=["whole-lines", "shared-lines"])
+@pytest.mark.parametrize(("tokens", "top_k"), [(1531, 2), (331, 11), (97, 11)])
+def test_discarding_outputs_from_l2_loses_none(device, random, name, hidden, tokens, top_k):
+    """The grouped GEMM has over 6 MB of outputs, and decode has too many parts to zero them."""
+    case = draw(name, random, tokens=tokens, hidden=hidden, inner=72, experts=12, top_k=top_k)
+    y = case.check(device)
+    for _ in range(10):
+        assert_same_bits(case.forward(), y)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("inner", [1016, 4096])
 def test_gradients_in_clusters(device, random, inner):
     """A training epilogue takes more stages for more rows, so a cluster must have the same rows."""

@@ -55,6 +55,8 @@ struct Mask {
   }
 };
 
+constexpr int kCacheLineBytes = 128;
+
 struct Bytes {
   const void* data = nullptr;
   int size = 0;

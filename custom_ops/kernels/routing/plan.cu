@@ -3,7 +3,7 @@
 #include <cub/block/block_scan.cuh>
 
 #include "kernels/common/dtype.cuh"
-#include "kernels/common/prefetch.cuh"
+#include "kernels/common/l2.cuh"
 #include "kernels/common/warp.cuh"
 #include "kernels/routing/plan.h"
 

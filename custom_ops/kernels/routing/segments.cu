@@ -3,8 +3,8 @@
 #include <cub/block/block_scan.cuh>
 
 #include "kernels/common/dtype.cuh"
+#include "kernels/common/l2.cuh"
 #include "kernels/common/launch.cuh"
-#include "kernels/common/prefetch.cuh"
 #include "kernels/routing/segments.h"
 
 namespace paddle_moe {

@@ -22,6 +22,17 @@ __device__ __forceinline__ void prefetch_burst(const CombineParams& p, const Bur
     prefetch_bytes(static_cast<const uint4*>(p.rows.data) + row * chunks, chunks * sizeof(uint4));
 }
 
+// The lanes that have read a line of each of a token's rows share those rows out.
+__device__ __forceinline__ void discard_lines(const CombineParams& p, int64_t token, int chunk,
+                                              int chunks) {
+  constexpr int kLineChunks = kCacheLineBytes / sizeof(uint4);
+  const uint4* line = static_cast<const uint4*>(p.rows.data) + (chunk & -kLineChunks);
+  for (int choice = chunk % kLineChunks; choice < p.map.choices; choice += kLineChunks) {
+    const int64_t row = p.map.row(token, choice);
+    if (row >= 0) discard_line(line + row * chunks);
+  }
+}
+
 // kRows rows are read at a time, kChunks chunks of each. The grid is (tokens × slabs), where
 // a slab is the range of columns that one block sums.
 template <class In, class Out, int kSize, int kRows, int kChunks>
@@ -89,6 +100,10 @@ __global__ __launch_bounds__(kThreads) void combine_kernel(const CombineParams p
     const auto result = Chunk<Out, kSize>::of([&](int i) { return acc[j][i]; });
     if (chunk < chunks) result.write(p.out.data, token * chunks + chunk);
   }
+  if (!Chunk<In, kSize>::kWide || !p.discards_rows) return;
+  __syncwarp();
+  for (int j = 0, chunk = first_chunk; j < kChunks && chunk < chunks; ++j, chunk += blockDim.x)
+    discard_lines(p, token, chunk, chunks);
 }
 
 template <class In, class Out, int kSize, int kRows, int kChunks>

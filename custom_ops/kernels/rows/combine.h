@@ -17,6 +17,10 @@ struct CombineParams {
   MutableFloats out;                    // [T,width]
   int width = 0;
   bool starts_early = false;  // see launch.cuh
+
+  // The rows are scratch, in whole cache lines, and only one pair has each. They are undefined
+  // afterwards.
+  bool discards_rows = false;
 };
 
 Status run(const CombineParams& params, const Cpu& cpu);

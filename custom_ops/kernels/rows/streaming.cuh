@@ -4,7 +4,7 @@
 #include <type_traits>
 
 #include "kernels/common/dtype.cuh"
-#include "kernels/common/prefetch.cuh"
+#include "kernels/common/l2.cuh"
 
 namespace paddle_moe {
 

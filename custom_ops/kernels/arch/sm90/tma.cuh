@@ -11,8 +11,9 @@
 
 namespace paddle_moe::sm90 {
 
-constexpr auto kKeepInL2 = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
-constexpr auto kReadOnce = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_FIRST);
+constexpr auto kEvictNormal = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+constexpr auto kEvictFirst = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_FIRST);
+constexpr auto kEvictLast = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_LAST);
 
 struct Dimension {
   uint64_t size;
@@ -67,7 +68,7 @@ inline Status row_map(CUtensorMap* map, const void* data, uint64_t rows, uint64_
 
 // These move a line of each of `size` rows of a row map. A load pads the box with zeros.
 __device__ __forceinline__ void load_rows(const CUtensorMap& map, void* box, int column, int first,
-                                          int size, Barrier& full, uint64_t hint = kKeepInL2) {
+                                          int size, Barrier& full, uint64_t hint = kEvictNormal) {
   cute::SM90_TMA_LOAD_4D::copy(&map, reinterpret_cast<uint64_t*>(&full), hint, box, column,
                                kEdge - size, first + size, +kEdge);
 }
@@ -76,13 +77,19 @@ __device__ __forceinline__ void load_rows(const CUtensorMap& map, void* box, int
 __device__ __forceinline__ void multicast_rows(const CUtensorMap& map, void* box, int column,
                                                int first, int size, Barrier& full) {
   cute::SM90_TMA_LOAD_MULTICAST_4D::copy(&map, reinterpret_cast<uint64_t*>(&full), kBothBlocks,
-                                         kKeepInL2, box, column, kEdge - size, first + size,
+                                         kEvictNormal, box, column, kEdge - size, first + size,
                                          +kEdge);
 }
 
+// CuTe's store takes no hint.
 __device__ __forceinline__ void store_rows(const CUtensorMap& map, const void* box, int column,
-                                           int first, int size) {
-  cute::SM90_TMA_STORE_4D::copy(&map, box, column, kEdge - size, first + size, +kEdge);
+                                           int first, int size, uint64_t hint = kEvictNormal) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint "
+      "[%0, {%2, %3, %4, %5}], [%1], %6;" ::"l"(&map),
+      "r"(cute::cast_smem_ptr_to_uint(box)), "r"(column), "r"(kEdge - size), "r"(first + size),
+      "r"(+kEdge), "l"(hint)
+      : "memory");
 }
 
 __device__ __forceinline__ void load_bytes(void* target, const void* source, int bytes,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/common/dtype.cuh"
+#include "kernels/common/l2.cuh"
 #include "kernels/decode/sm90/publisher.cuh"
 
 namespace paddle_moe::sm90::decode {
@@ -51,11 +52,22 @@ struct Terms {
   }
 };
 
-// A warp sums 128 columns of a token at a time. A block comes here only when the queue is empty,
+constexpr int kSlab = 128;  // columns
+
+// Two lanes take each of the terms that the warp has just added.
+__device__ __forceinline__ void discard_slabs(const ExpertsParams& p, Term mine, int first_column) {
+  constexpr int kLineFloats = kCacheLineBytes / sizeof(float);
+  const int lane = threadIdx.x % 32, end = min(first_column + kSlab, p.hidden);
+  const int64_t part = __shfl_sync(kWholeWarp, mine.part, lane % Terms::kCount);
+  for (int column = first_column + lane / Terms::kCount * kLineFloats; part >= 0 && column < end;
+       column += 32 / Terms::kCount * kLineFloats)
+    discard_line(p.parts + part * p.hidden + column);
+}
+
+// A warp sums one slab of a token at a time. A block comes here only when the queue is empty,
 // so all that it waits for has been claimed.
 template <class T>
 __device__ __forceinline__ void combine(const ExpertsParams& p, const Memory& memory) {
-  constexpr int kSlab = 128;
   const int lane = threadIdx.x % 32, slabs = ceil_div(p.hidden, kSlab), pieces = p.tokens * slabs;
   const int count = p.stacks[kRoutedStack].choices * p.partitions[kRoutedStack].splits[1] +
                     p.partitions[kSharedStack].splits[1];
@@ -72,7 +84,8 @@ __device__ __forceinline__ void combine(const ExpertsParams& p, const Memory& me
     float acc[4] = {};
 #pragma unroll 1
     for (int first = 0; first < count; first += Terms::kCount) {
-      const Terms terms(term_of(p, memory, token, first + lane));
+      const Term mine = term_of(p, memory, token, first + lane);
+      const Terms terms(mine);
       if (!waited) {
         if (threadIdx.x == 0) await_count(&p.counters->finished, tasks);
         __syncthreads();
@@ -80,6 +93,7 @@ __device__ __forceinline__ void combine(const ExpertsParams& p, const Memory& me
       }
       if (piece >= pieces) return;
       terms.add(p.parts + min(column, p.hidden - 4), p.hidden * sizeof(float), acc);
+      if (p.discards_parts) discard_slabs(p, mine, column & -kSlab);
     }
     auto* y =
         reinterpret_cast<Pack<T, 4>*>(static_cast<T*>(p.y) + int64_t{token} * p.hidden + column);

@@ -63,6 +63,7 @@ struct ExpertsParams {
   const float* gate_logits;  // [T], optional
   float* parts;              // [pairs,splits,H] for each stack
   bool parts_are_zeroed;     // Then a part that is not zero has been written, and none is counted.
+  bool discards_parts;       // from L2, once they have been read
   void* y;
   Counters* counters;
   int tokens, hidden, experts;

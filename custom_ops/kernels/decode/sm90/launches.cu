@@ -86,6 +86,7 @@ Launches::Launches(const DecodeParams& p, const Gpu& gpu) {
   const size_t counter_bytes = arena.used;
   e.parts = arena.take<float>(int64_t{parts} * p.hidden);
   e.parts_are_zeroed = arena.used - counter_bytes <= kMostZeroedBytes;
+  e.discards_parts = !e.parts_are_zeroed && p.hidden * sizeof(float) % kCacheLineBytes == 0;
   prepare.zeroed = reinterpret_cast<uint4*>(e.counters);
   prepare.zeroed_size = (e.parts_are_zeroed ? arena.used : counter_bytes) / sizeof(uint4);
 

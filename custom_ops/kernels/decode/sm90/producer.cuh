@@ -78,7 +78,7 @@ __device__ __forceinline__ void run_producer(const ExpertsParams& p, const Memor
       uint8_t* stage = memory.stages + pipeline.index * p.stage_bytes;
       if (cute::elect_one_sync()) {
         weights.load(step * Config::kLines, stage, stage + Config::scales_at(p),
-                     shared.full[pipeline.index], 0, kReadOnce);
+                     shared.full[pipeline.index], 0, kEvictFirst);
       }
       __syncwarp();
       if (step == begin) {

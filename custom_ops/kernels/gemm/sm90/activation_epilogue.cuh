@@ -58,7 +58,7 @@ struct ActivationEpilogue : NoEpilogueSteps {
       for (int row = 0; row < Config::kRows; row += Config::kRowBox) {
         if (row >= tile.rows) break;
         store_rows(p.out, output[box * stride + row], n, tile.first_row + row,
-                   min(tile.rows - row, +Config::kRowBox));
+                   min(tile.rows - row, +Config::kRowBox), p.out_hint);
       }
     }
   }

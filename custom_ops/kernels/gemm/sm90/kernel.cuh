@@ -218,6 +218,7 @@ __global__ __launch_bounds__(Config::kThreads, 1) void gemm_kernel(const __grid_
   const int warp = uniform(threadIdx.x / 32);
   __syncthreads();
   if (pipeline.is_clustered()) cute::cluster_arrive_relaxed(), cute::cluster_wait();
+  prefetch(producer.prefetched());
   if (!producer.starts_early()) await_earlier_kernels();
 
   if (warp < kConsumerWarps) {

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "kernels/common/l2.cuh"
 #include "kernels/gemm/scheduler.cuh"
 #include "kernels/gemm/sm90/pipeline.cuh"
 
@@ -16,7 +17,8 @@ struct alignas(128) KernelParams {
   CUtensorMap out;
   GemmParams gemm;
   Tiling tiling;
-  uint64_t weight_hint;
+  uint64_t weight_hint, out_hint;
+  Bytes prefetched;
   bool gathered, gathers_scales;
   int row_box;        // the rows of one TMA load
   int awaited_tiles;  // along N, in the GEMM before
@@ -46,7 +48,10 @@ struct GroupedProducer {
     constexpr int kLargestBox = Config::kRows & -Config::kRows;
     p->row_box = mean_rows >= kLargestBox ? kLargestBox : Config::kRowBox;
     // Weights that one tile reads would only push the rows out of L2.
-    p->weight_hint = mean_rows <= Config::kRows / 2 ? kReadOnce : kKeepInL2;
+    const bool evicts_weights = gemm.evicts_weights || mean_rows <= Config::kRows / 2;
+    p->weight_hint = evicts_weights ? kEvictFirst : kEvictNormal;
+    p->out_hint = gemm.keeps_out ? kEvictLast : kEvictNormal;
+    p->prefetched = first_weights(gemm);
     p->awaited_tiles = ceil_div(gemm.awaited_columns, kTileColumns);
     p->k_steps = std::max(ceil_div(gemm.shape_k, Format::kLineK), +Config::kConsumers);
     const int rows = gemm.segments.rows, n = gemm.shape_n;
@@ -74,6 +79,16 @@ struct GroupedProducer {
     return p.gathered ? Sharing::kNone : Sharing::kRows;
   }
 
+  // A GEMM that gathers comes after the plan, during which the memory would rest. If memory is its
+  // limit and most experts have rows, it fetches the first weights meanwhile.
+  static Bytes first_weights(const GemmParams& gemm) {
+    const int mean_rows = gemm.segments.mean_rows();
+    if (!gemm.row_tokens || gemm.starts_early || mean_rows < 2 || mean_rows > 64) return {};
+    const int64_t boxes =
+        gemm.segments.experts * gemm.columns() / kLine * (gemm.shape_k / Format::kLineK);
+    return {gemm.w.values, int(std::min<int64_t>(boxes * Format::kWeightBoxBytes, 16 << 20))};
+  }
+
   static int64_t most_tiles(const KernelParams& p) {
     return p.tiling.most_tiles(p.gemm.segments.rows, p.gemm.segments.experts);
   }
@@ -81,6 +96,7 @@ struct GroupedProducer {
   const KernelParams& p;
 
   __device__ bool starts_early() const { return p.gemm.starts_early || p.gemm.awaited_rows; }
+  __device__ Bytes prefetched() const { return p.prefetched; }
   __device__ bool gathers() const { return p.gathered || p.gathers_scales; }
   __device__ int first_scale(const Tile& tile) const {
     return p.gathers_scales ? 0 : tile.first_row % 4;
@@ -159,7 +175,7 @@ struct GroupedProducer {
         load_rows(p.folded_x, stage.rows()[Config::kRows], step * kLine,
                   tile.first_row + Config::kRows, folded, full);
       }
-      if (loads_scales) load_bytes(stage.scales(), scales, scale_bytes, full, kKeepInL2);
+      if (loads_scales) load_bytes(stage.scales(), scales, scale_bytes, full, kEvictNormal);
       scales += scale_stride;
     }
   }

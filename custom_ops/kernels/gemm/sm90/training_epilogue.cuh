@@ -78,7 +78,7 @@ struct TrainingEpilogue {
         if (plane == kUp && !gated) break;
         load_rows(p.z_in[plane], pieces_in(stage).pieces[piece][plane],
                   (tile.n_tile * kBoxes + piece) * kLine, tile.first_row + step * kPieceRows, size,
-                  full, kReadOnce);
+                  full, kEvictFirst);
       }
     }
   }

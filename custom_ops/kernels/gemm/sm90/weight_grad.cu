@@ -72,6 +72,7 @@ struct WeightGradProducer {
   const WeightGradKernelParams& p;
 
   __device__ bool starts_early() const { return p.grad.starts_early; }
+  __device__ Bytes prefetched() const { return {}; }
   __device__ bool gathers() const { return p.grad.row_tokens; }
   __device__ int first_scale(const Tile&) const { return 0; }
   __device__ int32_t* tile_counter() const { return p.grad.tile_counter; }

@@ -91,7 +91,8 @@ __device__ void produce(const Params& p, const Work& work, Barriers& barriers, u
       cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&p.x, full, peers, x_hint, x, k, work.token);
     }
     for (int line = 0; line < kWeightLines<W>; ++line) {
-      cute::SM90_TMA_LOAD_2D::copy(&p.w, full, kKeepInL2, w + line * p.shape.experts() * kLineBytes,
+      cute::SM90_TMA_LOAD_2D::copy(&p.w, full, kEvictNormal,
+                                   w + line * p.shape.experts() * kLineBytes,
                                    k * kWeightLines<W> + line * kLine, work.expert);
     }
   }
@@ -268,7 +269,7 @@ Status launch_tiles(const ScoreParams& score, const ScoreShape& shape, const Gpu
   // An x that L2 could not keep anyway should not evict the weights.
   const bool streams =
       2ll * score.tokens * score.hidden > 40 << 20 && shape.expert_tiles(score) == shape.multicast;
-  p.x_hint = streams ? kReadOnce : kKeepInL2;
+  p.x_hint = streams ? kEvictFirst : kEvictNormal;
   const Status status =
       first_failure({matrix_map(&p.x, score.x.data, score.tokens, score.hidden, shape.tokens),
                      matrix_map(&p.w, score.w.data, score.experts,

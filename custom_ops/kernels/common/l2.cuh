@@ -1,4 +1,5 @@
-// Fetching into L2. Unlike a load, that is safe while the launch before may still write.
+// Fetching into L2, and discarding from it. Unlike a load, a fetch is safe while the launch before
+// may still write.
 #pragma once
 
 #include "kernels/common/dtype.h"
@@ -29,6 +30,14 @@ __device__ __forceinline__ void prefetch(Bytes span) {
     prefetch_bytes(static_cast<const char*>(span.data) + at,
                    lesser<int64_t>(kPiece, span.size - at));
   }
+}
+
+// Drops the 128 bytes of a line of scratch, so that they need not be written to memory. They are
+// undefined afterwards. Only Hopper does.
+__device__ __forceinline__ void discard_line(const void* line) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
+#endif
 }
 
 }  // namespace paddle_moe
