@@ -82,7 +82,7 @@ __device__ __forceinline__ void run_storer(Pipeline<Config>& pipeline, const Pro
   for (typename Pipeline<Config>::QueueCursor queue;;) {
     const typename Config::Work tile = pipeline.next_tile(queue);
     if (tile.expert < 0) return;
-    storer.cursor.count += producer.steps(tile);
+    storer.cursor.pass_tile(producer.steps(tile), producer.skips(tile));
     epilogue.store(tile, storer);
   }
 }
@@ -97,15 +97,18 @@ struct Mainloop {
 
   Pipeline<Config>& pipeline;
   int consumer, steps, shape_k, first_scale;
+  bool skips;
 
   template <class Mma, class Accumulators>
   __device__ __forceinline__ void run(Cursor cursor, Accumulators& acc) const {
     Mma::begin(acc);
     __builtin_assume(steps >= kConsumers);
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, ++cursor.count) {
+    for (int step = 0; step < steps; cursor.pass_step(step++, skips)) {
       pipeline.await_full(cursor);
+      pipeline.await_turn(consumer);
       Mma::issue_step(operands(step, cursor), consumer, acc);
+      pipeline.end_turn(consumer);
       cute::warpgroup_wait<0>();  // Meanwhile the other consumer keeps the tensor cores busy.
       leave(step, cursor);
     }
@@ -138,7 +141,7 @@ struct Mainloop {
   // If it keeps one, the consumer then owns its output stage, and has released all others.
   template <class Accumulators>
   __device__ __forceinline__ void end(Cursor& cursor, Accumulators& acc) const {
-    cursor.count += steps;
+    cursor.pass_tile(steps, skips);
     if (kKeepsOutputStage && consumer == 0) {
       pipeline.template release<kEachThreadReads>(pipeline.output_stage(cursor, 1));
       pipeline.await_output(0);
@@ -178,12 +181,17 @@ __device__ __forceinline__ void run_consumer(Pipeline<Config>& pipeline, const P
   constexpr int kMostN = most_swapped_rows<Format>();
   typename Config::Cursor cursor;
   float acc[kConsumerBoxes][kMostN / 2] = {};
+  if (consumer == 1) pipeline.end_turn(1);
   for (typename Pipeline<Config>::QueueCursor queue;;) {
     const typename Config::Work& tile = pipeline.next_tile(queue);
-    if (tile.expert < 0) return;
+    if (tile.expert < 0) break;
     const Mainloop<Format, Config, Epilogue::kUsesLastStages> mainloop{
-        pipeline, consumer, producer.steps(tile), producer.shape_k(tile),
-        producer.first_scale(tile)};
+        pipeline,
+        consumer,
+        producer.steps(tile),
+        producer.shape_k(tile),
+        producer.first_scale(tile),
+        Epilogue::kUsesLastStages && producer.skips(tile)};
     if constexpr (kMostN < Config::kRows) {
       if (tile.rows > kMostN) {
         typename Format::RowsOnM::Accumulators both;
@@ -200,6 +208,7 @@ __device__ __forceinline__ void run_consumer(Pipeline<Config>& pipeline, const P
     mainloop.end(cursor, acc);
     epilogue.finish(tile, pipeline, cursor, consumer, acc);
   }
+  if (consumer == 0) pipeline.await_turn(0);  // This takes the last arrival off the barrier.
 }
 
 template <class Format, class Config, class Epilogue, class Producer>

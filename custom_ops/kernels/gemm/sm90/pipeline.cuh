@@ -7,6 +7,40 @@
 
 namespace paddle_moe::sm90 {
 
+// A role's position in the pipeline.
+//
+// The stage that holds the second consumer's output takes so long to store that the next tile would
+// wait for it. So a tile may skip that stage once, and all roles must then do the same.
+template <int kStages, bool kMaySkip>
+struct StageCursor {
+  static constexpr int kStepsBeforeSkip = kStages - 1;
+  static constexpr int kLeastStepsToSkip = kStepsBeforeSkip + 2;  // The last two stay adjacent.
+  static constexpr int kFlipsAt = 32 - kStages;
+
+  // The top bits flip the parities of the stages that have been skipped an odd number of times.
+  uint32_t count = 0;
+
+  __device__ int index() const { return count % kStages; }
+  __device__ uint32_t parity() const {
+    return (count / kStages ^ (kMaySkip ? count >> (kFlipsAt + index()) : 0)) % 2;
+  }
+
+  __device__ void pass_step(int step, bool skips) {
+    ++count;
+    if (kMaySkip && skips && step == kStepsBeforeSkip - 1) count = (count ^ flip(count)) + 1;
+  }
+
+  __device__ void pass_tile(int steps, bool skips) {
+    if (kMaySkip && skips) count = (count ^ flip(count + kStepsBeforeSkip)) + 1;
+    count += steps;
+  }
+
+ private:
+  __device__ static uint32_t flip(uint32_t position) {
+    return 1u << (kFlipsAt + position % kStages);
+  }
+};
+
 // A tile is kBoxes boxes of weights by up to kRows rows. `Work` is Tile, or Tile with more to it.
 template <class Format, int kRowStep_ = kMmaNStep, class Work_ = Tile>
 struct TileConfig {
@@ -17,6 +51,9 @@ struct TileConfig {
   static constexpr int kFoldedRows = Format::kQuantizesInput ? kMmaNStep : 0;  // see Tiling
   static constexpr int kRowBox = 32;  // the rows of one TMA store, and the fewest of a load
   static constexpr int kStages = Format::kDequantizes ? 5 : 4;  // as many as fit
+  // In a plain format, a consumer's step is one batch of wgmma and nothing else.
+  static constexpr bool kIsPlain = !Format::kDequantizes && !Format::kQuantizesInput;
+  static constexpr bool kTakesTurns = kIsPlain && std::is_same_v<Work, Tile>;
   // Only the grouped GEMM runs in clusters, and only where TMA brings plain boxes of weights.
   static constexpr bool kMayCluster = std::is_same_v<Work, Tile> && !Format::kDequantizes;
 
@@ -42,7 +79,7 @@ struct TileConfig {
     __device__ Line* output() { return reinterpret_cast<Line*>(bytes); }
   };
 
-  using Cursor = FixedPipelineState<kStages>;
+  using Cursor = StageCursor<kStages, kIsPlain>;
 };
 
 template <class Config>
@@ -143,6 +180,17 @@ struct Pipeline {
   }
   __device__ __forceinline__ static void sync_consumers() {
     cutlass::arch::NamedBarrier::sync(Config::kConsumerThreads, 2);
+  }
+
+  // Consumers that take turns to issue their steps stay half a step apart. So each one's epilogue
+  // runs beside the other's wgmma.
+  __device__ __forceinline__ static void await_turn(uint32_t consumer) {
+    if (Config::kTakesTurns)
+      cutlass::arch::NamedBarrier::sync(Config::kConsumerThreads, 3 + consumer);
+  }
+  __device__ __forceinline__ static void end_turn(uint32_t consumer) {
+    if (Config::kTakesTurns)
+      cutlass::arch::NamedBarrier::arrive(Config::kConsumerThreads, 4 - consumer);
   }
 
   __device__ __forceinline__ void hand_to_storer(int stage) {

@@ -20,6 +20,7 @@ struct alignas(128) KernelParams {
   uint64_t weight_hint, out_hint;
   Bytes prefetched;
   bool gathered, gathers_scales;
+  bool skips;         // see StageCursor
   int row_box;        // the rows of one TMA load
   int awaited_tiles;  // along N, in the GEMM before
   int k_steps;        // at least one for each consumer, whose output takes a step's stage
@@ -54,6 +55,8 @@ struct GroupedProducer {
     p->prefetched = first_weights(gemm);
     p->awaited_tiles = ceil_div(gemm.awaited_columns, kTileColumns);
     p->k_steps = std::max(ceil_div(gemm.shape_k, Format::kLineK), +Config::kConsumers);
+    p->skips = has_even_steps && mean_rows > Config::kRows / 2 &&
+               p->k_steps >= Config::Cursor::kLeastStepsToSkip;
     const int rows = gemm.segments.rows, n = gemm.shape_n;
     const int k = gemm.shape_k * kXBytes / kElementBytes;
     const auto describe_x = [&](CUtensorMap* map, int box) {
@@ -103,6 +106,7 @@ struct GroupedProducer {
   }
   __device__ int32_t* tile_counter() const { return p.gemm.tile_counter; }
   __device__ int steps(const Tile&) const { return p.k_steps; }
+  __device__ bool skips(const Tile&) const { return p.skips; }
   __device__ int shape_k(const Tile&) const { return p.gemm.shape_k; }
 
   __device__ void prefetch_descriptors() const {
@@ -153,7 +157,7 @@ struct GroupedProducer {
     // A single block of K still takes two steps, of which the second has only zeros.
     const uint32_t scale_stride = p.gemm.shape_k > kScaleBlock ? p.gemm.x_scales.block_stride : 0;
 #pragma unroll 1
-    for (int step = 0; step < p.k_steps; ++step, ++cursor.count) {
+    for (int step = 0; step < p.k_steps; cursor.pass_step(step++, skips(tile))) {
       auto& stage = pipeline.await_empty(cursor);
       Barrier& full = pipeline.full[cursor.index()];
       weights.load(step, stage.bytes, stage.scales(), full, other_bytes, p.weight_hint);
@@ -200,7 +204,7 @@ struct GroupedProducer {
     for (int i = 0; i < kPasses; ++i) tokens[i] = token_of(thread / 8, i * kPassRows);
     const int scaled_token = kQuantizedRows ? token_of(thread, 0) : 0;
 #pragma unroll 1
-    for (int step = 0; step < p.k_steps; ++step, ++cursor.count) {
+    for (int step = 0; step < p.k_steps; cursor.pass_step(step++, skips(tile))) {
       // Past K it writes zeros. The weights are zero there, but 0 times a stale NaN is NaN.
       const int offset = step * kLineBytes + 16 * (thread % 8);
       const bool inside = offset < row_bytes;

@@ -83,6 +83,9 @@ struct WeightGradProducer {
   __device__ int steps(const WeightGradTile& tile) const {
     return max(ceil_div(tile.k_range.count, kLine), +Config::kConsumers);
   }
+  __device__ bool skips(const WeightGradTile& tile) const {
+    return tile.k_range.count > (Config::Cursor::kLeastStepsToSkip - 1) * kLine;
+  }
 
   __device__ void prefetch_descriptors() const {
     cute::prefetch_tma_descriptor(&p.sorted);
@@ -99,7 +102,7 @@ struct WeightGradProducer {
   __device__ __forceinline__ void load(const WeightGradTile& tile, Pipeline<Config>& pipeline,
                                        typename Config::Cursor& cursor) const {
 #pragma unroll 1
-    for (int step = 0; step < steps(tile); ++step, ++cursor.count)
+    for (int step = 0; step < steps(tile); cursor.pass_step(step++, skips(tile)))
       load_step(tile, step, pipeline.await_empty(cursor), pipeline.full[cursor.index()]);
   }
 
@@ -140,7 +143,7 @@ struct WeightGradProducer {
     };
     int tokens, next_tokens = token_for(0);
 #pragma unroll 1
-    for (int step = 0; step < steps(tile); ++step, ++cursor.count) {
+    for (int step = 0; step < steps(tile); cursor.pass_step(step++, skips(tile))) {
       const uint32_t target =
           gather_target(pipeline, thread) + cursor.index() * sizeof(typename Config::Stage);
       if (step % 2 == 0) tokens = next_tokens, next_tokens = token_for(step + 2);
