@@ -147,7 +147,7 @@ def test_gemm_folded_fp8(device, random):
 def test_gemm_in_l2(device, random):
     """The first weights are prefetched, and the combine discards 6 MB of outputs."""
     with takes(device, GEMM):
-        sizes = {"tokens": 131, "hidden": 8256, "inner": 8, "experts": 7, "top_k": 3}
+        sizes = {"tokens": 259, "hidden": 4160, "inner": 8, "experts": 13, "top_k": 3}
         check(device, random, "fused_experts", **sizes)
 
 
