@@ -98,8 +98,8 @@ struct Experts {
 };
 
 // Whether the routed experts' outputs should wait in L2 for the combine, which then discards them.
-// That spares the memory their writes. It pays where memory is the limit, or where all rows fit the
-// half of L2 that one SM is near. Very few rows are not worth the discarding.
+// They are then never written to memory. That pays where memory is the limit, or where they and the
+// activations fit in half of L2. With only a few megabytes, discarding costs more than it saves.
 inline bool keeps_outputs(const Device& device, const Experts& experts, const Tensor& x,
                           const Rows& rows) {
   const int64_t column_bytes = int64_t{rows.segments.rows} * size_of(floats(x).dtype);

@@ -54,9 +54,9 @@ struct GemmParams {
   int64_t awaited_columns = 0;
   bool starts_early = false;  // It needs nothing from the launch before: see launch.cuh.
 
-  // Hints for Hopper's L2.
-  bool evicts_weights = false;  // first, even where several tiles read them
-  bool keeps_out = false;       // as long as it can, so its reader must discard it
+  // These are hints for Hopper's L2.
+  bool evicts_weights = false;  // The weights leave first, even if several tiles read them.
+  bool keeps_out = false;       // The output leaves last, so its reader should discard it.
 
   // `before` is the launch before. It shares no written memory with this one but x.
   void follow(const GemmParams& before) {

@@ -18,7 +18,7 @@ struct alignas(16) Tile {
 enum class Sharing { kNone, kRows, kWeights };
 
 struct Tiling {
-  int max_rows;  // of a tile; a multiple of row_step
+  int max_rows;  // of a tile, without folded rows; a multiple of row_step
   int row_step;  // a tile costs as much as the next multiple of this
   int n_tiles;
 

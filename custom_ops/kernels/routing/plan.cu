@@ -262,8 +262,7 @@ Status run(const PlanParams& params, const Gpu& gpu) {
     return launch("plan", place_kernel, grid, gpu, params, size, others);
   };
   if (params.blocks() == 1) return place(1, size, Others::kNone);
-  // Up to here, it is quicker for every block to count all pairs than to wait for a launch that
-  // does.
+  // With few pairs, every block counts them all sooner than another launch would.
   constexpr int kMostCountedPairs = 12 * 1024, kMostCountedExperts = 512;
   if (params.pairs <= kMostCountedPairs && params.experts <= kMostCountedExperts)
     return place(ceil_div(params.pairs, kThreads), size + 2 * params.experts, Others::kCounted);

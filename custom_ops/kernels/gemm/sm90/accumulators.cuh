@@ -45,8 +45,8 @@ __device__ __forceinline__ void add_bias(const GemmParams& p, int expert, int fi
   }
 }
 
-// With threadIdx.x, all that an epilogue derives from it would stay in registers through the main
-// loop.
+// An epilogue reads the index anew. All that it derived from threadIdx.x would be computed once,
+// and stay in registers through the main loop.
 __device__ __forceinline__ unsigned read_thread_index() {
   unsigned thread;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));

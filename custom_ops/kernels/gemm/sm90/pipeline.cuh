@@ -53,6 +53,7 @@ struct TileConfig {
   static constexpr int kStages = Format::kDequantizes ? 5 : 4;  // as many as fit
   // In a plain format, a consumer's step is one batch of wgmma and nothing else.
   static constexpr bool kIsPlain = !Format::kDequantizes && !Format::kQuantizesInput;
+  // A weight's gradient waits within its step, so turns would leave the tensor cores idle.
   static constexpr bool kTakesTurns = kIsPlain && std::is_same_v<Work, Tile>;
   // Only the grouped GEMM runs in clusters, and only where TMA brings plain boxes of weights.
   static constexpr bool kMayCluster = std::is_same_v<Work, Tile> && !Format::kDequantizes;
@@ -90,8 +91,8 @@ struct Pipeline {
   static constexpr int kStages = Config::kStages, kConsumers = Config::kConsumers;
 
   // The queue of tiles needs no "empty" barriers. The producer announces tile n + 1 only after it
-  // has loaded tile n, for which every role must have finished all but a few tiles. In a cluster
-  // that holds for the roles of both blocks, so the claims need none either.
+  // has loaded tile n, for which every role must have finished all tiles that are no longer in the
+  // stages. In a cluster that holds for both blocks, so the claims need none either.
   static constexpr int kQueuedTiles = kStages > 4 ? 8 : 4;
   static_assert(kStages <= kConsumers * (kQueuedTiles - 2));
   using QueueCursor = FixedPipelineState<kQueuedTiles>;
