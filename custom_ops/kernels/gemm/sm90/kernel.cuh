@@ -110,7 +110,7 @@ struct Mainloop {
       Mma::issue_step(operands(step, cursor), consumer, acc);
       pipeline.end_turn(consumer);
       cute::warpgroup_wait<0>();  // Meanwhile the other consumer keeps the tensor cores busy.
-      leave(step, cursor);
+      leave(steps - 1 - step, cursor);
     }
   }
 
@@ -124,14 +124,15 @@ struct Mainloop {
     Mma::begin(acc);
     __builtin_assume(steps >= kConsumers);
     bool is_full = false;
+    // It counts down, because CUDA 12 would read `steps` from the parameters in every step.
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, ++cursor.count) {
+    for (int step = 0, left = steps; left > 0; ++step, --left, ++cursor.count) {
       if (!is_full) pipeline.await_full(cursor);
       Mma::issue_step(operands(step, cursor), consumer, acc, [&](bool is_first_half) {
         if (!is_first_half) {
           is_full = pipeline.is_full({cursor.count + 1});
         } else if (step > 0) {
-          leave(step - 1, {cursor.count - 1});
+          leave(left, {cursor.count - 1});
         }
       });
       if (folds) Mma::issue_folded(operands(step, cursor), consumer, acc);
@@ -160,11 +161,11 @@ struct Mainloop {
     return {stage, rows, 0, scales, step == 0, step == steps - 1, k_left, first_scale};
   }
 
-  // The consumer has read the step's stage for the last time.
-  __device__ __forceinline__ void leave(int step, Cursor cursor) const {
-    if (!kKeepsOutputStage || step < steps - kConsumers + consumer)
+  // The consumer has read a stage for the last time. `later` steps of the tile follow that one.
+  __device__ __forceinline__ void leave(int later, Cursor cursor) const {
+    if (!kKeepsOutputStage || later >= kConsumers - consumer)
       pipeline.template release<kEachThreadReads>(cursor.index());
-    if (kKeepsOutputStage && consumer == 1 && step == steps - kConsumers) pipeline.allow_output(0);
+    if (kKeepsOutputStage && consumer == 1 && later == kConsumers - 1) pipeline.allow_output(0);
   }
 };
 
