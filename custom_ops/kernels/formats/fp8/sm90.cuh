@@ -34,8 +34,10 @@ struct HopperFormat<T, Fp8> {
   __device__ __forceinline__ static void gather_row_scale(const RowScales& x_scales, int shape_k,
                                                           int token, int step, uint8_t* scales,
                                                           int row) {
+    // Every step works this out again, so it avoids the longer signed division.
+    const int last_block = uint32_t(shape_k - 1) / kScaleBlock;
     copy_float(reinterpret_cast<Scales*>(scales)->rows[row],
-               &x_scales.at(token, min(step, ceil_div(shape_k, kScaleBlock) - 1)));
+               &x_scales.at(token, min(step, last_block)));
   }
 
   template <int kBoxes, int kLines>
