@@ -7,6 +7,14 @@
 
 namespace paddle_moe::sm90 {
 
+// A long run of multiply-adds keeps the other consumer from issuing its wgmma. From CUDA 12.9 ptxas
+// breaks such runs up itself. Before that, this event does, which only a profiler could count.
+__device__ __forceinline__ void let_other_warps_issue() {
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9
+  asm volatile("pmevent 0;");
+#endif
+}
+
 template <class T>
 struct HopperFormat<T, Fp8> {
   struct Scales {
@@ -177,6 +185,7 @@ struct HopperFormat<T, Fp8> {
         for (int i = 0; i < kLine; ++i) {
           float& sum = acc.on_m[pair][i];
           sum = fmaf(part[i], row_scales[i / 2 % 2] * box_scales[i / (kLine / 2)], sum);
+          if (i % 8 == 7 && i < kLine / 2) let_other_warps_issue();
         }
         fence_accumulators(acc.on_m[pair]);
       }
