@@ -10,18 +10,18 @@ from hypothesis import HealthCheck, settings
 
 import paddle_moe  # isort: skip  (before paddle: see its __init__)
 import paddle
+from support.back_ends import GPU_BACK_ENDS, gpu_back_ends, select
 from support.ranks import Ranks
 
 from paddle_moe import _gpu
 
 M_PERTURB = -6  # glibc fills each allocation with the complement of this setting's low byte
 POISON = np.full(8 << 20, -1, np.int32)  # NaN in every float dtype, and −1 as an index
-GPU_BACK_ENDS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("gpu", "portable")]
 # These files test arithmetic or our own tools, so CI leaves them out on its second Paddle.
 ANY_PADDLE = {"cache_permissions", "chart", "decode_queue", "tiling", "toolchains", "verify_gpu"}
 ANY_PADDLE |= {"decode", "grad_properties", "grad_reference", "losses", "properties", "random"}
 ANY_PADDLE |= {"activation_forms", "faults", "float32_router", "fused_experts", "grad_experts"}
-ANY_PADDLE |= {"bench_models", "bench_timing"}
+ANY_PADDLE |= {"backend_choice", "bench_models", "bench_timing"}
 ANY_PADDLE |= {"grad_gemms", "many_rows", "quantized_experts", "router_gemm"}
 
 settings.register_profile(
@@ -40,6 +40,12 @@ def pytest_addoption(parser):
         default="0-99",
         metavar="FIRST[-LAST]",
         help="the numbers that test_random.py runs",
+    )
+    parser.addoption(
+        "--back-end",
+        action="append",
+        choices=GPU_BACK_ENDS,
+        help="on a GPU, test only this back end; it may be given more than once",
     )
 
 
@@ -73,9 +79,10 @@ def pytest_generate_tests(metafunc):
     given = [mark.args[0] for mark in metafunc.definition.iter_markers("parametrize")]
     if "device" not in metafunc.fixturenames or "device" in given:
         return
-    back_ends = ["cpu", *GPU_BACK_ENDS] if _gpu.count() else ["cpu"]
+    on_gpu = [pytest.param(name, marks=pytest.mark.gpu) for name in gpu_back_ends(metafunc.config)]
+    back_ends = ["cpu", *on_gpu] if _gpu.count() else ["cpu"]
     if metafunc.definition.get_closest_marker("gpu"):
-        back_ends = GPU_BACK_ENDS
+        back_ends = on_gpu
     metafunc.parametrize("device", back_ends, indirect=True)
 
 
@@ -99,7 +106,7 @@ def random():
 def device(request, monkeypatch):
     """Makes the back end current, and fills the memory that it will hand out with NaN."""
     name = request.param
-    monkeypatch.setenv("PADDLE_MOE_BACKEND", "portable" if name == "portable" else "auto")
+    select(name, monkeypatch)
     if name == "cpu":
         ctypes.CDLL(None).mallopt(M_PERTURB, 0x100)
     else:

@@ -24,6 +24,7 @@ SANITIZER_TOOLS = ["memcheck", "racecheck", "synccheck"]
 # These need downloads or other packages.
 LEFT_OUT = ["examples/test_granite.py", "checkpoints/test_checkpoints_families.py"]
 LEFT_OUT += ["checkpoints/test_checkpoints_hub.py", "paddleformers_integration"]
+BACK_ENDS = ["gpu", "sm80", "sm86", "portable"]
 OTHER_PARTS = ["ops/test_random.py", "concurrency/test_replays.py"]
 # Each part's arguments for pytest, and whether several processes may share it. The replays measure
 # the whole GPU's memory, and the large tensors fill it.
@@ -68,6 +69,9 @@ def parse(arguments):
     add("--jobs", type=int, default=min(12, os.cpu_count() or 1), help="processes at a time")
     add("--logs", type=Path, default=ROOT / "build" / "verify-gpu", help="a folder for the logs")
     add("--families", nargs="+", choices=families(), default=families(), help="for the sanitizer")
+    add(
+        "--back-ends", nargs="+", choices=BACK_ENDS, default=BACK_ENDS, help="gpu is the card's own"
+    )
     add("--timeout", type=float, default=900, help="seconds for each process")
     options = parser.parse_args(arguments)
     if unknown := [part for part in options.parts if part not in PARTS]:
@@ -105,13 +109,16 @@ def find_gpus():
     )
 
 
-def pytest_command(*arguments):
-    return [sys.executable, "-m", "pytest", "-q", "--tb=short", "--color=no", *arguments]
+def pytest_command(back_ends, *arguments):
+    """Of the back ends, the tests run those that the card and the library have."""
+    chosen = [f"--back-end={name}" for name in back_ends]
+    return [sys.executable, "-m", "pytest", "-q", "--tb=short", "--color=no", *chosen, *arguments]
 
 
 def pytest_job(part, options):
     arguments, shareable = PYTEST_PARTS[part]
-    command = pytest_command(*arguments, *(f"--ignore=tests/{name}" for name in LEFT_OUT))
+    ignored = [f"--ignore=tests/{name}" for name in LEFT_OUT]
+    command = pytest_command(options.back_ends, *arguments, *ignored)
     if shareable and options.jobs > 1 and importlib.util.find_spec("xdist"):
         command += ["-n", str(options.jobs)]
     return Job(part, part, [*command, "--durations=5"], options.timeout)
@@ -121,7 +128,9 @@ def sanitizer_job(sanitizer, tool, family, options):
     """One test in one process, since compute-sanitizer hangs under pytest-xdist."""
     # Where Paddle has no kernels for the GPU, its own launches fail, which is no finding of ours.
     flags = ["--tool", tool, "--report-api-errors", "no", "--error-exitcode", "1"]
-    command = [sanitizer, *flags, *pytest_command(f"{WORKLOAD}::test_{family}[gpu]")]
+    # The portable kernels are a family of their own.
+    tuned = [name for name in options.back_ends if name != "portable"] or options.back_ends
+    command = [sanitizer, *flags, *pytest_command(tuned, "-m", "gpu", f"{WORKLOAD}::test_{family}")]
     no_pool = {"FLAGS_use_system_allocator": "1"}  # the pool would hide overruns
     return Job(tool, f"{tool}-{family}", command, options.timeout, no_pool)
 

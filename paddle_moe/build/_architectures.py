@@ -15,13 +15,14 @@ from ._errors import BuildError
 # Hopper's own instructions need the suffix, and code built with it runs on no other card.
 HOPPER = "90a"
 _OLDEST_CAPABILITY = 75
+_FIRST_WITH_SM80_KERNELS = 80
 
 
 class Coverage(enum.IntEnum):
     """How a library serves a card, worst first."""
 
     NONE = 0
-    PTX = 1  # The driver compiles the portable kernels when they are first used.
+    PTX = 1  # The driver compiles all but Hopper's kernels when they are first used.
     NATIVE = 2
 
 
@@ -65,6 +66,29 @@ def portable_targets(built_for: Sequence[str]) -> list[str]:
     """nvcc's flags for a portable source. Keeping the PTX costs no time: nvcc makes it anyway."""
     capabilities = map(capability_of, built_for)
     return [f"-gencode=arch=compute_{n},code=[sm_{n},compute_{n}]" for n in capabilities]
+
+
+def sm80_architectures(built_for: Sequence[str]) -> list[str]:
+    """Those that the sm80 kernels are compiled for. A build for Hopper alone has none."""
+    others = (each for each in built_for if each != HOPPER)
+    return [each for each in others if int(each) >= _FIRST_WITH_SM80_KERNELS]
+
+
+def sm80_targets(built_for: Sequence[str]) -> list[str]:
+    """nvcc's flags for an sm80 source.
+
+    Hopper gets the oldest PTX already assembled. Otherwise a driver that loads modules eagerly
+    would compile it at the start, although only PADDLE_MOE_BACKEND runs it there.
+    """
+    cards = sm80_architectures(built_for)
+    targets = portable_targets(cards)
+    if HOPPER in built_for and cards and int(cards[0]) < capability_of(HOPPER):
+        targets[0] = targets[0].replace("code=[", f"code=[sm_{capability_of(HOPPER)},")
+    return targets
+
+
+def has_sm80_kernels(built_for: Sequence[str], card: str) -> bool:
+    return coverage(sm80_architectures(built_for), card) is not Coverage.NONE
 
 
 def coverage(built_for: Sequence[str], card: str) -> Coverage:

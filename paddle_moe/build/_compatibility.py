@@ -54,7 +54,7 @@ def hopper_problem(stamp: Stamp) -> str | None:
     if HOPPER in visible_architectures() and coverage(stamp.architectures, HOPPER) is Coverage.PTX:
         return (
             f"the op library is built for {stamp.target}, so on Hopper it runs only the slower "
-            f"portable kernels: {_rebuild()}"
+            f"kernels of other cards: {_rebuild()}"
         )
     return None
 

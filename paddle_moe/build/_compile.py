@@ -11,7 +11,7 @@ import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ._architectures import HOPPER, portable_targets
+from ._architectures import HOPPER, portable_targets, sm80_architectures, sm80_targets
 from ._integrity import append_checksum, is_whole
 from ._permissions import FOLDER_MODE, write_file
 from ._stamp import Stamp
@@ -72,25 +72,31 @@ class Compilation:
 
     def _defines(self) -> list[str]:
         """Tells every source which back ends the build has: see kernels/common/backend.h."""
-        built = {"CUDA": self.toolchain.cuda, "SM90": HOPPER in self.toolchain.architectures}
+        cuda, archs = self.toolchain.cuda, self.toolchain.architectures
+        built = {"CUDA": cuda, "SM80": sm80_architectures(archs), "SM90": HOPPER in archs}
         return [f"-DPADDLE_MOE_WITH_{name}" for name, is_built in built.items() if is_built]
+
+    def _targets(self, source: str) -> list[str]:
+        """A back end's folders are compiled only for the cards that can use it."""
+        archs = self.toolchain.architectures
+        if _is_hopper_only(source):
+            return [f"-gencode=arch=compute_{HOPPER},code=sm_{HOPPER}"] if HOPPER in archs else []
+        return sm80_targets(archs) if "/sm80/" in source else portable_targets(archs)
 
     def _command(self, source: str) -> list[str] | None:
         """How to compile a kernel source, or None if this build leaves it out."""
-        cxx, cuda, archs = self.toolchain.cxx, self.toolchain.cuda, self.toolchain.architectures
+        cxx, cuda = self.toolchain.cxx, self.toolchain.cuda
         if source.endswith(".cc"):
             flags = [*_COMMON_FLAGS, *self._defines(), "-fPIC", "-fopenmp", "-fvisibility=hidden"]
             return [*cxx.command, *flags]
-        hopper_only = _is_hopper_only(source)
-        if not source.endswith(".cu") or cuda is None or (hopper_only and HOPPER not in archs):
+        if not source.endswith(".cu") or cuda is None or not (targets := self._targets(source)):
             return None
-        hopper_target = f"-gencode=arch=compute_{HOPPER},code=sm_{HOPPER}"
         return [
             *cuda.nvcc.command,
             *_COMMON_FLAGS,
-            *([hopper_target] if hopper_only else portable_targets(archs)),
+            *targets,
             *self._defines(),
-            *([f"-I{find_cutlass()}"] if hopper_only else []),
+            *([f"-I{find_cutlass()}"] if _is_hopper_only(source) else []),
             f"-ccbin={cxx.command[-1]}",
             "--expt-relaxed-constexpr",
             "-Xcompiler=-fPIC,-fvisibility=hidden",

@@ -12,7 +12,7 @@ import paddle
 
 from .. import __version__, _gpu
 from . import _compatibility
-from ._architectures import HOPPER, architectures
+from ._architectures import HOPPER, architectures, has_sm80_kernels
 from ._builder import find_or_plan
 from ._errors import BuildError
 from ._library import prebuilt_library
@@ -53,8 +53,8 @@ def _paddle_kernels() -> str:
 
 def _back_end() -> str:
     setting = os.environ.get("PADDLE_MOE_BACKEND") or "auto"
-    if setting not in ("auto", "portable"):
-        raise BuildError(f"PADDLE_MOE_BACKEND must be auto or portable, got {setting}")
+    if setting not in ("auto", "sm80", "sm86", "portable"):
+        raise BuildError(f"PADDLE_MOE_BACKEND must be auto, sm80, sm86 or portable, got {setting}")
     if not _gpu.is_default_device():
         return "CPU"
     stamp = _stamp()
@@ -63,9 +63,17 @@ def _back_end() -> str:
             "the ops are built for the CPU alone, because PADDLE_MOE_ARCHS or PADDLE_MOE_LIBRARY "
             "says so or the GPU is older than sm_75: unset them, or call paddle.set_device('cpu')"
         )
-    if _gpu.capability() == 90 and setting == "auto":
-        hopper = "Hopper (portable for float32 and for sizes that are not multiples of 8)"
-        return _unless(_compatibility.hopper_problem(stamp), hopper)
+    card = _gpu.capability()
+    limits = "portable for float32 and for sizes that are not multiples of 8"
+    if card == 90 and setting == "auto":
+        return _unless(_compatibility.hopper_problem(stamp), f"Hopper ({limits})")
+    if setting != "portable" and has_sm80_kernels(stamp.architectures, str(card)):
+        return f"sm80 ({limits})"
+    if setting not in ("auto", "portable"):
+        raise BuildError(
+            f"PADDLE_MOE_BACKEND is {setting}, but the op library has no sm80 kernels for sm_{card}"
+            ". They need sm_80 or later, and on Hopper a build with PADDLE_MOE_ARCHS=80,90"
+        )
     return "portable GPU"
 
 

@@ -30,6 +30,7 @@ CLEAN = "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
 SPILL = "8 bytes stack frame, 40 bytes spill stores, 40 bytes spill loads"
 SERIALISED = "ptxas info : (C7515) Potential Performance Loss: wgmma.mma_async are serialized"
 HOPPER_SOURCE = "kernels/gemm/sm90/tiny.cu"
+SM80_SOURCE = "kernels/gemm/sm80/tiny.cu"
 
 
 @pytest.fixture
@@ -63,8 +64,8 @@ def machine(tmp_path, monkeypatch):
 
 @pytest.fixture
 def tiny_sources(monkeypatch):
-    """Makes a build take a moment: two empty sources, and bindings that are only the stamp."""
-    sources = {HOPPER_SOURCE: b"", "kernels/rows/tiny.cu": b""}
+    """Makes a build take a moment: three empty sources, and bindings that are only the stamp."""
+    sources = {HOPPER_SOURCE: b"", SM80_SOURCE: b"", "kernels/rows/tiny.cu": b""}
     for module in (build._builder, build._stamp):
         monkeypatch.setattr(module, "read_sources", lambda: sources)
 
@@ -140,10 +141,10 @@ def test_ptx_is_the_last_resort_on_hopper_and_says_so(machine, monkeypatch, caps
     cache = machine(90, toolkit=None)
     ampere = stand_in(cache, ["80"])
     assert build.build_library() == ampere
-    assert "only the slower portable kernels" in info(capsys, 1)
+    assert "only the slower kernels of other cards" in info(capsys, 1)
     monkeypatch.setattr(_library, "_loaded", None)
     monkeypatch.setattr(_library, "_register", str)
-    with pytest.warns(RuntimeWarning, match="only the slower portable kernels"):
+    with pytest.warns(RuntimeWarning, match="only the slower kernels of other cards"):
         paddle_moe.load_ops()
     with pytest.raises(BuildError, match="no code for sm_90a"):
         build.build_library(archs="90")
@@ -152,7 +153,7 @@ def test_ptx_is_the_last_resort_on_hopper_and_says_so(machine, monkeypatch, caps
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-def test_only_portable_sources_carry_ptx(machine, tiny_sources, monkeypatch):
+def test_all_but_hoppers_sources_carry_ptx(machine, tiny_sources, monkeypatch):
     machine()
     monkeypatch.delenv("CUDA_HOME")
     monkeypatch.setenv("PADDLE_MOE_NVCC_FLAGS", "--no-compress")
@@ -160,6 +161,47 @@ def test_only_portable_sources_carry_ptx(machine, tiny_sources, monkeypatch):
     portable = (objects / "kernels/rows/tiny.cu.o").read_bytes()
     assert b".target sm_80\n" in portable and b".target sm_90\n" in portable
     assert b".target" not in (objects / f"{HOPPER_SOURCE}.o").read_bytes()
+    sm80 = (objects / f"{SM80_SOURCE}.o").read_bytes()
+    assert b".target sm_80\n" in sm80 and b".target sm_90" not in sm80
+
+
+@pytest.mark.parametrize(
+    ("archs", "compiled"),
+    [
+        ("75", []),
+        ("90", [HOPPER_SOURCE]),
+        ("75,89", [SM80_SOURCE]),
+        ("120", [SM80_SOURCE]),
+        ("80,90", [HOPPER_SOURCE, SM80_SOURCE]),
+    ],
+)
+def test_only_the_back_ends_of_the_cards_are_compiled(machine, tiny_sources, archs, compiled):
+    machine()
+    objects = build.build_library(archs=archs).parent / "objects"
+    assert [s for s in (HOPPER_SOURCE, SM80_SOURCE) if (objects / f"{s}.o").exists()] == compiled
+
+
+@pytest.mark.parametrize(
+    ("card", "built_for", "setting", "status", "answer"),
+    [
+        (75, ["75", "80"], "auto", 0, "portable GPU"),
+        (86, ["80"], "auto", 0, "sm80 ("),
+        (120, ["80", "90a"], "auto", 0, "sm80 ("),
+        (120, ["90a"], "auto", 0, "portable GPU"),
+        (89, ["89"], "portable", 0, "portable GPU"),
+        (90, ["80", "90a"], "sm80", 0, "sm80 ("),
+        (90, ["80", "90a"], "sm86", 0, "sm80 ("),
+        (90, ["90a", "120"], "sm80", 1, "no sm80 kernels for sm_90"),
+        (75, ["75", "80"], "sm80", 1, "no sm80 kernels for sm_75"),
+    ],
+)
+def test_info_names_the_back_end(
+    machine, monkeypatch, capsys, card, built_for, setting, status, answer
+):
+    library = stand_in(machine(card, toolkit=None), built_for)
+    monkeypatch.setenv("PADDLE_MOE_LIBRARY", str(library))
+    monkeypatch.setenv("PADDLE_MOE_BACKEND", setting)
+    assert answer in info(capsys, status)
 
 
 def test_a_driver_too_old_for_the_toolkit_is_named(machine, tiny_sources, monkeypatch, capsys):

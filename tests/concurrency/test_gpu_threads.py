@@ -7,6 +7,7 @@ import numpy as np
 import paddle
 import pytest
 from support import ROOT, assert_same_bits, experts_case, normal, run_python
+from support.back_ends import is_hopper
 from support.backward import (
     assert_same_gradients,
     experts_step,
@@ -17,7 +18,7 @@ from support.backward import (
     upload,
 )
 from support.catalogue import NAMES, TRAINABLE, draw, like
-from support.launches import BACKWARD_GEMM, GEMM, WEIGHT_GRADIENT, is_hopper, launches
+from support.launches import BACKWARD_GEMM, GEMM, WEIGHT_GRADIENT, launches
 
 from paddle_moe import ops, reference
 from paddle_moe._dtypes import to_numpy, to_tensor

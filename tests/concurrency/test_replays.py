@@ -130,9 +130,10 @@ def test_there_are_twelve_thousand():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("device", ["gpu"], indirect=True)
 @pytest.mark.parametrize("scenario", SCENARIOS.values(), ids=SCENARIOS)
 def test_replays(device, random, scenario, watchdog):
+    if device == "portable":
+        pytest.skip("the portable kernels have no counters and no waits")
     watchdog()
     step, neighbour = step_of(random, scenario), Neighbour(random)
     arrays = list(batches(random, scenario.tokens, scenario.sizes[0]))

@@ -1,4 +1,4 @@
-"""Inference on few tokens in half precision, which Hopper runs as one persistent kernel.
+"""Inference on few tokens in half precision, which a tuned back end runs as one persistent kernel.
 
 Its tiles have 64 or 128 features, and 16, 32 or 64 rows of one expert. It walks the depth in steps
 of 64 or 128 and splits that of the second product. The sizes lie on both sides of those edges.
@@ -309,6 +309,17 @@ def test_enough_experts_at_work_for_wide_tiles(device, random, dtype, inner, act
     case = experts_case(random, dtype, 128, 264, inner, 1024, 16, activation, bias=True)
     case["expert_ids"][:100, 0], case["expert_ids"][:20, 1] = 3, 4
     check_experts(case, None, device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("format", "tokens"), [("int4", 16), ("mxfp4", 90), (None, 16)])
+def test_a_long_call(device, random, format, tokens):
+    """On sm80, 4-bit weights then get two blocks on an SM, and the others a deeper pipeline."""
+    case = experts_case(random, "bfloat16", tokens, 2056, 24, 100, 16, bias=True)
+    with takes(device, DECODE):
+        y = check_experts(case, format, device)
+    if format is None:
+        assert_same_bits(call(ops.fused_experts, **case), y)
 
 
 @pytest.mark.parametrize("options", [{"bias": True}, EVERYTHING], ids=["routed", "all"])

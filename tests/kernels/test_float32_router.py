@@ -4,15 +4,16 @@ import numpy as np
 import paddle
 import pytest
 from support import assert_same_bits, call, each_half_dtype, normal, random_layer
+from support.back_ends import is_hopper, is_tuned
 from support.backward import backward
 from support.launches import (
     BACKWARD_GEMM,
     DECODE,
     GEMM,
     MIXED_GEMM,
+    ONLY_MIXED,
     TRAINING_GEMM,
     WEIGHT_GRADIENT,
-    is_hopper,
     router_kernel,
     takes,
 )
@@ -32,7 +33,7 @@ def errors(actual, expected, axis=None):
 
 
 def logits_of(device, x, weights):
-    with takes(device, router_kernel(len(x)), elsewhere=[MIXED_GEMM]):
+    with takes(device, router_kernel(len(x)), **ONLY_MIXED):
         return call(ops.router_gemm, x, weights, **EXACT)
 
 
@@ -88,7 +89,7 @@ def test_gradients_have_float32s_accuracy(device, random, dtype, sizes):
         "router_weights": normal(random, "float32", experts, hidden),
     }
     dy = normal(random, "float32", tokens, experts)
-    with takes(device, router_kernel(tokens), MIXED_GEMM, elsewhere=[MIXED_GEMM]):
+    with takes(device, router_kernel(tokens), MIXED_GEMM, **ONLY_MIXED):
         found = backward(ops.router_gemm, dy, case | EXACT)
     exact = reference_gradients.router_gemm(dy, **case)
     assert errors(found["router_weights"], exact["router_weights"]) < FLOAT32_ERROR
@@ -101,10 +102,11 @@ def test_gradients_have_float32s_accuracy(device, random, dtype, sizes):
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 128, 270])
 def test_a_layer_stays_on_tensor_cores(device, random, tokens):
-    if not is_hopper(device):
-        pytest.skip("only Hopper has other kernels for the experts")
+    if not is_tuned(device):
+        pytest.skip("only a tuned back end has other kernels for the experts")
     layer, _ = random_layer(random, (136, 72, 8, 2), dtype="bfloat16", router_dtype="float32")
-    x, router = normal(random, "bfloat16", tokens, 136), router_kernel(tokens)
+    x = normal(random, "bfloat16", tokens, 136)
+    router = router_kernel(tokens) if is_hopper(device) else MIXED_GEMM
     with takes(device, router, DECODE if tokens <= 128 else GEMM), paddle.no_grad():
         call(layer, x)
     with takes(device, router, MIXED_GEMM, TRAINING_GEMM, GEMM, BACKWARD_GEMM, WEIGHT_GRADIENT):

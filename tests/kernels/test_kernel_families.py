@@ -15,6 +15,7 @@ from support.launches import (
     GEMM,
     MANY_TOKENS,
     MIXED_GEMM,
+    ONLY_MIXED,
     PORTABLE_GEMM,
     PORTABLE_WEIGHT_GRADIENT,
     TRAINING_GEMM,
@@ -96,7 +97,7 @@ def test_router_many_tokens(device, random):
 
 
 def test_float32_router(device, random):
-    with takes(device, FEW_TOKENS, MANY_TOKENS, MIXED_GEMM, elsewhere=[MIXED_GEMM]):
+    with takes(device, FEW_TOKENS, MANY_TOKENS, MIXED_GEMM, **ONLY_MIXED):
         for dtype, tokens, hidden in (
             ("float16", 13, 4104),
             ("bfloat16", 531, 1096),
@@ -169,6 +170,14 @@ def test_gemm_mxfp4(device, random):
 def test_gemm_bf12(device, random):
     with takes(device, GEMM):
         check(device, random, "fused_experts_bf12", **MANY)
+
+
+def test_gemm_few_rows(device, random):
+    """The experts get short tiles, and on sm80 those of quantised weights get narrow warps."""
+    with takes(device, GEMM):
+        sizes = {"tokens": 259, "hidden": 328, "inner": 72, "top_k": 1}
+        check(device, random, "fused_experts_int4", **sizes, experts=7, bias=True)
+        check(device, random, "fused_experts_int8", **sizes, experts=17)
 
 
 def test_training(device, random):

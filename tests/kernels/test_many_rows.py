@@ -3,9 +3,10 @@
 import paddle
 import pytest
 from support import assert_same_bits
+from support.back_ends import is_hopper
 from support.backward import upload
 from support.catalogue import draw, like
-from support.launches import GEMM, is_hopper, launches, takes
+from support.launches import GEMM, launches, takes
 
 # The experts get from one short tile to many whole ones, and start at any row.
 UNEVEN = {"tokens": 1531, "hidden": 392, "experts": 6, "top_k": 2, "skew": 1.5, "bias": True}

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 from support import ACTIVATIONS
+from support.back_ends import gpu_back_ends, select
 from support.backward import SMOOTH_ACTIVATIONS, assert_gradients_close
 from support.catalogue import NAMES, TRAINABLE, Setting, as_rows, assert_right, draw, like
 
@@ -71,7 +72,7 @@ def check(drawn, random, back_ends, monkeypatch):
     as_rows(spoilt)[sick] = np.nan
     expected, expected_gradients = case.expected(), None
     for back_end in back_ends:
-        monkeypatch.setenv("PADDLE_MOE_BACKEND", "portable" if back_end == "portable" else "auto")
+        select(back_end, monkeypatch)
         y = case.forward(**{name: spoilt})
         assert y.shape == expected[0].shape
         assert_right(back_end, as_rows(y)[~sick], [as_rows(each)[~sick] for each in expected])
@@ -93,8 +94,8 @@ def pytest_generate_tests(metafunc):
 @pytest.mark.parametrize(
     "device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
 )
-def test_configurations(device, numbers, monkeypatch):
-    back_ends, failures = ["cpu"] if device == "cpu" else ["gpu", "portable"], []
+def test_configurations(device, numbers, monkeypatch, pytestconfig):
+    back_ends, failures = ["cpu"] if device == "cpu" else gpu_back_ends(pytestconfig), []
     for number in numbers:
         random = np.random.default_rng(number)
         drawn = configuration(random)

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 from support import assert_same_bits, call, each_dtype, each_half_dtype, experts_case, normal
-from support.launches import DECODE, GEMM, is_hopper, takes
+from support.back_ends import is_tuned
+from support.launches import DECODE, GEMM, takes
 from support.quantized import check_experts, read_out
 
 from paddle_moe import ops, reference
@@ -52,11 +53,11 @@ def with_scale(scale):
 
 @each_path
 @pytest.mark.parametrize("exponent", [-90, 33, 34])
-def test_the_ends_of_hoppers_range_of_scales(device, exponent, tokens, kernel):
+def test_the_ends_of_the_tuned_kernels_range_of_scales(device, exponent, tokens, kernel):
     with takes(device, kernel):
         (w,) = read_out("w_out", with_scale(127 + exponent), "bfloat16", tokens)
     assert (np.delete(w, 5, axis=1) == 1.5).all()
-    if exponent > 33 and is_hopper(device):
+    if exponent > 33 and is_tuned(device):
         assert not np.isfinite(w[64:96, 5]).any()
     else:
         assert (w[64:96, 5] == 1.5 * 2.0**exponent).all()

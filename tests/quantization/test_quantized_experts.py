@@ -13,6 +13,7 @@ from support import (
     normal,
     random_routing,
 )
+from support.back_ends import is_tuned
 from support.quantized import (
     assert_experts_close,
     assert_fp8_close,
@@ -145,7 +146,7 @@ def test_whole_layer_is_its_parts(device, random, format, tokens, quantizes_shar
     assert_same_bits(to_numpy(expert_ids), call(ops.route, logits, 2)[1])
     routed = ops.fused_experts(x, expert_ids, weights, w_in, w_out, b_in, b_out)
     parts = call(ops.shared_expert, x, *shared, add_to=routed).astype(np.float64)
-    if format == "fp8" and device == "gpu":  # where the two may take kernels that round apart
+    if format == "fp8" and is_tuned(device):  # where the two may take kernels that round apart
         assert_fp8_close(device, to_numpy(y), parts, parts)
     else:
         assert_rows_close(to_numpy(y), parts)

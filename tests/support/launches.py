@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 
 from paddle_moe import _gpu, load_ops
+from support.back_ends import is_hopper, is_tuned
 
 DECODE = "Hopper decode"
 GEMM = "Hopper grouped GEMM"
@@ -15,6 +16,15 @@ MANY_TOKENS = "Hopper router GEMM for many tokens"
 MIXED_GEMM = "mixed GEMM"
 PORTABLE_GEMM = "portable grouped GEMM"
 PORTABLE_WEIGHT_GRADIENT = "portable weight gradient"
+SM80_GEMM = "sm80 grouped GEMM"
+# What the sm80 back end runs in the place of each Hopper kernel.
+ON_SM80 = dict.fromkeys([GEMM, TRAINING_GEMM, FEW_TOKENS, MANY_TOKENS], SM80_GEMM) | {
+    DECODE: "sm80 decode",
+    BACKWARD_GEMM: "sm80 backward GEMM",
+    WEIGHT_GRADIENT: "sm80 weight gradient",
+}
+# Only Hopper has other kernels for a float32 router.
+ONLY_MIXED = {"on_sm80": [MIXED_GEMM], "elsewhere": [MIXED_GEMM]}
 
 _Observer = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 
@@ -32,24 +42,22 @@ def launches(note=lambda name: name):
         observe(None)
 
 
-def is_hopper(device):
-    return device == "gpu" and _gpu.capability() == 90
-
-
 def router_kernel(tokens):
     return FEW_TOKENS if tokens <= 16 else MANY_TOKENS
 
 
 @contextlib.contextmanager
-def takes(device, *on_hopper, elsewhere=(PORTABLE_GEMM,)):
+def takes(device, *on_hopper, on_sm80=None, elsewhere=(PORTABLE_GEMM,)):
     """Asserts that the body multiplies with just these kernels. The CPU has no choice to check."""
     if device == "cpu":
         yield
         return
     with launches() as names:
         yield
-    chosen = {name for name in names if name.startswith(("Hopper", "mixed", "portable"))}
-    expected = set(on_hopper if is_hopper(device) else elsewhere)
+    chosen = {name for name in names if name.startswith(("Hopper", "sm80", "mixed", "portable"))}
+    expected = set(on_hopper if is_tuned(device) else elsewhere)
+    if is_tuned(device) and not is_hopper(device):
+        expected = {ON_SM80.get(name, name) for name in on_sm80 or on_hopper}
     if _gpu.capability() < 80:  # Its tensor cores have no bfloat16.
         portable = {PORTABLE_GEMM, PORTABLE_WEIGHT_GRADIENT}
         assert chosen and chosen <= portable, chosen

@@ -8,6 +8,7 @@ from paddle_moe._dtypes import FLOATS, to_tensor
 from paddle_moe.ops._dispatch import call_op
 from paddle_moe.ops._matrices import unpack_matrices
 from support import GATED, TOLERANCES, assert_rows_close, call
+from support.back_ends import is_tuned
 
 FORMATS = ["fp8", "int8", "int4", "mxfp4", "bf12"]
 each_format = pytest.mark.parametrize("format", FORMATS)
@@ -63,9 +64,10 @@ def assert_fp8_close(device, actual, rounded, unrounded):
 
     An activation that is off by δ before its rounding lands on the next e4m3 number with chance
     δ / step, and is then off by a step: an RMS error of √(δ · step). A block's greatest value is
-    off by δ too, and moves the rest through their scale, which doubles δ. Hopper's FP8 sums and
-    fast sigmoid make δ about 2⁻¹⁰; float32 arithmetic makes it about 2⁻²⁰. The median row is held
-    to that. One row may be unlucky in its few largest values, so each is held to a step.
+    off by δ too, and moves the rest through their scale, which doubles δ. The tuned kernels'
+    fast sigmoid, and Hopper's FP8 sums, make δ about 2⁻¹⁰; float32 arithmetic makes it about 2⁻²⁰.
+    The median row is held to that. One row may be unlucky in its few largest values, so each is
+    held to a step.
 
     The other reference lacks the roundings of the activation and of x. The latter passes through
     up, and through the gate, whose slope about doubles its variance: four roundings' variance.
@@ -74,7 +76,7 @@ def assert_fp8_close(device, actual, rounded, unrounded):
     if actual.size == 0:
         return
     usual = TOLERANCES[actual.dtype.name]
-    delta = 2**-10 if device == "gpu" else 2**-20
+    delta = 2**-10 if is_tuned(device) else 2**-20
     errors, coarse_errors = row_errors(actual, rounded), row_errors(actual, unrounded)
     assert errors.max() <= E4M3_STEP
     assert coarse_errors.max() <= 2 * E4M3_STEP

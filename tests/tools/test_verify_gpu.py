@@ -27,7 +27,9 @@ sys.exit(status or does == "find")
 """
 CONFTEST = """
 import pytest
-def pytest_addoption(parser): parser.addoption("--configurations")
+def pytest_addoption(parser):
+    parser.addoption("--configurations")
+    parser.addoption("--back-end", action="append")
 @pytest.fixture(params=[pytest.param("gpu", marks=pytest.mark.gpu), "cpu"])
 def device(request): assert request.param == "gpu"
 """

@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <string_view>
 
+#include "kernels/common/arithmetic.h"
 #include "kernels/common/target.h"
 
 namespace paddle_moe {
@@ -20,12 +21,19 @@ constexpr bool kBuiltForHopper = true;
 constexpr bool kBuiltForHopper = false;
 #endif
 
-enum class Backend { kCpu, kPortable, kSm80, kSm90 };
+#ifdef PADDLE_MOE_WITH_SM80
+constexpr bool kBuiltForSm80 = true;
+#else
+constexpr bool kBuiltForSm80 = false;
+#endif
+
+enum class Backend { kCpu, kPortable, kMixed, kSm80, kSm90 };
 
 // The tuned back ends that have a kernel for a call's dtypes, sizes and alignment.
 struct Candidates {
   bool sm90 = false;
   bool sm80 = false;
+  bool mixed = false;
 };
 
 inline std::string_view backend_setting() {
@@ -33,19 +41,41 @@ inline std::string_view backend_setting() {
   return value && *value ? value : "auto";
 }
 
-inline Status check_backend_setting() {
-  const std::string_view setting = backend_setting();
+// "sm86" means the sm80 kernels too, within the smaller shared memory of sm_86, sm_89 and sm_120.
+inline bool forces_sm80(std::string_view setting) { return setting == "sm80" || setting == "sm86"; }
+
+inline Status check_backend_setting(const Gpu& gpu) {
+  const std::string setting(backend_setting());
   if (setting == "auto" || setting == "portable") return {};
-  return {"PADDLE_MOE_BACKEND must be auto or portable, got " + std::string(setting)};
+  if (!forces_sm80(setting))
+    return {"PADDLE_MOE_BACKEND must be auto, sm80, sm86 or portable, got " + setting};
+  if (gpu.sm80_compiled_for) return {};
+  return {"PADDLE_MOE_BACKEND is " + setting +
+          ", but the op library has no sm80 kernels for this GPU: see `paddle-moe info`"};
 }
 
-// The fastest candidate that the card, the build and PADDLE_MOE_BACKEND allow.
+// The back end of the calls that suit a tuned one, by the card, the build and PADDLE_MOE_BACKEND.
+inline Backend tuned_backend(const Gpu& gpu) {
+  const std::string_view setting = backend_setting();
+  if (setting == "auto" && kBuiltForHopper && gpu.capability == 90) return Backend::kSm90;
+  const bool allows_sm80 = setting == "auto" || forces_sm80(setting);
+  return allows_sm80 && gpu.sm80_compiled_for ? Backend::kSm80 : Backend::kPortable;
+}
+
+// A block's share. A forced back end gets no more than the card that it is named after.
+inline int usable_shared_bytes(const Gpu& gpu) {
+  const std::string_view setting = backend_setting();
+  if (!forces_sm80(setting)) return gpu.shared_bytes;
+  return lesser(gpu.shared_bytes, (setting == "sm80" ? 163 : 99) * 1024);
+}
+
+// The fastest candidate that is allowed.
 inline Backend pick_backend(const Target& target, Candidates candidates) {
-  const Gpu* gpu = target.gpu;
-  if (!gpu) return Backend::kCpu;
-  if (candidates.sm90 && kBuiltForHopper && gpu->capability == 90 && backend_setting() == "auto")
-    return Backend::kSm90;
-  return candidates.sm80 && gpu->compiled_for >= 80 ? Backend::kSm80 : Backend::kPortable;
+  if (!target.gpu) return Backend::kCpu;
+  const Backend tuned = tuned_backend(*target.gpu);
+  if ((tuned == Backend::kSm90 && candidates.sm90) || (tuned == Backend::kSm80 && candidates.sm80))
+    return tuned;
+  return candidates.mixed && target.gpu->compiled_for >= 80 ? Backend::kMixed : Backend::kPortable;
 }
 
 // Whether a call that suits the Hopper kernels will get them.

@@ -19,7 +19,7 @@
 namespace paddle_moe {
 
 constexpr unsigned kWholeWarp = 0xffffffffu;
-constexpr int kHopperSharedBytes = 227 * 1024;  // no other back end asks for more than 48 KB
+constexpr int kHopperSharedBytes = 227 * 1024;
 
 Status explain(cudaError_t error, const char* action);
 

@@ -1,5 +1,6 @@
 #include <set>
 
+#include "kernels/common/backend.h"
 #include "kernels/common/driver.cuh"
 #include "kernels/common/launch.cuh"
 
@@ -22,19 +23,22 @@ bool has_context() {
   return get_current && get_current(&context) == CUDA_SUCCESS && context;
 }
 
-// It is compiled for the same cards as every kernel that is not only Hopper's.
+// It is compiled for the same cards as every kernel that all back ends use.
 __global__ void sample_kernel() {}
 
 cudaError_t describe(int index, Gpu* gpu) {
-  int major = 0, minor = 0, sms = 0;
+  int major = 0, minor = 0, sms = 0, shared = 0;
   cudaFuncAttributes sample;
   cudaError_t error = cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, index);
   if (!error) error = cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, index);
   if (!error) error = cudaDeviceGetAttribute(&sms, cudaDevAttrMultiProcessorCount, index);
+  if (!error)
+    error = cudaDeviceGetAttribute(&shared, cudaDevAttrMaxSharedMemoryPerBlockOptin, index);
   if (!error) error = cudaFuncGetAttributes(&sample, sample_kernel);
   if (error) return error;
   const bool overlaps = can_overlap_launches(sample.ptxVersion, CUDART_VERSION, driver_version());
-  *gpu = {nullptr, 10 * major + minor, sms, index, sample.ptxVersion, overlaps};
+  *gpu = {nullptr, 10 * major + minor, sms, index, sample.ptxVersion, overlaps, shared};
+  if constexpr (kBuiltForSm80) gpu->sm80_compiled_for = sm80_code_capability();
   return cudaSuccess;
 }
 
@@ -82,6 +86,9 @@ Status enter_gpu(int index, Gpu* gpu, int* previous) {
   if (!error && (!is_bound || *previous != index)) error = cudaSetDevice(index);
   if (!error && known.index != index) error = describe(index, &known);
   *gpu = known;
+  // The sm80 kernels may be from older code than the others, which waits for no launch.
+  if (known.sm80_compiled_for < 90 && tuned_backend(known) == Backend::kSm80)
+    gpu->overlaps_launches = false;
   return to_status(error, "selecting the GPU");
 }
 
@@ -94,7 +101,7 @@ cudaError_t allow_all_shared_memory(const void* kernel, const Gpu& gpu) {
   thread_local std::set<std::pair<const void*, int>> allowed;  // asking again costs host time
   if (allowed.count({kernel, gpu.index})) return cudaSuccess;
   const cudaError_t error =
-      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kHopperSharedBytes);
+      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, gpu.shared_bytes);
   if (!error) allowed.insert({kernel, gpu.index});
   return error;
 }

@@ -32,6 +32,8 @@ struct Gpu {
   int index;
   int compiled_for;        // the capability of the code that runs, which may be older PTX
   bool overlaps_launches;  // see launch.cuh
+  int shared_bytes;        // the most that a block may have
+  int sm80_compiled_for;   // like compiled_for, of the sm80 kernels; 0 if none can run
 };
 
 // Either of the two, for kernels that have several back ends.
@@ -48,6 +50,9 @@ struct Target {
 constexpr bool can_overlap_launches(int compiled_for, int toolkit, int driver) {
   return compiled_for >= 90 && toolkit >= 12030 && driver >= 12030;
 }
+
+// Gpu::sm80_compiled_for, of the current device.
+int sm80_code_capability();
 
 // Makes `index` the current device and describes it. `previous` gets the device to go back to.
 Status enter_gpu(int index, Gpu* gpu, int* previous);

@@ -1,29 +1,35 @@
-#include "kernels/decode/sm90/decode.h"
-
-#include "kernels/common/backend.h"
+// Sends each call with few tokens to its back end.
+#include "kernels/decode/backends.h"
 #include "kernels/formats/formats.h"
 
 namespace paddle_moe {
 
 bool suits(const DecodeParams& params, const Target& target) {
-  if constexpr (kBuiltForHopper) {
-    return target.gpu && pick_backend(target, {sm90::decode::can_run(params)}) == Backend::kSm90;
+  if constexpr (kBuiltForHopper || kBuiltForSm80) {
+    return target.gpu && tuned_backend(*target.gpu) != Backend::kPortable &&
+           decode::can_run(params);
   }
   return false;
 }
 
 size_t scratch_bytes(const DecodeParams& params, const Target& target) {
-  if constexpr (kBuiltForHopper) return sm90::decode::scratch_bytes(params, *target.gpu);
+  if constexpr (kBuiltForHopper || kBuiltForSm80)
+    return decode::scratch_bytes(params, *target.gpu, tuned_backend(*target.gpu));
   return 0;
 }
 
 Status run(const DecodeParams& params, const Target& target) {
-  if constexpr (kBuiltForHopper) {
-    return with_format(params.routed.w_in.format, [&](auto format) {
-      return sm90::decode::run<decltype(format)>(params, *target.gpu);
-    });
-  }
-  return {"decode: the op library was built without its Hopper kernels"};
+  const Backend backend = tuned_backend(*target.gpu);
+  return with_format(params.routed.w_in.format, [&](auto format) -> Status {
+    using F = decltype(format);
+    if constexpr (kBuiltForHopper) {
+      if (backend == Backend::kSm90) return sm90::decode::run<F>(params, *target.gpu);
+    }
+    if constexpr (kBuiltForSm80) {
+      if (backend == Backend::kSm80) return sm80::decode::run<F>(params, *target.gpu);
+    }
+    return {"decode: the op library has no kernel for this GPU"};
+  });
 }
 
 }  // namespace paddle_moe

@@ -1,4 +1,4 @@
-// Everything after the router's GEMM, for few tokens, in two launches. Only Hopper has it.
+// Everything after the router's GEMM, for few tokens, in two launches.
 #pragma once
 
 #include "kernels/common/activation.h"

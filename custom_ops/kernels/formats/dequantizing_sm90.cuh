@@ -2,67 +2,19 @@
 // thread dequantises its own in registers, from where they enter the MMA.
 #pragma once
 
-#include "kernels/formats/fragment_order.h"
+#include "kernels/formats/fragments.cuh"
 #include "kernels/formats/sm90.cuh"
 
 namespace paddle_moe::sm90 {
 
-// Two values of T in a word.
-template <class T>
-struct Pairs {
-  static constexpr bool kIsHalf = std::is_same_v<T, half>;
-  using Two = std::conditional_t<kIsHalf, half2, nv_bfloat162>;
-
-  // For values that T holds exactly. Unlike a conversion, this folds into a constant.
-  __device__ __forceinline__ static uint32_t twice(float value) {
-    const uint32_t bits = __float_as_uint(value);
-    const uint32_t one = kIsHalf
-                             ? (bits >> 16 & 0x8000) | ((bits >> 13 & 0x3ffff) - ((127 - 15) << 10))
-                             : bits >> 16;
-    return one * 0x00010001;
-  }
-
-  __device__ __forceinline__ static uint32_t times(uint32_t a, uint32_t b) {
-    const Two result = __hmul2(reinterpret_cast<const Two&>(a), reinterpret_cast<const Two&>(b));
-    return reinterpret_cast<const uint32_t&>(result);
-  }
-
-  __device__ __forceinline__ static uint32_t fma(uint32_t a, uint32_t b, uint32_t c) {
-    const Two result = __hfma2(reinterpret_cast<const Two&>(a), reinterpret_cast<const Two&>(b),
-                               reinterpret_cast<const Two&>(c));
-    return reinterpret_cast<const uint32_t&>(result);
-  }
-};
-
-// A thread's words of one box.
-template <class F>
-struct BoxWords {
-  alignas(16) uint32_t words[F::kBits];
-
-  __device__ __forceinline__ void read(const Step& step, int line, int box) {
-    using Order = typename F::Order;
-    const uint4* first =
-        &at_shared<uint4>(step.boxes + (line * Order::kTileBoxes + box) * Order::kBoxBytes);
-#pragma unroll
-    for (int i = 0; i < F::kBits / 4; ++i)
-      reinterpret_cast<uint4*>(words)[i] = first[i * kGroupThreads + threadIdx.x % kGroupThreads];
-  }
-};
-
-// The scale of one of a thread's two columns in a box, if a step has a float32 for each column.
-__device__ __forceinline__ float column_scale(const Step& step, int box, int i) {
-  return (&at_shared<float>(step.scales))[box * kLine + accumulator_row() + 8 * i];
+__device__ __forceinline__ FragmentSource source_of(const Step& step) {
+  return {step.boxes, step.scales, threadIdx.x % kGroupThreads};
 }
 
-// Fragments is a thread's part of one box, and has:
-//
-//   read(), pair(i)   its 16 pairs, as T
-//   step_scale()      what the pairs of each of its two columns must still be multiplied by
-//   kHasOneScale      whether that is the same in every step
-template <class T, class F, class Fragments_>
-struct DequantizingFormat {
+template <class T, class F>
+struct HopperFormat {
   using Element = T;
-  using Fragments = Fragments_;
+  using Fragments = paddle_moe::Fragments<T, F>;
   using Order = typename F::Order;
   using Scale = typename F::Scale;
   static constexpr int kMostRows = 160, kLineK = kLine, kArrivals = 1;
@@ -107,7 +59,8 @@ struct DequantizingFormat {
                                                           float (&scales)[kConsumerBoxes][2]) {
 #pragma unroll
     for (int i = 0; i < 2 * kConsumerBoxes; ++i)
-      scales[i / 2][i % 2] = Fragments::step_scale(step, consumer * kConsumerBoxes + i / 2, i % 2);
+      scales[i / 2][i % 2] =
+          Fragments::step_scale(source_of(step), consumer * kConsumerBoxes + i / 2, i % 2);
   }
 
   // A scale that changes multiplies the weights. One that does not multiplies the accumulators,
@@ -125,7 +78,7 @@ struct DequantizingFormat {
 #pragma unroll
         for (int box = 0; box < kConsumerBoxes; ++box) {
           Fragments fragments;
-          fragments.read(step, line, consumer * kConsumerBoxes + box);
+          fragments.read(source_of(step), line, consumer * kConsumerBoxes + box);
           uint32_t weights[4][4];
 #pragma unroll
           for (int i = 0; i < 16; ++i) {

@@ -1,5 +1,5 @@
-// The list of weight formats. Each has a folder, whose format.h says what its bits mean and whose
-// sm90.cuh says how Hopper loads and multiplies it. A quantised format F has:
+// The list of weight formats. Each has a folder, whose format.h says what its bits mean. Its other
+// files say how the tuned kernels read it. A quantised format F has:
 //
 //   kBits               the bits of a code
 //   kGroupK, kGroupN    the inputs and the columns that share a scale; 0 means all inputs

@@ -1,17 +1,17 @@
 // What the Hopper kernels ask of a format, and what several formats share.
 //
-// The kernels swap A and B: weights lie on wgmma's M side, in boxes of 64 columns, and rows on its
-// N side. A K step has one or two lines of each row, and a row of boxes for each line.
+// A K step has one or two lines of each row, and a row of boxes for each line.
 #pragma once
 
 #include "kernels/arch/sm80/instructions.cuh"
 #include "kernels/arch/sm90/tma.cuh"
 #include "kernels/arch/sm90/wgmma.cuh"
-#include "kernels/formats/weights.h"
+#include "kernels/formats/boxes.h"
 
 namespace paddle_moe::sm90 {
 
-// Each format's sm90.cuh defines this, for tokens of type T. It has:
+// This is for tokens of type T. dequantizing_sm90.cuh defines it for the formats in fragment order,
+// and every other format has an sm90.cuh. It has:
 //
 //   kMostRows         of a tile, for which a consumer has registers
 //   kLineK            the inputs that a line of x holds
@@ -29,18 +29,6 @@ namespace paddle_moe::sm90 {
 // GEMM keeps its accumulators from tile to tile, and decode clears its few.
 template <class T, class Format>
 struct HopperFormat;
-
-constexpr int kConsumerBoxes = 2;
-
-// Where the `index`-th box of a matrix lies. Gate and up of the same columns go to one consumer.
-struct WeightBox {
-  int first_n;
-  int half;
-};
-
-MOE_HOST_DEVICE WeightBox weight_box(bool gated, int index) {
-  return gated ? WeightBox{(index >> 1) * kLine, index & 1} : WeightBox{index * kLine, 0};
-}
 
 // The weights that a WeightCopy copies.
 struct WeightTile {

@@ -7,7 +7,7 @@
 
 namespace paddle_moe {
 
-// ⟨g, activation(z)⟩ comes in parts of this many columns, which is a Hopper tile's width.
+// ⟨g, activation(z)⟩ comes in parts of this many columns, which is a tuned tile's width.
 constexpr int kDotColumns = 256;
 
 // N is `shape_n`, or twice that if the activation is gated. All matrices have z's dtype.

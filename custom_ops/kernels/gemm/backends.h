@@ -24,7 +24,7 @@ inline bool rows_aligned(Floats matrix, int width) {
 
 // For the dense GEMMs of a float32 router on 16-bit tokens: its logits, and the gradients of x and
 // of its weight.
-namespace sm80 {
+namespace mixed {
 
 inline bool can_run(const GemmParams& p) {
   const bool is_plain = !p.segments.counts && !p.row_tokens && !p.pre_activation &&
@@ -44,19 +44,23 @@ inline bool can_run(const WeightGradParams& p) {
 Status run_gemm(const GemmParams& params, const Gpu& gpu);
 Status run_weight_grad(const WeightGradParams& params, const Gpu& gpu);
 
-}  // namespace sm80
+}  // namespace mixed
+
+// Whether the dtypes and the alignment of a GEMM's inputs suit the tuned back ends.
+inline bool has_tuned_inputs(const GemmParams& p, DType dtype) {
+  const bool has_quantized_x = quantizes_input(p.w.format);
+  return size_of(dtype) == 2 && (has_quantized_x || p.x.dtype == dtype) &&
+         (p.w.is_quantized() || p.w.dtype == dtype) && rows_aligned(p.x, p.shape_k) &&
+         rows_aligned(p.w.values, 0) && (has_quantized_x || rows_aligned(p.w.scales, 0));
+}
 
 // For float16 and bfloat16 whose rows start on 16-byte boundaries.
 namespace sm90 {
 
 inline bool can_run(const GemmParams& p) {
-  const DType dtype = p.out.dtype;
-  const bool has_quantized_x = quantizes_input(p.w.format);
-  return size_of(dtype) == 2 && !p.split_k && (has_quantized_x || p.x.dtype == dtype) &&
-         (p.w.is_quantized() || p.w.dtype == dtype) && (!p.bias.data || p.bias.dtype == dtype) &&
-         rows_aligned(p.x, p.shape_k) && rows_aligned(p.w.values, 0) &&
-         (has_quantized_x || rows_aligned(p.w.scales, 0)) &&
-         rows_aligned({p.out.data, dtype}, p.shape_n);
+  return has_tuned_inputs(p, p.out.dtype) && !p.split_k &&
+         (!p.bias.data || p.bias.dtype == p.out.dtype) &&
+         rows_aligned({p.out.data, p.out.dtype}, p.shape_n);
 }
 
 inline bool can_run(const IntermediateGradParams& p) {
@@ -78,4 +82,23 @@ Status run_intermediate_grad(const IntermediateGradParams& params, const Gpu& gp
 Status run_weight_grad(const WeightGradParams& params, const Gpu& gpu);
 
 }  // namespace sm90
+
+// For the same calls as Hopper's kernels, and for the router's GEMM.
+namespace sm80 {
+
+// The router may have any number of experts, float32 logits or a float32 bias, and split-K.
+inline bool can_run(const GemmParams& p) {
+  const bool is_like_router =
+      p.w.transposed && !p.w.is_quantized() && !p.segments.counts && p.activation.is_identity();
+  return sm90::can_run(p) ||
+         (is_like_router && has_tuned_inputs(p, p.x.dtype) && rows_aligned(p.out.data, 0));
+}
+
+template <class Format>
+[[gnu::visibility("hidden")]] Status run_gemm(const GemmParams& params, const Gpu& gpu);
+
+Status run_intermediate_grad(const IntermediateGradParams& params, const Gpu& gpu);
+Status run_weight_grad(const WeightGradParams& params, const Gpu& gpu);
+
+}  // namespace sm80
 }  // namespace paddle_moe

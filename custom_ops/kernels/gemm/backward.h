@@ -6,8 +6,8 @@
 
 namespace paddle_moe {
 
-// g = dy[token of row] · w_outᵀ, and with it the activation's gradient. On Hopper g never leaves
-// the registers; elsewhere it passes through `gemm.out`.
+// g = dy[token of row] · w_outᵀ, and with it the activation's gradient. In the tuned kernels g
+// never leaves the SM; elsewhere it passes through `gemm.out`.
 struct IntermediateGradParams {
   GemmParams gemm;               // with transposed weights, and no bias or activation
   ActivationGradParams through;  // whose g is gemm.out, as is y if it is wanted

@@ -7,16 +7,24 @@ namespace {
 
 using GpuGemm = Status (*)(const GemmParams&, const Gpu&);
 
+template <class F>
+GpuGemm with_layout(const Weights& w, F&& f) {
+  return !w.is_quantized() && w.transposed ? f(Transposed{}) : with_format(w.format, f);
+}
+
 GpuGemm gemm_of(Backend backend, const GemmParams& p) {
   if constexpr (kBuiltForHopper) {
     if (backend == Backend::kSm90) {
       if (p.pre_activation) return sm90::run_training_gemm;
-      if (!p.w.is_quantized() && p.w.transposed) return sm90::run_gemm<Transposed>;
-      return with_format(p.w.format, [](auto f) -> GpuGemm { return sm90::run_gemm<decltype(f)>; });
+      return with_layout(p.w, [](auto f) -> GpuGemm { return sm90::run_gemm<decltype(f)>; });
     }
   }
+  if constexpr (kBuiltForSm80) {
+    if (backend == Backend::kSm80)
+      return with_layout(p.w, [](auto f) -> GpuGemm { return sm80::run_gemm<decltype(f)>; });
+  }
   if constexpr (kBuiltForGpu) {
-    if (backend == Backend::kSm80) return sm80::run_gemm;
+    if (backend == Backend::kMixed) return mixed::run_gemm;
     return p.w.is_quantized() ? portable::run_quantized_gemm : portable::run_gemm;
   }
   return nullptr;
@@ -27,9 +35,10 @@ GpuGemm gemm_of(Backend backend, const GemmParams& p) {
 bool allows_hopper(const Target& target) { return pick_backend(target, {true}) == Backend::kSm90; }
 
 Status run(const GemmParams& p, const Target& target) {
-  const Backend backend = pick_backend(target, {sm90::can_run(p), sm80::can_run(p)});
+  const Backend backend =
+      pick_backend(target, {sm90::can_run(p), sm80::can_run(p), mixed::can_run(p)});
   if (target.gpu && backend != Backend::kSm90) {
-    if (const Status status = check_backend_setting(); !status.ok()) return status;
+    if (const Status status = check_backend_setting(*target.gpu); !status.ok()) return status;
   }
   const Status status =
       target.gpu ? gemm_of(backend, p)(p, *target.gpu) : cpu::run_gemm(p, target.cpu);
@@ -40,9 +49,13 @@ Status run(const GemmParams& p, const Target& target) {
 }
 
 Status run(const IntermediateGradParams& p, const Target& target) {
+  const bool is_tuned = sm90::can_run(p);
+  [[maybe_unused]] const Backend backend = pick_backend(target, {is_tuned, is_tuned});
   if constexpr (kBuiltForHopper) {
-    if (pick_backend(target, {sm90::can_run(p)}) == Backend::kSm90)
-      return sm90::run_intermediate_grad(p, *target.gpu);
+    if (backend == Backend::kSm90) return sm90::run_intermediate_grad(p, *target.gpu);
+  }
+  if constexpr (kBuiltForSm80) {
+    if (backend == Backend::kSm80) return sm80::run_intermediate_grad(p, *target.gpu);
   }
   const Status status = run(p.gemm, target);
   return status.ok() ? run_on(target, p.through) : status;

@@ -39,12 +39,16 @@ int split_rows(const WeightGradParams& p, const Gpu& gpu) {
 }
 
 Status multiply(const WeightGradParams& p, const Gpu& gpu) {
-  const Backend backend = pick_backend(gpu, {sm90::can_run(p), sm80::can_run(p)});
+  const bool is_tuned = sm90::can_run(p);
+  const Backend backend = pick_backend(gpu, {is_tuned, is_tuned, mixed::can_run(p)});
   if constexpr (kBuiltForHopper) {
     if (backend == Backend::kSm90) return sm90::run_weight_grad(p, gpu);
   }
-  return backend == Backend::kSm80 ? sm80::run_weight_grad(p, gpu)
-                                   : portable::run_weight_grad(p, gpu);
+  if constexpr (kBuiltForSm80) {
+    if (backend == Backend::kSm80) return sm80::run_weight_grad(p, gpu);
+  }
+  return backend == Backend::kMixed ? mixed::run_weight_grad(p, gpu)
+                                    : portable::run_weight_grad(p, gpu);
 }
 
 Status multiply_dense(const WeightGradParams& whole, const Gpu& gpu) {

@@ -16,6 +16,12 @@ __device__ __forceinline__ const T& at_shared(uint32_t address) {
   return *static_cast<const T*>(__cvta_shared_to_generic(address));
 }
 
+// Where branches store different registers of an array, the compiler would merge plain stores into
+// one, and move the array to local memory.
+__device__ __forceinline__ void store_shared(float& target, float value) {
+  asm volatile("st.shared.f32 [%0], %1;" ::"r"(shared_address(&target)), "f"(value) : "memory");
+}
+
 // Copies `bytes` (16 or 0) from x + row · stride, and pads them to 16 with zeros. The carry chain
 // becomes one instruction, where ptxas would make three of a mad.wide.
 __device__ __forceinline__ void copy_chunk(uint32_t target, const char* x, int row, int stride,
@@ -30,9 +36,35 @@ __device__ __forceinline__ void copy_chunk(uint32_t target, const char* x, int r
       "l"(x), "r"(row), "r"(stride), "r"(bytes));
 }
 
+__device__ __forceinline__ void copy_float(uint32_t target, const float* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(target), "l"(source));
+}
+
 __device__ __forceinline__ void copy_float(float& target, const float* source) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(&target)),
-               "l"(source));
+  copy_float(shared_address(&target), source);
+}
+
+// Like atomicAdd(counter, 1). ptxas would share that among a warp's lanes, and wait for it at once.
+__device__ __forceinline__ int take_number(int32_t* counter) {
+  return atomicInc(reinterpret_cast<unsigned*>(counter), ~0u);
+}
+
+// Closes a group of the thread's copies.
+__device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;"); }
+
+// Waits until at most `pending` of the thread's groups, the latest, are still in flight. The
+// instruction takes only a constant.
+template <int kMost>
+__device__ __forceinline__ void await_copies(int pending = kMost) {
+  if (pending <= kMost) asm volatile("cp.async.wait_group %0;" ::"n"(kMost) : "memory");
+  if constexpr (kMost > 0) await_copies<kMost - 1>(pending);
+}
+
+// Reads two matrices of 8 × 8. Each of the first 16 lanes gives the address of one row.
+__device__ __forceinline__ void load_two_matrices(uint32_t address, uint32_t* two) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+               : "=r"(two[0]), "=r"(two[1])
+               : "r"(address));
 }
 
 // Reads four matrices of 8 × 8. Each lane gives the address of one row.

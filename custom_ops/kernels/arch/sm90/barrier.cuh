@@ -3,22 +3,12 @@
 
 #include <cutlass/arch/barrier.h>
 
-#include "kernels/common/launch.cuh"
+#include "kernels/common/wait_limit.cuh"
+#include "kernels/common/warp.cuh"
 
 namespace paddle_moe::sm90 {
 
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
-
-// While you work on a kernel, PADDLE_MOE_BOUNDED_WAITS makes a wrong wait trap instead of hang.
-struct WaitLimit {
-  int tries = 0;
-
-  __device__ __forceinline__ void spend() {
-#ifdef PADDLE_MOE_BOUNDED_WAITS
-    if (++tries > 1 << 21) __trap();
-#endif
-  }
-};
 
 // CUTLASS's own wait would add a sleep, and under CUDA 12 a wait for all earlier loads.
 __device__ __forceinline__ void wait(const Barrier& barrier, uint32_t parity) {
@@ -41,9 +31,6 @@ __device__ __forceinline__ void arrive_for(Barrier& barrier, int count) {
 __device__ __forceinline__ void arrive_after_copies(Barrier& barrier) {
   cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&barrier));
 }
-
-// Shows the compiler that a warp's lanes agree, so that it may use uniform registers.
-__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
 
 template <int kStages>
 struct FixedPipelineState {

@@ -7,6 +7,7 @@
 #include <cute/arch/mma_sm90_gmma_ext.hpp>
 #include <utility>
 
+#include "kernels/arch/accumulators.cuh"
 #include "kernels/arch/sm90/layout.h"
 #include "kernels/common/terms.cuh"
 
@@ -44,12 +45,6 @@ MOE_MMA_N(112); MOE_MMA_N(128); MOE_MMA_N(144); MOE_MMA_N(160); MOE_MMA_N(176); 
 // clang-format on
 #undef MOE_MMA_N
 
-// Thread t of a warp holds these accumulators of an MMA, for each j below N / 8 and i below 4:
-//   acc[4j + i]:  m = accumulator_row() + 8·(i / 2),  n = 8j + 2·(t % 4) + i % 2
-__device__ __forceinline__ int accumulator_row() {
-  return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
-}
-
 // These use as many of the accumulators as there are indices.
 template <class Mma, int kAcc, size_t... kIndex>
 __device__ __forceinline__ void issue(uint64_t m_side, uint64_t n_side, float (&acc)[kAcc],
@@ -70,19 +65,6 @@ template <int kCount = kMostMmaN / 2, int kAcc>
 __device__ __forceinline__ void fence_accumulators(float (&acc)[kAcc]) {
 #pragma unroll
   for (int i = 0; i < lesser(kCount, kAcc); ++i) cute::warpgroup_fence_operand(acc[i]);
-}
-
-// Calls f with the least multiple of kStep that covers `n`, as a constant found by bisection.
-template <int kStep, int kLeast, int kMost, class F>
-__device__ __forceinline__ void with_mma_n(int n, F&& f) {
-  constexpr int kMiddle = (kLeast + kMost) / 2 / kStep * kStep;
-  if constexpr (kLeast == kMost) {
-    f(std::integral_constant<int, kLeast>{});
-  } else if (n <= kMiddle) {
-    with_mma_n<kStep, kLeast, kMiddle>(n, f);
-  } else {
-    with_mma_n<kStep, kMiddle + kStep, kMost>(n, f);
-  }
 }
 
 // One MMA takes 32 bytes of K. This is that step along a line, in the descriptors' units.

@@ -1,7 +1,10 @@
 // The consumers: a task's MMAs, and where their results go.
 #pragma once
 
-#include "kernels/decode/sm90/split_k.cuh"
+#include "kernels/decode/results.cuh"
+#include "kernels/decode/sm90/mainloop.cuh"
+#include "kernels/decode/sm90/publisher.cuh"
+#include "kernels/decode/split_k.cuh"
 #include "kernels/gemm/sm90/accumulators.cuh"
 
 namespace paddle_moe::sm90::decode {
@@ -13,9 +16,9 @@ __device__ __forceinline__ void sync_consumers() {
 
 // The activations are transposed in `stage`, so that eight lanes write 128 values of a pair's row.
 template <class Config>
-__device__ __forceinline__ void write_activations(const ExpertsParams& p, const GemmParams& gemm,
-                                                  const QueuedTask& task, int consumer,
-                                                  uint8_t* stage, const Accumulators& acc) {
+__device__ __forceinline__ void activate(const ExpertsParams& p, const GemmParams& gemm,
+                                         const QueuedTask& task, int consumer, uint8_t* stage,
+                                         const Accumulators& acc) {
   using T = typename Config::Element;
   Line* lines = reinterpret_cast<Line*>(stage);
   const int consumer_lines = kConsumerBoxes / gemm.halves(),
@@ -30,44 +33,10 @@ __device__ __forceinline__ void write_activations(const ExpertsParams& p, const 
       const int row = first + threadIdx.x / kBlockLanes;
       const int pair = row < task.rows ? task.pairs[row] : -1;
       const auto values = read_from_shared<T>(lines + line * p.batch_rows, row, threadIdx.x % 4);
-      if constexpr (Config::kQuantizesInput) {
-        quantize_block(values).write(gemm.quantized_out, pair, column, gemm.shape_n);
-      } else if (pair >= 0) {
-        auto* out = reinterpret_cast<Pack<T, 8>*>(static_cast<T*>(gemm.out.data) +
-                                                  pair * gemm.shape_n + column);
-        if (column < gemm.shape_n) out[0] = values.eights[0];
-        if (column + 8 < gemm.shape_n) out[1] = values.eights[1];
-      }
+      write_activations<Config::kQuantizesInput>(gemm, pair, column, values);
     }
   }
   cutlass::arch::fence_view_async_shared();  // TMA fills the stage next.
-}
-
-__device__ __forceinline__ void write_part(float* part, float value) {
-  asm volatile("st.relaxed.gpu.global.b32 [%0], %1;" ::"l"(part), "r"(never_zero(value)));
-}
-
-__device__ __forceinline__ void write_parts(const ExpertsParams& p, const QueuedTask& task,
-                                            int first_box, const Accumulators& acc) {
-  const int splits = p.partitions[task.stack].splits[1],
-            first_n = first_box * kLine + accumulator_row();
-  const int first_part = p.stacks[task.stack].first_part + task.split, rows = task.rows;
-#pragma unroll
-  for (int j = 0; j < kMostBatchRows / 8; ++j) {
-    if (8 * j >= rows) break;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int row = 8 * j + threadIdx.x % 4 * 2 + i;
-      if (row >= rows) continue;
-      float* part = p.parts + int64_t{first_part + task.pairs[row] * splits} * p.hidden + first_n;
-#pragma unroll
-      for (int n = 0; n < 2 * kConsumerBoxes; ++n) {
-        const int offset = n / 2 * kLine + n % 2 * 8;
-        const float value = acc[n / 2][4 * j + n % 2 * 2 + i];
-        if (first_n + offset < p.hidden) write_part(part + offset, value);
-      }
-    }
-  }
 }
 
 template <class Config>
@@ -91,11 +60,10 @@ __device__ __forceinline__ void run_consumer(const ExpertsParams& p, const Memor
       ++finished;
     } else if (uniform(task.end_step < p.partitions[task.stack].steps[0])) {
       release_stage(memory.shared, stage);
-      write_split<Config>(p, task, acc);
+      write_split<Config::kConsumerThreads>(p, task, acc);
     } else {
-      if (uniform(task.split > 0)) add_earlier_splits<Config>(p, task, acc);
-      write_activations<Config>(p, gemm, task, consumer, memory.stages + stage * p.stage_bytes,
-                                acc);
+      if (uniform(task.split > 0)) add_earlier_splits<Config::kConsumerThreads>(p, task, acc);
+      activate<Config>(p, gemm, task, consumer, memory.stages + stage * p.stage_bytes, acc);
       publisher.request(stack.ready + task.counter, 1);
       release_stage(memory.shared, stage);
     }

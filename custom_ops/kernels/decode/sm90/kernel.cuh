@@ -12,9 +12,8 @@
 
 #include <algorithm>
 
-#include "kernels/decode/sm90/combine.cuh"
+#include "kernels/decode/combine.cuh"
 #include "kernels/decode/sm90/consumer.cuh"
-#include "kernels/decode/sm90/plan.cuh"
 #include "kernels/decode/sm90/producer.cuh"
 #include "kernels/formats/dtypes.cuh"
 
@@ -54,6 +53,8 @@ __global__ __launch_bounds__(Config::kThreads,
   const int claimed = warp == kConsumerWarps ? claim(p) : 0;
   if (!has_few_pairs(p)) {
     plan_pairs<kThreads>(p, memory, counts);
+    cutlass::arch::fence_view_async_shared();  // TMA fills the stages next.
+    __syncthreads();
   } else if (warp == kConsumerWarps) {
     plan_few_pairs(p, memory);
   }
@@ -95,7 +96,7 @@ Status launch_both(Launches& launches, const Gpu& gpu) {
 
 template <class Format>
 Status run(const DecodeParams& params, const Gpu& gpu) {
-  Launches launches(params, gpu);
+  Launches launches(params, gpu, Backend::kSm90);
   return with_half_type_for<Format>(params.x.dtype, [&](auto type) {
     using T = decltype(type);
     if constexpr (Format::kBits == 16) {

@@ -2,10 +2,9 @@
 #pragma once
 
 #include "kernels/decode/sm90/pipeline.cuh"
+#include "kernels/formats/dequantizing_sm90.cuh"
 
 namespace paddle_moe::sm90::decode {
-
-using Accumulators = float[kConsumerBoxes][kMostBatchRows / 2];
 
 __device__ __forceinline__ void release_stage(Shared& shared, int stage) {
   __syncwarp();
@@ -101,7 +100,7 @@ struct Mainloop {
                                                Fragments (&boxes)[kConsumerBoxes]) const {
 #pragma unroll
     for (int box = 0; box < kConsumerBoxes; ++box)
-      boxes[box].read(step, line, consumer * kConsumerBoxes + box);
+      boxes[box].read(source_of(step), line, consumer * kConsumerBoxes + box);
   }
 
   template <int kEights>

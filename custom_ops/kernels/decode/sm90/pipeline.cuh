@@ -1,11 +1,14 @@
-// The decode kernel's configuration and its shared memory. That holds the stages, whose size
-// follows the batch, then Shared, and then the block's plan.
+// The Hopper decode kernel's configuration, and what its roles share.
 #pragma once
 
-#include "kernels/decode/sm90/config.h"
+#include "kernels/decode/memory.cuh"
 #include "kernels/formats/sm90.cuh"
 
 namespace paddle_moe::sm90::decode {
+
+using namespace paddle_moe::decode;
+
+constexpr int kMostStages = 10;
 
 // A stage holds weights, rows and scales. A task's last stage then takes its activations.
 template <class T, class F, bool kNarrow = false>
@@ -36,11 +39,6 @@ struct KernelConfig {
   }
 };
 
-struct QueuedTask : Task {
-  int16_t pairs[kMostBatchRows];
-  int16_t sources[kMostBatchRows];  // the rows that they read
-};
-
 // The queue needs no "empty" barriers. The producer announces task n only after it has loaded task
 // n − 1, for which every role must have begun task n − 1 − stages.
 constexpr int kQueuedTasks = kMostStages + 2;
@@ -61,34 +59,7 @@ struct alignas(16) Shared {
   int routed_batches;
 };
 
-// What follows Shared has an entry for each pair, and there are no more batches than pairs.
-struct Memory {
-  uint8_t* stages;
-  Shared& shared;
-  int16_t* experts;  // each pair's, or −1
-  Batch* batches;
-
-  __device__ Memory(const ExpertsParams& p, uint8_t* memory)
-      : stages(memory),
-        shared(*reinterpret_cast<Shared*>(memory + p.stages * p.stage_bytes)),
-        experts(reinterpret_cast<int16_t*>(&shared + 1)),
-        batches(reinterpret_cast<Batch*>(experts + padded_pairs(p))) {}
-
-  MOE_HOST_DEVICE static int pairs(const ExpertsParams& p) {
-    return p.tokens * p.stacks[kRoutedStack].choices;
-  }
-
-  // The pairs are read eight at a time.
-  MOE_HOST_DEVICE static int padded_pairs(const ExpertsParams& p) { return (pairs(p) + 7) & -8; }
-
-  static int bytes_after_stages(const ExpertsParams& p) {
-    return sizeof(Shared) + padded_pairs(p) * (sizeof(int16_t) + sizeof(Batch));
-  }
-
-  __device__ Queue queue(const ExpertsParams& p) const {
-    return {p.partitions, batches, shared.routed_batches, p.tokens, p.batch_rows};
-  }
-};
+using Memory = BlockMemory<Shared>;
 
 template <class F>
 __device__ __forceinline__ void for_each_task(const Shared& shared, F&& f) {

@@ -2,37 +2,10 @@
 // gatherers wait for a second GEMM's input.
 #pragma once
 
-#include "kernels/common/dtype.cuh"
-#include "kernels/common/warp.cuh"
+#include "kernels/decode/plan.cuh"
 #include "kernels/decode/sm90/publisher.cuh"
 
 namespace paddle_moe::sm90::decode {
-
-// A warp looks through all pairs for the task's. Each lane takes a run of them.
-__device__ __forceinline__ void find_pairs(const ExpertsParams& p, const Memory& memory,
-                                           const Task& task, QueuedTask& queued) {
-  static_assert(kMostPairs <= 32 * 64);
-  const int lane = threadIdx.x % 32, choices = p.stacks[task.stack].choices;
-  const int pairs = p.tokens * choices, run = (pairs + 255u) / 256 * 8, first = lane * run;
-  const int size = max(min(pairs - first, run), 0);
-  uint64_t found = 0;
-#pragma unroll 1
-  for (int i = 0; i < size; i += 8) {
-    const auto experts = *reinterpret_cast<const Pack<int16_t, 8>*>(memory.experts + first + i);
-    unsigned eight = task.stack == kSharedStack ? 255 : 0;
-#pragma unroll
-    for (int j = 0; j < 8; ++j) eight |= (experts.values[j] == task.expert) << j;
-    found |= uint64_t{eight & (1u << min(size - i, 8)) - 1} << i;
-  }
-  const int end = warp_running_sum(__popcll(found));
-#pragma unroll 1
-  for (int row = end - __popcll(found) - task.first_row; found; ++row, found &= found - 1) {
-    if (row < 0 || row >= task.rows) continue;
-    const int pair = first + __ffsll(found) - 1;
-    queued.pairs[row] = pair;
-    queued.sources[row] = task.gemm ? pair : quotient(pair, choices);
-  }
-}
 
 __device__ __forceinline__ int claim(const ExpertsParams& p) {
   return threadIdx.x % 32 == 0 ? atomicAdd(&p.counters->claimed, 1) : 0;

@@ -6,11 +6,11 @@
 namespace paddle_moe {
 
 struct Unquantized {
-  static constexpr int kBits = 16;  // on Hopper; the other back ends also take float32
+  static constexpr int kBits = 16;  // in the tuned kernels; the other back ends also take float32
   static constexpr bool kQuantizesInput = false;
 };
 
-// The Hopper kernels treat weights [E,N,K] as a format of their own.
+// The tuned kernels treat weights [E,N,K] as a format of their own.
 struct Transposed : Unquantized {};
 
 }  // namespace paddle_moe

@@ -4,46 +4,12 @@
 
 #include <cute/arch/copy_sm90.hpp>
 
+#include "kernels/common/fast_math.cuh"
 #include "kernels/formats/quantized_rows.cuh"
 #include "kernels/formats/sm90.cuh"
-#include "kernels/gemm/gemm.h"
+#include "kernels/gemm/bias.cuh"
 
 namespace paddle_moe::sm90 {
-
-// Each function costs one special-function instruction; their errors are below float16's rounding.
-struct FastMath {
-  __device__ __forceinline__ static float sigmoid(float x) {
-    float tanh;
-    asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(0.5f * x));
-    return fmaf(0.5f, tanh, 0.5f);
-  }
-
-  // The polynomial is fitted so that x times this is within 3e-5 of gelu.
-  __device__ __forceinline__ static float normal_cdf(float x) {
-    const float square = fminf(x * x, 49.f);
-    return sigmoid(x * fmaf(fmaf(-7.03034e-4f, square, 7.401129e-2f), square, 1.5950158f));
-  }
-
-  __device__ __forceinline__ static float exp(float x) { return __expf(x); }
-};
-
-// `first_box` is the consumer's, counted as weight_box() counts.
-template <class T, int kAcc>
-__device__ __forceinline__ void add_bias(const GemmParams& p, int expert, int first_box,
-                                         float (&acc)[kConsumerBoxes][kAcc]) {
-  const T* bias = static_cast<const T*>(p.bias.data) + expert * p.columns();
-#pragma unroll
-  for (int index = 0; index < kConsumerBoxes; ++index) {
-    const WeightBox box = weight_box(is_gated(p.activation), first_box + index);
-    float values[2];
-    for (int i = 0; i < 2; ++i) {
-      const int n = box.first_n + accumulator_row() + 8 * i;
-      values[i] = n < p.shape_n ? float(bias[box.half * p.shape_n + n]) : 0.f;
-    }
-#pragma unroll
-    for (int i = 0; i < kAcc; ++i) acc[index][i] += values[i / 2 % 2];
-  }
-}
 
 // An epilogue reads the index anew. All that it derived from threadIdx.x would be computed once,
 // and stay in registers through the main loop.

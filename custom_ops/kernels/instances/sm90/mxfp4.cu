@@ -1,5 +1,5 @@
 #include "kernels/decode/sm90/kernel.cuh"
-#include "kernels/formats/mxfp4/sm90.cuh"
+#include "kernels/formats/mxfp4/fragments.cuh"
 #include "kernels/gemm/sm90/kernel.cuh"
 
 namespace paddle_moe::sm90 {

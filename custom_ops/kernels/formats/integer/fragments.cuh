@@ -1,10 +1,10 @@
-// int8 and int4 on Hopper.
+// Dequantising int8 and int4 in registers.
 #pragma once
 
-#include "kernels/formats/dequantizing_sm90.cuh"
+#include "kernels/formats/fragments.cuh"
 #include "kernels/formats/integer/format.h"
 
-namespace paddle_moe::sm90 {
+namespace paddle_moe {
 
 // A pair of integers becomes T in two instructions, with no conversion. Their bits, made unsigned,
 // go into a number whose last places count evenly, and a multiply-add takes the rest away. In
@@ -15,8 +15,8 @@ struct IntegerFragments : BoxWords<F> {
   static constexpr bool kHasOneScale = F::kGroupK == 0, kIsHalf = Pairs<T>::kIsHalf;
   static constexpr float kUnit = kIsHalf ? 1.f : 1.f / 64;  // what the integer 1 becomes
 
-  __device__ __forceinline__ static float step_scale(const Step& step, int box, int i) {
-    return column_scale(step, box, i) / kUnit;
+  __device__ __forceinline__ static float step_scale(const FragmentSource& source, int box, int i) {
+    return source.column_scale(box, i) / kUnit;
   }
 
   __device__ __forceinline__ uint32_t pair(int i) const {
@@ -34,9 +34,9 @@ struct IntegerFragments : BoxWords<F> {
 };
 
 template <class T>
-struct HopperFormat<T, Int8> : DequantizingFormat<T, Int8, IntegerFragments<T, Int8>> {};
+struct Fragments<T, Int8> : IntegerFragments<T, Int8> {};
 
 template <class T>
-struct HopperFormat<T, Int4> : DequantizingFormat<T, Int4, IntegerFragments<T, Int4>> {};
+struct Fragments<T, Int4> : IntegerFragments<T, Int4> {};
 
-}  // namespace paddle_moe::sm90
+}  // namespace paddle_moe

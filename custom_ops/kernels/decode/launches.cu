@@ -1,9 +1,9 @@
 // The host's side of the decode kernels: their arguments, and where their scratch lies.
 #include <algorithm>
 
-#include "kernels/decode/sm90/tuning.h"
+#include "kernels/decode/tuning.h"
 
-namespace paddle_moe::sm90::decode {
+namespace paddle_moe::decode {
 namespace {
 
 // This hands out the scratch. With no base, it only measures the size.
@@ -56,15 +56,15 @@ bool suits(const DecodeExperts& stack, Format format) {
 
 }  // namespace
 
-Launches::Launches(const DecodeParams& p, const Gpu& gpu) {
-  const Tuning tuning(p, gpu);
-  tile = tuning.tile();
+Launches::Launches(const DecodeParams& p, const Gpu& gpu, Backend backend) {
+  const Tuning tuning(p, gpu, backend);
+  tile = tuning.tile(), blocks_per_sm = tuning.blocks_per_sm(), is_short = tuning.is_short();
   const DecodeExperts* given[kStacks] = {&p.shared, &p.routed};
   Arena arena{reinterpret_cast<uintptr_t>(p.scratch)};
   ExpertsParams& e = experts;
   e.expert_ids = p.expert_ids, e.weights = p.weights, e.y = p.y;
   e.tokens = p.tokens, e.hidden = p.hidden, e.experts = p.routed.experts;
-  e.batch_rows = std::min(ceil_div(p.tokens, kMmaNStep) * kMmaNStep, kMostBatchRows);
+  e.batch_rows = tuning.batch_rows();
   for (int i = 0; i < 2; ++i) e.windows[i] = tuning.window(i);
   prepare = {p.x, p.tokens, p.hidden, p.route, p.shared_gate};
 
@@ -107,8 +107,8 @@ bool can_run(const DecodeParams& p) {
          suits(p.routed, format) && suits(p.shared, format) && beats_grouped_gemms(p);
 }
 
-size_t scratch_bytes(const DecodeParams& params, const Gpu& gpu) {
-  return Launches(params, gpu).scratch_bytes;
+size_t scratch_bytes(const DecodeParams& params, const Gpu& gpu, Backend backend) {
+  return Launches(params, gpu, backend).scratch_bytes;
 }
 
-}  // namespace paddle_moe::sm90::decode
+}  // namespace paddle_moe::decode

@@ -1,16 +1,17 @@
-// bf12 on Hopper.
+// Dequantising bf12 in registers.
 #pragma once
 
 #include "kernels/formats/bf12/format.h"
-#include "kernels/formats/dequantizing_sm90.cuh"
+#include "kernels/formats/fragments.cuh"
 
-namespace paddle_moe::sm90 {
+namespace paddle_moe {
 
-struct Bf12Fragments : BoxWords<Bf12> {
+template <>
+struct Fragments<bfloat16, Bf12> : BoxWords<Bf12> {
   static constexpr bool kHasOneScale = true;
 
-  __device__ __forceinline__ static float step_scale(const Step& step, int box, int i) {
-    return column_scale(step, box, i);
+  __device__ __forceinline__ static float step_scale(const FragmentSource& source, int box, int i) {
+    return source.column_scale(box, i);
   }
 
   // The multiplication is exact, also for the subnormal codes.
@@ -23,7 +24,4 @@ struct Bf12Fragments : BoxWords<Bf12> {
   }
 };
 
-template <>
-struct HopperFormat<bfloat16, Bf12> : DequantizingFormat<bfloat16, Bf12, Bf12Fragments> {};
-
-}  // namespace paddle_moe::sm90
+}  // namespace paddle_moe

@@ -3,19 +3,18 @@
 
 #include <cuda.h>
 
-#include "kernels/arch/sm90/layout.h"
+#include "kernels/arch/lines.h"
+#include "kernels/decode/backends.h"
 #include "kernels/decode/queue.h"
-#include "kernels/decode/sm90/decode.h"
 #include "kernels/gemm/gemm.h"
 
-namespace paddle_moe::sm90::decode {
+namespace paddle_moe::decode {
 
 constexpr int kMostTokens = 256;
 constexpr int kMostPairs = 2048;
-constexpr int kMostBatchRows = 64;
+constexpr int kBatchRowStep = 16, kMostBatchRows = 64;
 constexpr int kMostWidth = 1 << 16;  // H and I, so that there are fewer than 2²¹ tasks of a kind
-constexpr int kMostFirstSplits = 4;
-constexpr int kMostStages = 10;
+constexpr int kMostFirstSplits = 4, kMostSplitRows = 16;
 
 // A task's tile of the weights, and how much of K one step takes.
 struct TileShape {
@@ -43,7 +42,7 @@ struct Counters {
 
 // The first GEMM reads tokens and writes a row for each pair, which the second reads.
 struct Gemm {
-  alignas(128) CUtensorMap weights;  // CUDA 12 would align it to only 64 bytes.
+  alignas(128) CUtensorMap weights;  // for Hopper; CUDA 12 would align it to only 64 bytes
   GemmParams params;
 };
 
@@ -69,7 +68,9 @@ struct ExpertsParams {
   int tokens, hidden, experts;
   int batch_rows;
   int stages, stage_bytes;
-  int windows[2];  // for each GEMM, the steps that may be in flight at once
+  int windows[2];  // for each GEMM, the steps that Hopper may have in flight at once
+
+  MOE_HOST_DEVICE int pairs() const { return tokens * stacks[kRoutedStack].choices; }
 };
 
 struct PrepareParams {
@@ -87,12 +88,14 @@ Status launch_prepare(const PrepareParams& params, const Gpu& gpu);
 
 // The arguments of both launches, apart from the weights' descriptors and the stages.
 struct Launches {
-  Launches(const DecodeParams& params, const Gpu& gpu);
+  Launches(const DecodeParams& params, const Gpu& gpu, Backend backend);
 
   PrepareParams prepare{};
   ExpertsParams experts{};
   TileShape tile;
+  int blocks_per_sm;  // the most that are worth having
+  bool is_short;      // see Tuning
   size_t scratch_bytes;
 };
 
-}  // namespace paddle_moe::sm90::decode
+}  // namespace paddle_moe::decode

@@ -1,29 +1,29 @@
-// MXFP4 on Hopper. A weight times its scale is exact in T, so the scales multiply the weights.
+// Dequantising MXFP4 in registers. A weight times its scale is exact in T, so the scales multiply
+// the weights.
 #pragma once
 
-#include "kernels/formats/dequantizing_sm90.cuh"
+#include "kernels/formats/fragments.cuh"
 #include "kernels/formats/mxfp4/format.h"
 
-namespace paddle_moe::sm90 {
+namespace paddle_moe {
 
 // In bfloat16, one multiplication both applies the scale and makes up for the 2^126 that an aligned
 // code lacks. That factor would overflow for a scale above 2. So the weights are made 2^32 too
 // small, and scales up to 2^33 fit. A larger one makes the result infinite or NaN.
 template <class T>
-struct Mxfp4Fragments : BoxWords<Mxfp4> {
+struct Fragments<T, Mxfp4> : BoxWords<Mxfp4> {
   static constexpr bool kHasOneScale = true, kIsHalf = Pairs<T>::kIsHalf;
 
   uint32_t factors[2];  // of each 32 inputs, for the thread's two columns
 
-  __device__ __forceinline__ static float step_scale(const Step&, int, int) {
+  __device__ __forceinline__ static float step_scale(const FragmentSource&, int, int) {
     return kIsHalf ? 1.f : 0x1p32f;
   }
 
-  __device__ __forceinline__ void read(const Step& step, int line, int box) {
-    BoxWords::read(step, line, box);
-    const uint32_t scales =
-        (&at_shared<uint32_t>(step.scales))[(line * Mxfp4::Order::kTileBoxes + box) * 32 +
-                                            threadIdx.x % kGroupThreads / 4];
+  __device__ __forceinline__ void read(const FragmentSource& source, int line, int box) {
+    BoxWords::read(source, line, box);
+    const uint32_t scales = (&at_shared<uint32_t>(
+        source.scales))[(line * Mxfp4::Order::kTileBoxes + box) * 32 + source.thread / 4];
 #pragma unroll
     for (int group = 0; group < 2; ++group) {
       // A scale's byte is a bfloat16's exponent.
@@ -53,7 +53,4 @@ struct Mxfp4Fragments : BoxWords<Mxfp4> {
   }
 };
 
-template <class T>
-struct HopperFormat<T, Mxfp4> : DequantizingFormat<T, Mxfp4, Mxfp4Fragments<T>> {};
-
-}  // namespace paddle_moe::sm90
+}  // namespace paddle_moe

@@ -4,7 +4,7 @@
 #include "kernels/arch/sm80/instructions.cuh"
 #include "kernels/common/terms.cuh"
 
-namespace paddle_moe::sm80 {
+namespace paddle_moe::mixed {
 
 constexpr int kThreads = 128;
 constexpr int kTileK = 32;
@@ -111,4 +111,4 @@ class Operand {
   uint4 chunks_[kPasses];
 };
 
-}  // namespace paddle_moe::sm80
+}  // namespace paddle_moe::mixed

@@ -9,10 +9,11 @@
 #include <cmath>
 
 #include "kernels/common/launch.cuh"
-#include "kernels/decode/sm90/config.h"
+#include "kernels/decode/params.h"
 #include "kernels/formats/formats.h"
+#include "kernels/formats/sm80_stages.h"
 
-namespace paddle_moe::sm90::decode {
+namespace paddle_moe::decode {
 
 // Parts of up to this size are zeroed, which spares their counter and its fence.
 constexpr size_t kMostZeroedBytes = 512 * 1024;
@@ -27,19 +28,25 @@ inline bool beats_grouped_gemms(const DecodeParams& p) {
 
 class Tuning {
  public:
-  Tuning(const DecodeParams& p, const Gpu& gpu) : p_(p), sms_(gpu.sm_count) {
+  Tuning(const DecodeParams& p, const Gpu& gpu, Backend backend)
+      : p_(p), sms_(gpu.sm_count), is_hopper_(backend == Backend::kSm90) {
     const float idle = std::pow(1.f - float(p.top_k) / p.routed.experts, float(p.tokens));
     busy_experts_ = std::max<int>(std::lround(p.routed.experts * (1.f - idle)), 1);
     tile_ = wide_tile(with_format(p.routed.w_in.format, [](auto f) { return decltype(f)::kBits; }));
-    // Wide tiles stream 3% faster, but end less evenly.
-    constexpr int kLeastWideStepsPerSm = 56;
-    if (!p.routed.w_in.is_quantized() &&
-        int64_t{first_tasks()} * steps(p.hidden) < kLeastWideStepsPerSm * sms_) {
-      tile_ = narrow_tile();
-    }
+    batch_rows_ = p.tokens;
+    is_hopper_ ? fit_hopper() : fit_sm80();
   }
 
   TileShape tile() const { return tile_; }
+  int blocks_per_sm() const { return blocks_per_sm_; }
+  int batch_rows() const {
+    return std::min(ceil_div(batch_rows_, kBatchRowStep) * kBatchRowStep, kMostBatchRows);
+  }
+
+  // Whether latencies matter more than the memory's speed does.
+  bool is_short() const {
+    return first_steps() * step_bytes() < int64_t{512} * 1024 * sms_ / blocks_per_sm_;
+  }
 
   Partition partition(const DecodeExperts& stack) const {
     if (stack.experts == 0) return {};
@@ -53,18 +60,37 @@ class Tuning {
     return partition;
   }
 
-  // The steps that a block may have in flight. More than the memory's latency needs would delay
-  // every fence and counter, and the second GEMM of a short call waits for those.
+  // The steps that a Hopper block may have in flight. More than the memory's latency needs would
+  // delay every fence and counter, and the second GEMM of a short call waits for those.
   int window(int gemm) const {
     const int64_t second_bytes =
         int64_t{busy_experts_} * second_tiles() * steps(p_.routed.intermediate) * step_bytes();
     const int short_kilobytes = p_.tokens * p_.top_k <= 16 ? 400 : 192;  // of each SM
-    const bool is_short = second_bytes <= int64_t{sms_} * short_kilobytes * 1024;
-    const int bytes = (gemm == 0 ? 96 : (is_short ? 32 : 64)) * 1024;
+    const bool has_short_second = second_bytes <= int64_t{sms_} * short_kilobytes * 1024;
+    const int bytes = (gemm == 0 ? 96 : (has_short_second ? 32 : 64)) * 1024;
     return std::max((bytes + step_bytes() / 2) / step_bytes(), 1);
   }
 
  private:
+  // Wide tiles stream 3% faster, but end less evenly.
+  void fit_hopper() {
+    constexpr int kLeastWideStepsPerSm = 56;
+    if (!p_.routed.w_in.is_quantized() && first_steps() < kLeastWideStepsPerSm * sms_)
+      tile_ = narrow_tile();
+  }
+
+  // Shared memory is scarce, so a batch has room for only three times an expert's mean rows. A
+  // second block helps to dequantise, but with few weights it only makes more tasks.
+  void fit_sm80() {
+    constexpr int kLeastBytesPerSm = 160 * 1024;
+    tile_.step_k = sm80::narrow_step_k(tile_.weight_bits, quantizes_input(p_.routed.w_in.format));
+    batch_rows_ = std::min(p_.tokens, ceil_div(3 * p_.tokens * p_.top_k, p_.routed.experts));
+    if (tile_.weight_bits != 4) return;
+    batch_rows_ = std::min(batch_rows_, sm80::kMostRowsOfTwoBlocks);
+    if (first_steps() * step_bytes() >= kLeastBytesPerSm * sms_) blocks_per_sm_ = 2, sms_ *= 2;
+  }
+
+  int64_t first_steps() const { return int64_t{first_tasks()} * steps(p_.hidden); }
   int step_bytes() const { return tile_.step_bytes(); }
   int steps(int shape_k) const { return ceil_div(shape_k, tile_.step_k); }
 
@@ -84,14 +110,15 @@ class Tuning {
   // idle.
   int first_splits() const {
     const int tasks = first_tasks();
-    if (p_.tokens > kMmaNStep || 4 * tasks > 3 * sms_) return 1;
+    if (p_.tokens > kMostSplitRows || 4 * tasks > 3 * sms_) return 1;
     const bool is_one_round = 2 * tasks <= sms_ || steps(p_.hidden) <= 8;
     const int rounds = is_one_round ? 1 : (3 * tasks <= 2 * sms_ ? 2 : 3);
     return std::clamp(std::min(rounds * sms_ / tasks, steps(p_.hidden) / 2), 1, kMostFirstSplits);
   }
 
   // Each SM gets one task, whose weights arrive while it waits for the activations. If they would
-  // not fit its shared memory it gets two tasks, so that all SMs end closer together.
+  // not fit its shared memory it gets two tasks, so that all SMs end closer together. On sm80 the
+  // pause between two tasks costs more than that gains.
   int second_split_steps(const DecodeExperts& stack) const {
     constexpr int kLeastTaskBytes = 64 * 1024;
     const int all = steps(stack.intermediate),
@@ -102,13 +129,15 @@ class Tuning {
           std::clamp(tasks_per_sm * sms_ / (busy_experts_ * second_tiles()), 1, most);
       return ceil_div(all, splits * multiple) * multiple;
     };
-    return steps_for(steps_for(1) * step_bytes() <= kHopperSharedBytes ? 1 : 2);
+    return steps_for(is_hopper_ && steps_for(1) * step_bytes() > kHopperSharedBytes ? 2 : 1);
   }
 
   const DecodeParams& p_;
-  int sms_;
+  int sms_;  // An SM with two blocks counts twice.
+  bool is_hopper_;
+  int batch_rows_, blocks_per_sm_ = 1;
   int busy_experts_;  // if tokens choose at random
   TileShape tile_;
 };
 
-}  // namespace paddle_moe::sm90::decode
+}  // namespace paddle_moe::decode

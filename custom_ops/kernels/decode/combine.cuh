@@ -3,9 +3,11 @@
 
 #include "kernels/common/dtype.cuh"
 #include "kernels/common/l2.cuh"
-#include "kernels/decode/sm90/publisher.cuh"
+#include "kernels/common/warp.cuh"
+#include "kernels/decode/memory.cuh"
+#include "kernels/decode/signals.cuh"
 
-namespace paddle_moe::sm90::decode {
+namespace paddle_moe::decode {
 
 struct Term {
   int part;  // negative if there is none
@@ -13,6 +15,7 @@ struct Term {
 };
 
 // A token's terms are the splits of each choice, and then the shared expert's.
+template <class Memory>
 __device__ __forceinline__ Term term_of(const ExpertsParams& p, const Memory& memory, int token,
                                         int index) {
   const Stack& routed = p.stacks[kRoutedStack];
@@ -29,8 +32,8 @@ __device__ __forceinline__ Term term_of(const ExpertsParams& p, const Memory& me
 }
 
 // Up to kCount terms, which a warp's lanes have looked up, one each.
+template <int kCount>
 struct Terms {
-  static constexpr int kCount = 16;
   int parts[kCount];
   float weights[kCount];
 
@@ -54,19 +57,20 @@ struct Terms {
 
 constexpr int kSlab = 128;  // columns
 
-// Two lanes take each of the terms that the warp has just added.
+// The lanes share out the terms that the warp has just added.
+template <int kTerms>
 __device__ __forceinline__ void discard_slabs(const ExpertsParams& p, Term mine, int first_column) {
   constexpr int kLineFloats = kCacheLineBytes / sizeof(float);
   const int lane = threadIdx.x % 32, end = min(first_column + kSlab, p.hidden);
-  const int64_t part = __shfl_sync(kWholeWarp, mine.part, lane % Terms::kCount);
-  for (int column = first_column + lane / Terms::kCount * kLineFloats; part >= 0 && column < end;
-       column += 32 / Terms::kCount * kLineFloats)
+  const int64_t part = __shfl_sync(kWholeWarp, mine.part, lane % kTerms);
+  for (int column = first_column + lane / kTerms * kLineFloats; part >= 0 && column < end;
+       column += 32 / kTerms * kLineFloats)
     discard_line(p.parts + part * p.hidden + column);
 }
 
 // A warp sums one slab of a token at a time. A block comes here only when the queue is empty,
-// so all that it waits for has been claimed.
-template <class T>
+// so all that it waits for has been claimed. It has the loads of kTerms terms in flight.
+template <class T, int kTerms = 16, class Memory>
 __device__ __forceinline__ void combine(const ExpertsParams& p, const Memory& memory) {
   const int lane = threadIdx.x % 32, slabs = ceil_div(p.hidden, kSlab), pieces = p.tokens * slabs;
   const int count = p.stacks[kRoutedStack].choices * p.partitions[kRoutedStack].splits[1] +
@@ -83,9 +87,9 @@ __device__ __forceinline__ void combine(const ExpertsParams& p, const Memory& me
     const int column = (piece - token * slabs) * kSlab + 4 * lane;
     float acc[4] = {};
 #pragma unroll 1
-    for (int first = 0; first < count; first += Terms::kCount) {
+    for (int first = 0; first < count; first += kTerms) {
       const Term mine = term_of(p, memory, token, first + lane);
-      const Terms terms(mine);
+      const Terms<kTerms> terms(mine);
       if (!waited) {
         if (threadIdx.x == 0) await_count(&p.counters->finished, tasks);
         __syncthreads();
@@ -93,7 +97,7 @@ __device__ __forceinline__ void combine(const ExpertsParams& p, const Memory& me
       }
       if (piece >= pieces) return;
       terms.add(p.parts + min(column, p.hidden - 4), p.hidden * sizeof(float), acc);
-      if (p.discards_parts) discard_slabs(p, mine, column & -kSlab);
+      if (p.discards_parts) discard_slabs<kTerms>(p, mine, column & -kSlab);
     }
     auto* y =
         reinterpret_cast<Pack<T, 4>*>(static_cast<T*>(p.y) + int64_t{token} * p.hidden + column);
@@ -101,4 +105,4 @@ __device__ __forceinline__ void combine(const ExpertsParams& p, const Memory& me
   }
 }
 
-}  // namespace paddle_moe::sm90::decode
+}  // namespace paddle_moe::decode

@@ -1,11 +1,11 @@
 // The first launch: it zeroes the counters, and does what each token needs by itself.
 #include <algorithm>
 
-#include "kernels/decode/sm90/config.h"
+#include "kernels/decode/params.h"
 #include "kernels/formats/quantized_rows.cuh"
 #include "kernels/routing/route.cuh"
 
-namespace paddle_moe::sm90::decode {
+namespace paddle_moe::decode {
 namespace {
 
 constexpr int kThreads = 128;
@@ -93,4 +93,4 @@ Status launch_prepare(const PrepareParams& p, const Gpu& gpu) {
   return launch("decode", kernel, grid, gpu, p);
 }
 
-}  // namespace paddle_moe::sm90::decode
+}  // namespace paddle_moe::decode

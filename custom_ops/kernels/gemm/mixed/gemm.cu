@@ -5,9 +5,9 @@
 // then added in float32.
 #include "kernels/common/launch.cuh"
 #include "kernels/gemm/backends.h"
-#include "kernels/gemm/sm80/operand.cuh"
+#include "kernels/gemm/mixed/operand.cuh"
 
-namespace paddle_moe::sm80 {
+namespace paddle_moe::mixed {
 namespace {
 
 constexpr int kTileM = 64, kTileN = 128;
@@ -184,4 +184,4 @@ Status run_weight_grad(const WeightGradParams& p, const Gpu& gpu) {
   return launch_tiles(kernel, params, p.segments.experts, gpu);
 }
 
-}  // namespace paddle_moe::sm80
+}  // namespace paddle_moe::mixed

@@ -1,0 +1,121 @@
+// The grouped GEMM on sm80: out = activation(x · w + bias). In training it also writes the
+// pre-activation.
+#pragma once
+
+#include "kernels/common/fast_math.cuh"
+#include "kernels/formats/dtypes.cuh"
+#include "kernels/gemm/backends.h"
+#include "kernels/gemm/sm80/grouped.cuh"
+
+namespace paddle_moe::sm80 {
+
+template <class Format, class Warp>
+struct ForwardProblem : GroupedProblem<Format, Warp> {
+  using T = typename Format::Element;
+  using Scratch = Transposer<Warp>;
+  using GroupedProblem<Format, Warp>::GroupedProblem;
+  using GroupedProblem<Format, Warp>::gemm;
+
+  __device__ __forceinline__ void finish(const Tile& tile, typename Warp::Accumulators& acc,
+                                         Scratch& transposer) const {
+    if (gemm.adds_bias(tile.expert)) add_bias(tile, acc);
+    if constexpr (std::is_same_v<Warp, Wide>) {
+      if (is_plain()) {
+        const int n = tile.n_tile * kBoxes * kLine;
+        T* out = static_cast<T*>(gemm.out.data) + int64_t{tile.first_row} * gemm.shape_n + n;
+        return transposer.store_plain(acc, out, gemm.shape_n, tile.rows, gemm.shape_n - n);
+      }
+    }
+    const WeightBox boxes[] = {this->columns_of(tile, 0), this->columns_of(tile, 1)};
+    const auto in_z = [&](int box) { return boxes[box].half * gemm.shape_n + boxes[box].first_n; };
+    const auto exists = [&](int box) { return boxes[box].first_n < gemm.shape_n; };
+    transposer.for_each_band(acc, tile.rows, [&](int band, Results& z) {
+      if (Scratch::row(band) >= tile.rows) return;
+      const int64_t row = gemm.out_row(tile.expert, tile.first_row + Scratch::row(band));
+#pragma unroll
+      for (int box = 0; box < kConsumerBoxes; ++box) {
+        if (gemm.pre_activation && exists(box))
+          store_eight<T>(gemm.pre_activation, row * gemm.columns() + in_z(box), z[box]);
+      }
+      if (!gemm.activation.is_identity()) activate(z);
+#pragma unroll
+      for (int box = 0; box < kConsumerBoxes; ++box) {
+        if (exists(box) && boxes[box].half == 0) store_out(row, boxes[box].first_n, z[box]);
+      }
+    });
+  }
+
+ private:
+  __device__ __forceinline__ void add_bias(const Tile& tile,
+                                           typename Warp::Accumulators& acc) const {
+#pragma unroll
+    for (int j = 0; j < 2 * Warp::kFragments; ++j) {
+      const int f = j / 2, upper = j % 2;
+      const auto [first_n, half] = this->box_of(tile, f % 2);
+      const int n = first_n + Warp::first_column() + f / 2 * 16 + upper * 8 + threadIdx.x % 32 / 4;
+      const int64_t index = gemm.matrix(tile.expert) * gemm.columns() + half * gemm.shape_n + n;
+      const float bias = n < gemm.shape_n ? load(gemm.bias, index) : 0.f;
+#pragma unroll
+      for (int i = 0; i < kMostRows<Format, Warp> / Warp::kRowStep * 4; ++i)
+        acc[f][i / 2 * 4 + upper * 2 + i % 2] += bias;
+    }
+  }
+
+  __device__ bool is_plain() const {
+    return gemm.activation.is_identity() && !gemm.pre_activation && size_of(gemm.out.dtype) == 2 &&
+           gemm.shape_n % 8 == 0;
+  }
+
+  // A gated activation leaves its result in the first box.
+  __device__ __forceinline__ void activate(Results& z) const {
+    with_activation<FastMath>(gemm.activation, [&](auto function) {
+#pragma unroll
+      for (int n = 0; n < 8 * (function.kGated ? 1 : kConsumerBoxes); ++n)
+        z[n / 8][n % 8] = function.value(z[n / 8][n % 8], z[1][n % 8]);
+    });
+  }
+
+  // Only the router's GEMM has float32 results, or rows that are not aligned.
+  __device__ __forceinline__ void store_out(int64_t row, int n, const float (&values)[8]) const {
+    constexpr bool kMayBeRouter = std::is_same_v<Format, AmpereFormat<T, Transposed>>;
+    const int64_t index = row * gemm.shape_n + n;
+    if (kMayBeRouter && gemm.shape_n % 8 != 0) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        if (n + i < gemm.shape_n) store(gemm.out, index + i, values[i]);
+      }
+    } else if (kMayBeRouter && gemm.out.dtype == DType::kFloat32) {
+      *reinterpret_cast<Pack<float, 8>*>(static_cast<float*>(gemm.out.data) + index) =
+          reinterpret_cast<const Pack<float, 8>&>(values);
+    } else {
+      store_eight<T>(gemm.out.data, index, values);
+    }
+  }
+};
+
+template <class Format, class Warp>
+Status launch_forward(const GemmParams& params, const Gpu& gpu) {
+  const ForwardProblem<Format, Warp> problem(params, gpu);
+  return launch_gemm("sm80 grouped GEMM", problem, problem.most_tiles(), gpu);
+}
+
+// With few rows, dequantising is most of the work, so the warps are narrow. Quantised rows need a
+// second set of accumulators, for which only narrow warps have room.
+template <class Format>
+Status run_gemm(const GemmParams& params, const Gpu& gpu) {
+  const DType dtype = Format::kQuantizesInput ? params.out.dtype : params.x.dtype;
+  return with_half_type_for<Format>(dtype, [&](auto type) {
+    using T = decltype(type);
+    if constexpr (Format::kQuantizesInput) {
+      return launch_forward<NarrowFormat<T, Format>, Narrow>(params, gpu);
+    } else {
+      if constexpr (Format::kBits < 16) {
+        if (params.segments.mean_rows() <= kMostRows<NarrowFormat<T, Format>, Narrow>)
+          return launch_forward<NarrowFormat<T, Format>, Narrow>(params, gpu);
+      }
+      return launch_forward<AmpereFormat<T, Format>, Wide>(params, gpu);
+    }
+  });
+}
+
+}  // namespace paddle_moe::sm80

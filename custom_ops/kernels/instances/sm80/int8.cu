@@ -1,0 +1,11 @@
+#include "kernels/decode/sm80/kernel.cuh"
+#include "kernels/formats/dequantizing_sm80.cuh"
+#include "kernels/formats/integer/fragments.cuh"
+#include "kernels/gemm/sm80/forward.cuh"
+
+namespace paddle_moe::sm80 {
+
+template Status run_gemm<Int8>(const GemmParams&, const Gpu&);
+template Status decode::run<Int8>(const DecodeParams&, const Gpu&);
+
+}  // namespace paddle_moe::sm80
