@@ -99,4 +99,20 @@ __device__ __forceinline__ void warp_mma(float* d, const uint32_t (&a)[4], const
 #endif
 }
 
+// Tensor cores take FP8 from sm_89 on, and CUDA has the instruction from 12.4.
+#if __CUDA_ARCH__ >= 890 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1204
+constexpr bool kHasE4m3Mma = true;
+#else
+constexpr bool kHasE4m3Mma = false;
+#endif
+
+// The same for a [16,32] and b [32,8] in E4M3.
+__device__ __forceinline__ void warp_mma_e4m3(float* d, const uint32_t (&a)[4], const uint32_t* b) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
 }  // namespace paddle_moe

@@ -1,4 +1,4 @@
-// FP8 on sm80, which may have no FP8 tensor cores. Both operands become float16 in registers, which
+// FP8 on sm80. On a card without FP8 tensor cores, both operands become float16 in registers, which
 // is exact. A step is multiplied into fresh accumulators, which are then scaled and added.
 #pragma once
 
@@ -69,8 +69,6 @@ struct AmpereFormat<T, Fp8> {
     ScaleCopy scales_;
   };
 
-  // ldmatrix gives a thread four adjacent codes of both operands. An MMA may take them in any order
-  // along K, as long as it is the same for both.
   template <class Warp, int kGroups>
   class Mma {
    public:
@@ -92,6 +90,25 @@ struct AmpereFormat<T, Fp8> {
 #pragma unroll
       for (int i = 0; phase == 0 && i < Warp::kFragments * 4 * kGroups; ++i)
         parts_[i / (4 * kGroups)][i % (4 * kGroups)] = 0.f;
+      if constexpr (kHasE4m3Mma) {
+#pragma unroll
+        for (int i = 0; i < Warp::kFragments * kGroups; ++i) {
+          const int f = i % Warp::kFragments, group = i / Warp::kFragments;
+          warp_mma_e4m3(parts_[f] + 4 * group, codes_[phase % 2][f], rows + 2 * group);
+        }
+      } else {
+        multiply_as_float16(phase, rows);
+      }
+      if (phase == kLinePhases - 1) add_parts(acc);
+    }
+
+    template <class Accumulators>
+    __device__ __forceinline__ void finish(uint32_t /*stage*/, Accumulators&) const {}
+
+   private:
+    // ldmatrix gives a thread four adjacent codes of both operands. An MMA may take them in any
+    // order along K, as long as it is the same for both.
+    __device__ __forceinline__ void multiply_as_float16(int phase, const uint32_t* rows) {
 #pragma unroll
       for (int which = 0; which < 2; ++which) {
         uint32_t x[2 * kGroups];
@@ -107,18 +124,14 @@ struct AmpereFormat<T, Fp8> {
             warp_mma<half>(parts_[f] + 4 * group, weights, x + 2 * group);
         }
       }
-      if (phase == kLinePhases - 1) add_parts(acc);
     }
 
-    template <class Accumulators>
-    __device__ __forceinline__ void finish(uint32_t /*stage*/, Accumulators&) const {}
-
-   private:
     template <class Accumulators>
     __device__ __forceinline__ void add_parts(Accumulators& acc) const {
 #pragma unroll
       for (int f = 0; f < Warp::kFragments; ++f) {
-        const float box_scale = (f % 2 ? box_scales_.y : box_scales_.x) * (256.f * 256.f);
+        const float box_scale =
+            (f % 2 ? box_scales_.y : box_scales_.x) * (kHasE4m3Mma ? 1.f : 256.f * 256.f);
 #pragma unroll
         for (int i = 0; i < 4 * kGroups; ++i) {
           const float row_scale = i % 2 ? row_scales_[i / 4].y : row_scales_[i / 4].x;
