@@ -87,7 +87,7 @@ Status enter_gpu(int index, Gpu* gpu, int* previous) {
   if (!error && known.index != index) error = describe(index, &known);
   *gpu = known;
   // The sm80 kernels may be from older code than the others, which waits for no launch.
-  if (known.sm80_compiled_for < 90 && tuned_backend(known) == Backend::kSm80)
+  if (kBuiltForSm80 && known.sm80_compiled_for < 90 && tuned_backend(known) == Backend::kSm80)
     gpu->overlaps_launches = false;
   return to_status(error, "selecting the GPU");
 }

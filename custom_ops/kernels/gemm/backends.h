@@ -54,24 +54,24 @@ inline bool has_tuned_inputs(const GemmParams& p, DType dtype) {
          rows_aligned(p.w.values, 0) && (has_quantized_x || rows_aligned(p.w.scales, 0));
 }
 
-// For float16 and bfloat16 whose rows start on 16-byte boundaries.
-namespace sm90 {
-
-inline bool can_run(const GemmParams& p) {
+// Both tuned back ends take float16 and bfloat16 whose rows start on 16-byte boundaries.
+inline bool suits_tuned(const GemmParams& p) {
   return has_tuned_inputs(p, p.out.dtype) && !p.split_k &&
          (!p.bias.data || p.bias.dtype == p.out.dtype) &&
          rows_aligned({p.out.data, p.out.dtype}, p.shape_n);
 }
 
-inline bool can_run(const IntermediateGradParams& p) {
-  return can_run(p.gemm) && rows_aligned(p.through.z.data, 0);
+inline bool suits_tuned(const IntermediateGradParams& p) {
+  return suits_tuned(p.gemm) && rows_aligned(p.through.z.data, 0);
 }
 
-inline bool can_run(const WeightGradParams& p) {
+inline bool suits_tuned(const WeightGradParams& p) {
   return p.sorted.dtype != DType::kFloat32 && p.segments.rows > 0 &&
          p.matrix_size() * p.segments.experts < int64_t{1} << 36 &&  // Tiles count in 32 bits.
          rows_aligned(p.sorted, p.sorted_width) && rows_aligned(p.gathered, p.gathered_width);
 }
+
+namespace sm90 {
 
 // instances/sm90 compiles this for each format. It is hidden, so that a missing one fails to link.
 template <class Format>
@@ -83,15 +83,17 @@ Status run_weight_grad(const WeightGradParams& params, const Gpu& gpu);
 
 }  // namespace sm90
 
-// For the same calls as Hopper's kernels, and for the router's GEMM.
 namespace sm80 {
 
-// The router may have any number of experts, float32 logits or a float32 bias, and split-K.
+// It also takes the router's GEMM, which may have any number of experts, float32 logits or a
+// float32 bias, and split-K.
 inline bool can_run(const GemmParams& p) {
   const bool is_like_router =
       p.w.transposed && !p.w.is_quantized() && !p.segments.counts && p.activation.is_identity();
-  return sm90::can_run(p) ||
-         (is_like_router && has_tuned_inputs(p, p.x.dtype) && rows_aligned(p.out.data, 0));
+  const bool suits_bias =
+      !p.bias.data || p.bias.dtype == p.x.dtype || p.bias.dtype == DType::kFloat32;
+  return suits_tuned(p) || (is_like_router && suits_bias && has_tuned_inputs(p, p.x.dtype) &&
+                            rows_aligned(p.out.data, 0));
 }
 
 template <class Format>

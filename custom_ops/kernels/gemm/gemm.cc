@@ -36,7 +36,7 @@ bool allows_hopper(const Target& target) { return pick_backend(target, {true}) =
 
 Status run(const GemmParams& p, const Target& target) {
   const Backend backend =
-      pick_backend(target, {sm90::can_run(p), sm80::can_run(p), mixed::can_run(p)});
+      pick_backend(target, {suits_tuned(p), sm80::can_run(p), mixed::can_run(p)});
   if (target.gpu && backend != Backend::kSm90) {
     if (const Status status = check_backend_setting(*target.gpu); !status.ok()) return status;
   }
@@ -49,7 +49,7 @@ Status run(const GemmParams& p, const Target& target) {
 }
 
 Status run(const IntermediateGradParams& p, const Target& target) {
-  const bool is_tuned = sm90::can_run(p);
+  const bool is_tuned = suits_tuned(p);
   [[maybe_unused]] const Backend backend = pick_backend(target, {is_tuned, is_tuned});
   if constexpr (kBuiltForHopper) {
     if (backend == Backend::kSm90) return sm90::run_intermediate_grad(p, *target.gpu);

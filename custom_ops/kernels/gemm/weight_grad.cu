@@ -39,7 +39,7 @@ int split_rows(const WeightGradParams& p, const Gpu& gpu) {
 }
 
 Status multiply(const WeightGradParams& p, const Gpu& gpu) {
-  const bool is_tuned = sm90::can_run(p);
+  const bool is_tuned = suits_tuned(p);
   const Backend backend = pick_backend(gpu, {is_tuned, is_tuned, mixed::can_run(p)});
   if constexpr (kBuiltForHopper) {
     if (backend == Backend::kSm90) return sm90::run_weight_grad(p, gpu);

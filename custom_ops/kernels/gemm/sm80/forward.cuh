@@ -5,6 +5,7 @@
 #include "kernels/common/fast_math.cuh"
 #include "kernels/formats/dtypes.cuh"
 #include "kernels/gemm/backends.h"
+#include "kernels/gemm/bias.cuh"
 #include "kernels/gemm/sm80/grouped.cuh"
 
 namespace paddle_moe::sm80 {
@@ -18,7 +19,10 @@ struct ForwardProblem : GroupedProblem<Format, Warp> {
 
   __device__ __forceinline__ void finish(const Tile& tile, typename Warp::Accumulators& acc,
                                          Scratch& transposer) const {
-    if (gemm.adds_bias(tile.expert)) add_bias(tile, acc);
+    if (gemm.adds_bias(tile.expert)) {
+      const bool is_float32 = kMayBeRouter && gemm.bias.dtype == DType::kFloat32;
+      is_float32 ? add_bias_of<float>(tile, acc) : add_bias_of<T>(tile, acc);
+    }
     if constexpr (std::is_same_v<Warp, Wide>) {
       if (is_plain()) {
         const int n = tile.n_tile * kBoxes * kLine;
@@ -46,19 +50,16 @@ struct ForwardProblem : GroupedProblem<Format, Warp> {
   }
 
  private:
-  __device__ __forceinline__ void add_bias(const Tile& tile,
-                                           typename Warp::Accumulators& acc) const {
-#pragma unroll
-    for (int j = 0; j < 2 * Warp::kFragments; ++j) {
-      const int f = j / 2, upper = j % 2;
-      const auto [first_n, half] = this->box_of(tile, f % 2);
-      const int n = first_n + Warp::first_column() + f / 2 * 16 + upper * 8 + threadIdx.x % 32 / 4;
-      const int64_t index = gemm.matrix(tile.expert) * gemm.columns() + half * gemm.shape_n + n;
-      const float bias = n < gemm.shape_n ? load(gemm.bias, index) : 0.f;
-#pragma unroll
-      for (int i = 0; i < kMostRows<Format, Warp> / Warp::kRowStep * 4; ++i)
-        acc[f][i / 2 * 4 + upper * 2 + i % 2] += bias;
-    }
+  // Only the router's GEMM has a float32 bias or results, or rows that are not aligned.
+  static constexpr bool kMayBeRouter = std::is_same_v<Format, AmpereFormat<T, Transposed>>;
+
+  template <class Bias>
+  __device__ __forceinline__ void add_bias_of(const Tile& tile,
+                                              typename Warp::Accumulators& acc) const {
+    constexpr int kUnused = (Warp::kMostRows - kMostRows<Format, Warp>) / Warp::kRowStep * 8;
+    add_bias<Bias, kUnused>(gemm, gemm.matrix(tile.expert),
+                            tile.n_tile * kBoxes + Warp::first_box(), acc,
+                            Warp::first_column() + threadIdx.x % 32 / 4);
   }
 
   __device__ bool is_plain() const {
@@ -75,9 +76,7 @@ struct ForwardProblem : GroupedProblem<Format, Warp> {
     });
   }
 
-  // Only the router's GEMM has float32 results, or rows that are not aligned.
   __device__ __forceinline__ void store_out(int64_t row, int n, const float (&values)[8]) const {
-    constexpr bool kMayBeRouter = std::is_same_v<Format, AmpereFormat<T, Transposed>>;
     const int64_t index = row * gemm.shape_n + n;
     if (kMayBeRouter && gemm.shape_n % 8 != 0) {
 #pragma unroll
