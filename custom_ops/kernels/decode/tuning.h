@@ -34,7 +34,7 @@ class Tuning {
     busy_experts_ = std::max<int>(std::lround(p.routed.experts * (1.f - idle)), 1);
     tile_ = wide_tile(with_format(p.routed.w_in.format, [](auto f) { return decltype(f)::kBits; }));
     batch_rows_ = p.tokens;
-    is_hopper_ ? fit_hopper() : fit_sm80();
+    is_hopper_ ? fit_hopper() : fit_sm80(usable_shared_bytes(gpu));
   }
 
   TileShape tile() const { return tile_; }
@@ -81,10 +81,13 @@ class Tuning {
 
   // Shared memory is scarce, so a batch has room for only three times an expert's mean rows. A
   // second block helps to dequantise, but with few weights it only makes more tasks.
-  void fit_sm80() {
+  void fit_sm80(int shared_bytes) {
     constexpr int kLeastBytesPerSm = 160 * 1024;
     tile_.step_k = sm80::narrow_step_k(tile_.weight_bits, quantizes_input(p_.routed.w_in.format));
     batch_rows_ = std::min(p_.tokens, ceil_div(3 * p_.tokens * p_.top_k, p_.routed.experts));
+    // Quantised rows take two lines, so two stages of more would leave no room for the plan.
+    if (quantizes_input(p_.routed.w_in.format) && shared_bytes <= sm80::kLeastSharedBytes)
+      batch_rows_ = std::min(batch_rows_, kMostBatchRows / 2);
     if (tile_.weight_bits != 4) return;
     batch_rows_ = std::min(batch_rows_, sm80::kMostRowsOfTwoBlocks);
     if (first_steps() * step_bytes() >= kLeastBytesPerSm * sms_) blocks_per_sm_ = 2, sms_ *= 2;

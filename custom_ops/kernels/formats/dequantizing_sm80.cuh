@@ -61,6 +61,8 @@ struct AmpereFormat {
     static constexpr bool kScalesWeights = !Fragments::kHasOneScale && !kScalesSteps;
 
    public:
+    static constexpr int kPhases = kLines * kLinePhases;
+
     // Narrow warps may have only 128 registers, and wide codes take many.
     static constexpr bool kReadsAhead = kGroups <= (std::is_same_v<Warp, Narrow> ? 2
                                                     : F::kBits > 8               ? 6
@@ -94,7 +96,7 @@ struct AmpereFormat {
 #pragma unroll
         for (int group = 0; group < kGroups; ++group)
           warp_mma<T>((kScalesSteps ? parts_[f] : acc[f]) + 4 * group, weights, rows + 2 * group);
-        for (int i = 0; kScalesSteps && phase == kLines * kLinePhases - 1 && i < 4 * kGroups; ++i)
+        for (int i = 0; kScalesSteps && phase == kPhases - 1 && i < 4 * kGroups; ++i)
           acc[f][i] = fmaf(parts_[f][i], scales[i / 2 % 2], acc[f][i]);
       }
     }

@@ -15,13 +15,13 @@ namespace paddle_moe::sm80 {
 //
 //   kStepK, kLines    the inputs of a step, and the lines of a row that hold them
 //   kWeightBytes      of a step in shared memory, scales included
-//   kQuantizesInput   if true, it also has RowScaleCopy
+//   kQuantizesInput   if true, it also has RowScaleCopy and dequantize_chunk()
 //   WeightCopy        load(): the block copies the next step's weights and scales
-//   Mma               read() and multiply() for each phase, and finish() after the last step
+//   Mma               read() and multiply() for each of kPhases, and finish() after the last step
 //
 // With kReadsAhead, an Mma reads a phase before it multiplies the one before. It must be done with
 // a stage once it has read the last phase.
-template <class T, class Format, int kStepK = Format::kQuantizesInput ? kLineBytes : kLine>
+template <class T, class Format, int kStepK = Format::kQuantizesInput ? kScaleBlock : kLine>
 struct AmpereFormat;
 
 // The same for narrow warps.

@@ -6,10 +6,12 @@
 namespace paddle_moe::sm80 {
 
 constexpr int kMostStages = 4;
+constexpr int kLeastSharedBytes = 99 * 1024;  // of a block, on any card
 constexpr int kMostRowsOfTwoBlocks = 48;  // of a tile, since a thread then has only 128 registers
 
-// A step has one line of each row, so that two stages fit any card. With few rows, 4-bit weights
-// have two lines, because a step also has a fixed cost in instructions, and those are their limit.
+// A step has one line of each row, so that two stages fit any card. FP8 has a whole block of its
+// scales. With few rows, 4-bit weights have two lines, because a step also has a fixed cost in
+// instructions, and those are their limit.
 constexpr int narrow_step_k(int weight_bits, bool quantizes_input) {
   return quantizes_input || weight_bits == 4 ? kScaleBlock : kLine;
 }

@@ -37,14 +37,20 @@ class KMajorCopy {
   }
 
   __device__ __forceinline__ void load(uint32_t lines) {
+    for_each_chunk(lines, [&](uint32_t chunk, int row) {
+      copy_chunk(chunk, next_, row, row_bytes_, bytes_left_ > 0 ? kChunkBytes : 0);
+    });
+    next_ += kLineBytes, bytes_left_ -= kLineBytes;
+  }
+
+  // Calls f(its address, its row) for each chunk that this thread copies.
+  template <class F>
+  __device__ __forceinline__ void for_each_chunk(uint32_t lines, F&& f) const {
     lines += swizzled(threadIdx.x / kLineChunks, threadIdx.x % kLineChunks);
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      if (rows_[pass] < 0) continue;
-      copy_chunk(lines + pass * kPassLines * kLineBytes, next_, rows_[pass], row_bytes_,
-                 bytes_left_ > 0 ? kChunkBytes : 0);
+      if (rows_[pass] >= 0) f(lines + pass * kPassLines * kLineBytes, rows_[pass]);
     }
-    next_ += kLineBytes, bytes_left_ -= kLineBytes;
   }
 
  private:

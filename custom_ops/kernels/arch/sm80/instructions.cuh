@@ -12,8 +12,8 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
 }
 
 template <class T>
-__device__ __forceinline__ const T& at_shared(uint32_t address) {
-  return *static_cast<const T*>(__cvta_shared_to_generic(address));
+__device__ __forceinline__ T& at_shared(uint32_t address) {
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
 // Where branches store different registers of an array, the compiler would merge plain stores into

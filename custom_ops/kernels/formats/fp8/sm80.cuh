@@ -1,5 +1,8 @@
-// FP8 on sm80. On a card without FP8 tensor cores, both operands become float16 in registers, which
-// is exact. A step is multiplied into fresh accumulators, which are then scaled and added.
+// FP8 on sm80. A step is multiplied into fresh accumulators, which are then scaled and added.
+//
+// On a card without FP8 tensor cores, both operands become float16, which is exact. An MMA may take
+// K in any order that both share. So a step's first line has the first pair of each word of codes,
+// and its second line has the other.
 #pragma once
 
 #include "kernels/formats/fp8/format.h"
@@ -10,8 +13,8 @@ namespace paddle_moe::sm80 {
 // Two of a word's four codes, as float16 values that are 256 times too small.
 __device__ __forceinline__ uint32_t e4m3_pair(uint32_t word, int which) {
   // Each byte becomes five bits of exponent and three of fraction. Only NaN carries into the fifth.
-  const uint32_t codes = word & 0x7f7f7f7f,
-                 magnitudes = codes | ((codes + 0x01010101) & 0x80808080);
+  // It may carry on into the next byte, but that goes into the same sum, which is NaN anyway.
+  const uint32_t magnitudes = word ^ ((word + 0x01010101) & 0x80808080);
   uint32_t pair;  // Each half is a magnitude below eight copies of its sign.
   asm("prmt.b32 %0, %1, %2, %3;"
       : "=r"(pair)
@@ -22,7 +25,7 @@ __device__ __forceinline__ uint32_t e4m3_pair(uint32_t word, int which) {
 template <class T>
 struct AmpereFormat<T, Fp8> {
   using Element = T;
-  static constexpr int kStepK = kScaleBlock, kLines = 1;
+  static constexpr int kStepK = kScaleBlock, kLines = 2;
   static constexpr int kRowScalesAt = kBoxes * kBoxBytes;
   static constexpr int kBoxScalesAt = kRowScalesAt + Narrow::kMostRows * sizeof(float);
   static constexpr int kWeightBytes = kBoxScalesAt + kLineBytes;
@@ -69,14 +72,28 @@ struct AmpereFormat<T, Fp8> {
     ScaleCopy scales_;
   };
 
+  // Every warp needs all rows, so they are converted once, in shared memory. The codes have arrived
+  // in the first of the two chunks.
+  __device__ __forceinline__ static void dequantize_chunk(uint32_t first, uint32_t second) {
+    if constexpr (kHasE4m3Mma) return;
+    const uint4 codes = at_shared<uint4>(first);
+#pragma unroll
+    for (int line = 0; line < kLines; ++line) {
+      at_shared<uint4>(line ? second : first) = {e4m3_pair(codes.x, line), e4m3_pair(codes.y, line),
+                                                 e4m3_pair(codes.z, line),
+                                                 e4m3_pair(codes.w, line)};
+    }
+  }
+
   template <class Warp, int kGroups>
   class Mma {
    public:
-    static constexpr bool kReadsAhead = kGroups <= 4;  // There are no registers for more.
+    static constexpr int kPhases = (kHasE4m3Mma ? 1 : kLines) * kLinePhases;
+    static constexpr bool kReadsAhead = kGroups <= 6;  // There are no registers for more.
 
     __device__ __forceinline__ void read(uint32_t stage, int phase) {
-      read_fragments<true, Warp>(stage, phase, codes_[phase % 2]);
-      if (phase < kLinePhases - 1) return;
+      if (phase < kLinePhases) read_fragments<true, Warp>(stage, phase, weights_[phase]);
+      if (phase < kPhases - 1) return;
       box_scales_ = (&at_shared<float2>(stage + kBoxScalesAt))[Warp::first_box() / 2];
       const float2* rows =
           &at_shared<float2>(stage + kRowScalesAt) + Warp::first_row() / 2 + threadIdx.x % 4;
@@ -88,44 +105,32 @@ struct AmpereFormat<T, Fp8> {
     template <class Accumulators>
     __device__ __forceinline__ void multiply(int phase, const uint32_t* rows, Accumulators& acc) {
 #pragma unroll
-      for (int i = 0; phase == 0 && i < Warp::kFragments * 4 * kGroups; ++i)
-        parts_[i / (4 * kGroups)][i % (4 * kGroups)] = 0.f;
-      if constexpr (kHasE4m3Mma) {
+      for (int f = 0; f < Warp::kFragments; ++f) {
+        for (int i = 0; phase == 0 && i < 4 * kGroups; ++i) parts_[f][i] = 0.f;
+        uint32_t weights[4];
 #pragma unroll
-        for (int i = 0; i < Warp::kFragments * kGroups; ++i) {
-          const int f = i % Warp::kFragments, group = i / Warp::kFragments;
-          warp_mma_e4m3(parts_[f] + 4 * group, codes_[phase % 2][f], rows + 2 * group);
+        for (int i = 0; i < 4; ++i) {
+          uint32_t& word = weights_[phase % kLinePhases][f][i];
+          weights[i] = word;
+          if (!kHasE4m3Mma && phase < kLinePhases)
+            weights[i] = e4m3_pair(word, 0), word = e4m3_pair(word, 1);
         }
-      } else {
-        multiply_as_float16(phase, rows);
+#pragma unroll
+        for (int group = 0; group < kGroups; ++group) {
+          if constexpr (kHasE4m3Mma) {
+            warp_mma_e4m3(parts_[f] + 4 * group, weights, rows + 2 * group);
+          } else {
+            warp_mma<half>(parts_[f] + 4 * group, weights, rows + 2 * group);
+          }
+        }
       }
-      if (phase == kLinePhases - 1) add_parts(acc);
+      if (phase == kPhases - 1) add_parts(acc);
     }
 
     template <class Accumulators>
     __device__ __forceinline__ void finish(uint32_t /*stage*/, Accumulators&) const {}
 
    private:
-    // ldmatrix gives a thread four adjacent codes of both operands. An MMA may take them in any
-    // order along K, as long as it is the same for both.
-    __device__ __forceinline__ void multiply_as_float16(int phase, const uint32_t* rows) {
-#pragma unroll
-      for (int which = 0; which < 2; ++which) {
-        uint32_t x[2 * kGroups];
-#pragma unroll
-        for (int i = 0; i < 2 * kGroups; ++i) x[i] = e4m3_pair(rows[i], which);
-#pragma unroll
-        for (int f = 0; f < Warp::kFragments; ++f) {
-          uint32_t weights[4];
-#pragma unroll
-          for (int i = 0; i < 4; ++i) weights[i] = e4m3_pair(codes_[phase % 2][f][i], which);
-#pragma unroll
-          for (int group = 0; group < kGroups; ++group)
-            warp_mma<half>(parts_[f] + 4 * group, weights, x + 2 * group);
-        }
-      }
-    }
-
     template <class Accumulators>
     __device__ __forceinline__ void add_parts(Accumulators& acc) const {
 #pragma unroll
@@ -140,7 +145,7 @@ struct AmpereFormat<T, Fp8> {
       }
     }
 
-    uint32_t codes_[2][Warp::kFragments][4];
+    uint32_t weights_[kLinePhases][Warp::kFragments][4];  // codes, and then the second line's pairs
     float parts_[Warp::kFragments][4 * kGroups];
     float2 box_scales_, row_scales_[kGroups];
   };

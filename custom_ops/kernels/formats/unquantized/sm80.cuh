@@ -44,6 +44,7 @@ struct UnquantizedFormat {
 
   template <class Warp, int kGroups>
   struct Mma {
+    static constexpr int kPhases = kLinePhases;
     static constexpr bool kReadsAhead = true;
 
     uint32_t fragments[2][Warp::kFragments][4];

@@ -64,7 +64,8 @@ Status launch_gemm(const char* name, const Problem& p, long long most_tiles, con
   using Format = typename Problem::Format;
   using Warp = typename Problem::Warp;
   constexpr int kAfterStages = sizeof(int);
-  static_assert(2 * stage_bytes<Format>(kMostRows<Format, Warp>) + kAfterStages <= 99 * 1024);
+  static_assert(2 * stage_bytes<Format>(kMostRows<Format, Warp>) + kAfterStages <=
+                kLeastSharedBytes);
   const int bytes =
       std::max<int>(stage_bytes<Format>(p.tiling.max_rows),
                     ceil_div(sizeof(typename Problem::Scratch), kLineBytes) * kLineBytes);

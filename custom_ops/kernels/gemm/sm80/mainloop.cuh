@@ -9,7 +9,8 @@ namespace paddle_moe::sm80 {
 
 // Only 4-bit weights leave room for a second block, in registers and in shared memory.
 template <class Format, class Warp>
-constexpr int kMostBlocksPerSm = std::is_same_v<Warp, Narrow> && Format::kLines == 2 ? 2 : 1;
+constexpr int kMostBlocksPerSm =
+    std::is_same_v<Warp, Narrow> && Format::kLines == 2 && !Format::kQuantizesInput ? 2 : 1;
 
 template <class Format, class Warp>
 constexpr int kMostRows =
@@ -48,8 +49,10 @@ struct Pipeline {
     for (int i = 0; i < stages - 1; ++i) rows.load(*this, stage(i)), commit_copies();
   }
 
-  __device__ __forceinline__ void await_next_step() const {
+  template <class Format, class RowCopy>
+  __device__ __forceinline__ void await_step(const RowCopy& rows, uint32_t stage) const {
     await_copies<kMostStages - 2>(stages - 2);
+    if constexpr (Format::kQuantizesInput) rows.dequantize(*this, stage);
     __syncthreads();
   }
 
@@ -78,7 +81,7 @@ struct RowScaleCopy<Format, true> : Format::RowScaleCopy {
 // Copies up to kRows rows of x, with their scales if they are quantised.
 template <class Format, int kRows>
 class RowCopy {
-  static constexpr int kInputBytes = Format::kLines * kLineBytes / Format::kStepK;
+  static constexpr int kInputBytes = Format::kQuantizesInput ? 1 : kElementBytes;
 
  public:
   static constexpr bool kIsKMajor = true;
@@ -92,9 +95,18 @@ class RowCopy {
 
   __device__ __forceinline__ void load(const Pipeline& pipeline, uint32_t stage) {
 #pragma unroll
-    for (int line = 0; line < Format::kLines; ++line)
+    for (int line = 0; line < Format::kStepK * kInputBytes / kLineBytes; ++line)
       values_.load(pipeline.rows<Format>(stage, line));
     scales_.load(stage);
+  }
+
+  // A thread takes only the chunks that it has copied itself, so this needs no barrier before it.
+  __device__ __forceinline__ void dequantize(const Pipeline& pipeline, uint32_t stage) const {
+    const uint32_t first = pipeline.rows<Format>(stage, 0),
+                   second = pipeline.rows<Format>(stage, 1);
+    values_.for_each_chunk(first, [&](uint32_t chunk, int /*row*/) {
+      Format::dequantize_chunk(chunk, chunk + (second - first));
+    });
   }
 
  private:
@@ -140,15 +152,15 @@ __device__ __forceinline__ void read_rows(uint32_t lines, int phase,
 template <class Format, class Warp, int kGroups, class Copies>
 __device__ __forceinline__ int multiply(const Pipeline& pipeline, Copies& copies, int32_t* counter,
                                         typename Warp::Accumulators& acc) {
-  constexpr int kPhases = Format::kLines * kLinePhases;
   typename Format::template Mma<Warp, kGroups> mma;
+  constexpr int kPhases = mma.kPhases;
   uint32_t rows[2][2 * kGroups], current = pipeline.first, previous = pipeline.last();
   const auto read = [&](int phase) {
     mma.read(current, phase);
     read_rows<Copies::kRowsAreKMajor, Warp, kGroups>(
         pipeline.rows<Format>(current, phase / kLinePhases), phase % kLinePhases, rows[phase % 2]);
   };
-  pipeline.await_next_step();
+  pipeline.await_step<Format>(copies.rows, current);
   read(0);
   const bool claims = threadIdx.x == 0 && counter;
   int number = claims && copies.steps < pipeline.stages ? take_number(counter) : 0;
@@ -160,9 +172,9 @@ __device__ __forceinline__ int multiply(const Pipeline& pipeline, Copies& copies
     for (int phase = 0; phase < kPhases; ++phase) {
       if (!mma.kReadsAhead) mma.multiply(phase, rows[phase % 2], acc);
       if (phase == kPhases - 1) {
-        pipeline.await_next_step();
         previous = current;
         current = current == pipeline.last() ? pipeline.first : current + pipeline.stage_bytes;
+        pipeline.await_step<Format>(copies.rows, current);
       }
       read((phase + 1) % kPhases);  // What it reads past the last step is not used.
       if (phase == 0) copies.weights.load(previous);
