@@ -1,7 +1,8 @@
-// The small float formats in integer arithmetic, which gives the same bits on the host and the
+// The small float formats in plain arithmetic, which gives the same bits on the host and the
 // device. Narrowing rounds to nearest, ties to even; FP8 saturates.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstring>
 #include <type_traits>
@@ -53,16 +54,17 @@ struct SmallFloat {
     return bits & kSign ? -magnitude : magnitude;
   }
 
+  // Adding a power of two whose last place is the result's does the rounding, without a branch.
   MOE_HOST_DEVICE static Bits narrow(float value) {
-    if (value != value) return kSign - 1;
-    const float magnitude = fabsf(value);
-    const auto bits = bit_cast<uint32_t>(magnitude);
-    const uint32_t to_even = (1 << (kDropped - 1)) - 1 + (bits >> kDropped & 1);
-    const uint32_t code = magnitude < kTiny * (1 << kFraction)
-                              ? lrintf(magnitude / kTiny)
-                              : (bits - kRebias + to_even) >> kDropped;
-    const uint32_t overflow = sizeof(Bits) == 1 ? kLargest : kLargest + 1;
-    return (bit_cast<uint32_t>(value) >> 31 ? kSign : 0) | lesser(code, overflow);
+    constexpr uint32_t kOverflow = sizeof(Bits) == 1 ? kLargest : kLargest + 1;
+    constexpr uint32_t kLeastNormal = kRebias + (1 << 23);
+    const float magnitude =
+        lesser(fabsf(value), bit_cast<float>((kOverflow << kDropped) + kRebias));
+    const uint32_t exponent = std::max(bit_cast<uint32_t>(magnitude) & 0x7f800000, +kLeastNormal);
+    const uint32_t power = exponent + (kDropped << 23);
+    const uint32_t code = bit_cast<uint32_t>(magnitude + bit_cast<float>(power)) - power +
+                          ((exponent - kLeastNormal) >> kDropped);
+    return value != value ? kSign - 1 : (bit_cast<uint32_t>(value) >> 31 ? kSign : 0) | code;
   }
 };
 

@@ -3,6 +3,7 @@
 
 #include <type_traits>
 
+#include "kernels/common/codecs.h"
 #include "kernels/common/dtype.cuh"
 #include "kernels/common/launch.cuh"
 #include "kernels/formats/quantized_rows.h"
@@ -42,6 +43,17 @@ __device__ __forceinline__ float reciprocal(float x) {
   return fmaf(guess, fmaf(-x, guess, 1.f), guess);
 }
 
+// Before sm_89 there is no instruction for this, and CUDA's stand-in works on doubles.
+__device__ __forceinline__ uint32_t e4m3_word(float4 values) {
+#if __CUDA_ARCH__ >= 890
+  return __nv_fp8x4_e4m3(values).__x;
+#else
+  using codec::E4m3;
+  return E4m3::narrow(values.x) | E4m3::narrow(values.y) << 8 | E4m3::narrow(values.z) << 16 |
+         uint32_t{E4m3::narrow(values.w)} << 24;
+#endif
+}
+
 // A lane's part of a quantised block.
 struct QuantizedLane {
   uint4 codes;
@@ -72,9 +84,8 @@ __device__ __forceinline__ QuantizedLane quantize_block(const LaneValues<T>& val
   uint32_t words[kLaneValues / 4];
 #pragma unroll
   for (int i = 0; i < kLaneValues; i += 4) {
-    words[i / 4] = __nv_fp8x4_e4m3(float4{values[i] * factor, values[i + 1] * factor,
-                                          values[i + 2] * factor, values[i + 3] * factor})
-                       .__x;
+    words[i / 4] = e4m3_word({values[i] * factor, values[i + 1] * factor, values[i + 2] * factor,
+                              values[i + 3] * factor});
   }
   return {{words[0], words[1], words[2], words[3]}, scale};
 }
