@@ -45,8 +45,9 @@ __device__ __forceinline__ void copy_float(float& target, const float* source) {
 }
 
 // Like atomicAdd(counter, 1). ptxas would share that among a warp's lanes, and wait for it at once.
+// It does the same with an increment whose limit is the greatest unsigned number.
 __device__ __forceinline__ int take_number(int32_t* counter) {
-  return atomicInc(reinterpret_cast<unsigned*>(counter), ~0u);
+  return atomicInc(reinterpret_cast<unsigned*>(counter), INT32_MAX);
 }
 
 // Closes a group of the thread's copies.
