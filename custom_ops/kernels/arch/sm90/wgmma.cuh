@@ -40,6 +40,7 @@ struct E4m3Instruction;
   template <>                                                                    \
   struct E4m3Instruction<N> : gmma::MMA_64x##N##x32_F32E4M3E4M3_SS_TN<> {}
 // clang-format off
+MOE_MMA_N(8);
 MOE_MMA_N(16);  MOE_MMA_N(32);  MOE_MMA_N(48);  MOE_MMA_N(64);  MOE_MMA_N(80);  MOE_MMA_N(96);
 MOE_MMA_N(112); MOE_MMA_N(128); MOE_MMA_N(144); MOE_MMA_N(160); MOE_MMA_N(176); MOE_MMA_N(192);
 // clang-format on

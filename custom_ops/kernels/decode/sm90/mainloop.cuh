@@ -26,7 +26,9 @@ struct Mainloop {
   }
 
   __device__ __forceinline__ Step await_step(bool arrived = false) const {
-    const uint32_t stage = shared_address(memory.stages) + pipeline.index * p.stage_bytes;
+    uint32_t stage = shared_address(memory.stages) + pipeline.index * p.stage_bytes;
+    // Otherwise ptxas makes FP8's descriptors in every lane, and moves each to a uniform register.
+    if constexpr (Config::kQuantizesInput) stage = uniform(stage);
     if (!arrived) {
       wait(memory.shared.full[pipeline.index], pipeline.parity);
       wait(memory.shared.gathered[pipeline.index], pipeline.parity);
@@ -146,6 +148,10 @@ __device__ __forceinline__ void multiply(const ExpertsParams& p, const Memory& m
       return with_mma_n<8, 8, kMostSyncRows>(
           rows, [&](auto n) { mainloop.template with_mma_sync<decltype(n)::value>(acc); });
     }
+  }
+  // FP8 scales every accumulator in every step, so a few rows are worth a smaller MMA.
+  if constexpr (Config::kQuantizesInput) {
+    if (rows <= 8) return mainloop.template with_wgmma<8>(acc);
   }
   with_mma_n<kMmaNStep, kMostSyncRows + kMmaNStep, kMostBatchRows>(
       rows, [&](auto n) { mainloop.template with_wgmma<decltype(n)::value>(acc); });
