@@ -49,14 +49,10 @@ struct GroupedProblem {
   }
 
  protected:
-  // One of the warp's two boxes.
-  __device__ __forceinline__ WeightBox box_of(const Tile& tile, int box) const {
-    return weight_box(gemm.halves() == 2, tile.n_tile * kBoxes + Warp::first_box() + box);
-  }
-
   // The first of a lane's columns in one of its two boxes, and the half that they lie in.
   __device__ __forceinline__ WeightBox columns_of(const Tile& tile, int box) const {
-    const auto [first_n, half] = box_of(tile, box);
+    const auto [first_n, half] =
+        weight_box(gemm.halves() == 2, tile.n_tile * kBoxes + Warp::first_box() + box);
     return {first_n + Transposer<Warp>::column(), half};
   }
 };
