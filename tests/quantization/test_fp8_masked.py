@@ -71,6 +71,22 @@ def test_activations_also_where_a_block_holds_gate_and_up(device, random, activa
     check(random, [70, 5], 72, 144, columns, activation=activation, bias=True)
 
 
+@pytest.mark.parametrize("operand", ["x", "w"])
+def test_every_code_keeps_its_value(device, operand):
+    # Each row has one code, at each place of a word in turn, so that a NaN spoils only its own row.
+    codes, places = np.divmod(np.arange(1024), 4)
+    rows = np.zeros((1, 1024, 128), np.uint8)
+    rows[0, np.arange(1024), places] = codes
+    ones = np.ones((1, 128, 128), ml_dtypes.float8_e4m3fn).view(np.uint8)
+    x, w = (rows, ones) if operand == "x" else (ones, rows)
+    x_scales, w_scales = (np.ones((1, n, 1), np.float32) for n in (x.shape[1], w.shape[1] // 128))
+    counts = np.array([x.shape[1]], np.int32)
+    y = to_numpy(multiply(*map(to_tensor, [x, x_scales, w, w_scales, counts])))[0]
+    values = codes.astype(np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    expected = np.broadcast_to(values[:, None], (1024, 128))
+    np.testing.assert_array_equal((y if operand == "x" else y.T).astype(np.float32), expected)
+
+
 @pytest.mark.skipif(not hasattr(paddle, "float8_e4m3fn"), reason="Paddle 2.6 has no FP8 dtype")
 def test_values_may_be_float8(random):
     arrays = [*operands(random, [4, 4], 4, 130, 9), np.array([4, 4])]
