@@ -67,6 +67,10 @@ inline void check_dtype(const char* name, const Tensor& tensor,
   refuse(name, " must be ", names, reason, ", got ", phi::DataTypeToString(tensor.dtype()));
 }
 
+inline bool is_float(DataType dtype) {
+  return dtype == DataType::FLOAT32 || dtype == DataType::FLOAT16 || dtype == DataType::BFLOAT16;
+}
+
 inline void check_floats(const char* name, const Tensor& tensor) {
   check_dtype(name, tensor, {DataType::FLOAT32, DataType::FLOAT16, DataType::BFLOAT16});
 }

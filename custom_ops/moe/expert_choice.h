@@ -79,7 +79,7 @@ struct ExpertChoice {
     const ExpertChoiceParams choice = checked_choice(device);
     const Addend addend{residual ? x : kAbsent};
     if (choice.capacity == 0) return combine(device, x, {}, addend);
-    return run_routed(device, x, select(device, choice), experts, limits(choice), addend,
+    return run_routed(device, {x}, select(device, choice), experts, limits(choice), addend,
                       {pre_activation});
   }
 

@@ -7,9 +7,9 @@
 namespace paddle_moe {
 
 // Both GEMMs. Returns [rows,H].
-inline Tensor run_gemms(const Device& device, const Experts& experts, const Tensor& x,
+inline Tensor run_gemms(const Device& device, const Experts& experts, const Tokens& tokens,
                         const Rows& rows, Tensor* pre_activation) {
-  ExpertGemms gemms(device, experts, x, rows, pre_activation);
+  ExpertGemms gemms(device, experts, tokens, rows, pre_activation);
   if (rows.segments.rows == 0) return gemms.outputs;
   gemms.first.finished_rows = rows.finished_rows;
   gemms.second.follow(gemms.first);
@@ -42,7 +42,7 @@ struct SharedExpert {
 
   Addend run(const Device& device, const Tensor& x, Tensor* pre_activation) const {
     if (x.numel() == 0) return {};
-    return {run_gemms(device, matrices, x, {every_token(x)}, pre_activation),
+    return {run_gemms(device, matrices, {x}, {every_token(x)}, pre_activation),
             gate_logits(device, x)};
   }
 
@@ -53,8 +53,8 @@ struct SharedExpert {
                     PreActivations saved, Tensor* outputs) const {
     Rows tokens{every_token(x)};
     tokens.tile_counters = rows.tile_counter(2);
-    ExpertGemms routed(device, experts, x, rows, saved.routed);
-    ExpertGemms shared(device, matrices, x, tokens, saved.shared);
+    ExpertGemms routed(device, experts, {x}, rows, saved.routed);
+    ExpertGemms shared(device, matrices, {x}, tokens, saved.shared);
     const bool has_rows = rows.segments.rows > 0;
     routed.first.starts_early = shared.second.starts_early = routed.second.starts_early = has_rows;
     for (const GemmParams* gemm : {&shared.first, &routed.first, &shared.second, &routed.second}) {
@@ -82,16 +82,19 @@ struct SharedExpert {
 };
 
 // Plan, expert GEMMs and combine. Returns y. A shared expert takes the place of `addend`.
-inline Tensor run_routed(const Device& device, const Tensor& x, const Choices& choices,
+inline Tensor run_routed(const Device& device, const Tokens& tokens, const Choices& choices,
                          const Experts& experts, const RowLimits& limits, Addend addend,
                          PreActivations saved, const SharedExpert* shared = nullptr) {
+  const Tensor& x = tokens.x;
   if (x.numel() == 0) return device.empty_like(x);
   if (shared) addend.gate_logits = shared->gate_logits(device, x);
-  const ExpertPlan plan(device, choices, experts.count(), limits);
+  const ExpertPlan plan(device, choices, experts.count(), limits,
+                        experts.weight_on_input ? Weighing::kInputs : Weighing::kNone);
   const Tensor outputs =
       shared ? shared->run_beside(device, experts, x, plan.rows, saved, &addend.rows)
-             : run_gemms(device, experts, x, plan.rows, saved.routed);
-  CombineParams sum{floats(outputs), plan.rows.map, floats(choices.weights)};
+             : run_gemms(device, experts, tokens, plan.rows, saved.routed);
+  CombineParams sum{floats(outputs), plan.rows.map};
+  if (!experts.weight_on_input) sum.weights = floats(choices.weights);
   sum.discards_rows = keeps_outputs(device, experts, x, plan.rows);
   return combine(device, x, sum, addend);
 }
@@ -101,6 +104,11 @@ inline DecodeParams decode_params(const Tensor& x, int top_k, const Experts& exp
   DecodeParams params{floats(x), nullptr, every_token(x).rows, experts.hidden(), top_k};
   params.routed = experts.for_decode(experts.count());
   return params;
+}
+
+// Decode reads one row for each token, so it can weight the input only of a single choice.
+inline bool suits_decode(const Device& device, const DecodeParams& params, const Experts& experts) {
+  return (!experts.weight_on_input || params.top_k == 1) && suits(params, device.target());
 }
 
 // Returns y. It allocates the scratch, unless that is given.
@@ -116,20 +124,41 @@ inline Tensor run_decode(const Device& device, const Tensor& x, DecodeParams par
   return y;
 }
 
+// The same for choices that have been made.
+inline Tensor decode_choices(const Device& device, const Tensor& x, const Choices& choices,
+                             const Experts& experts, DecodeParams params) {
+  params.expert_ids = integers(choices.expert_ids);
+  if (!experts.weight_on_input) {
+    params.weights = floats(choices.weights);
+    return run_decode(device, x, params);
+  }
+  CombineParams product{floats(x), {}, floats(choices.weights)};
+  product.map.choices = 1;
+  const Tensor weighted = combine(device, x, product, {});
+  Tensor storage;
+  if (quantizes_input(experts.w_in.format)) {
+    params.routed_quantized_x = quantize_for(device, experts.w_in.format, weighted, &storage);
+  } else {
+    params.routed_x = address(weighted);
+  }
+  return run_decode(device, x, params);
+}
+
 // All of fused_experts, in any format.
-inline Tensor check_and_run_routed(const Device& device, const Tensor& x, const Choices& choices,
-                                   const Experts& experts, float capacity_factor,
-                                   Tensor* pre_activation = nullptr) {
+inline Tensor check_and_run_routed(const Device& device, const Tokens& tokens,
+                                   const Choices& choices, const Experts& experts,
+                                   float capacity_factor, Tensor* pre_activation = nullptr) {
+  const Tensor& x = tokens.x;
   check_floats("x", x);
-  const int tokens = check_matrix("x", x).rows;
+  const int count = check_matrix("x", x).rows;
   const int most_choices = lesser(experts.check_stacked(device, x), kMaxChoices);
-  check_pair_integers(device, "expert_ids", choices.expert_ids, tokens, most_choices);
+  check_pair_integers(device, "expert_ids", choices.expert_ids, count, most_choices);
   check_pair_weights(device, "weights", choices.weights, choices.expert_ids.shape());
   DecodeParams decode = decode_params(x, last_size(choices.expert_ids), experts);
-  decode.expert_ids = integers(choices.expert_ids), decode.weights = floats(choices.weights);
-  if (!pre_activation && capacity_factor <= 0 && suits(decode, device.target()))
-    return run_decode(device, x, decode);
-  return run_routed(device, x, choices, experts, {capacity_factor}, {}, {pre_activation});
+  decode.routed_quantized_x = tokens.quantized;
+  if (!pre_activation && capacity_factor <= 0 && suits_decode(device, decode, experts))
+    return decode_choices(device, x, choices, experts, decode);
+  return run_routed(device, tokens, choices, experts, {capacity_factor}, {}, {pre_activation});
 }
 
 }  // namespace paddle_moe

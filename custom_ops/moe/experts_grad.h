@@ -39,7 +39,7 @@ class GemmsBackward {
     if (!(wants.x || wants.weights || wants.w_in || wants.w_out || wants.b_in)) return;
     if (segments.counts && (wants.w_in || wants.w_out)) order_.emplace(device, segments);
     if (wants.w_in || !pre_activation.defined())
-      x_ = rows_for_gemm(device, x, rows, experts.intermediate());
+      x_ = input_rows(device, x, rows, experts.intermediate());
     const RowsOf dy_rows = rows_for_gemm(device, dy, rows, experts.intermediate());
 
     // The saved pre-activation must stay intact, for a second backward through the same graph.
@@ -143,11 +143,18 @@ class RoutedBackward {
                  const Wanted& wants)
       : device_(device),
         x_(x),
-        plan_(device, choices, experts.count(), limits, true),
-        gemms_(device, experts, x, dy, pre_activation, plan_.rows, wants, &grads),
+        plan_(device, choices, experts.count(), limits,
+              experts.weight_on_input ? Weighing::kInputs : Weighing::kRows),
+        gemms_(device, experts, x, dy, pre_activation, plan_.rows, of_gemms(experts, wants),
+               &grads),
         wants_w_in_(wants.w_in) {
-    dx_rows_ = std::exchange(grads.x, Tensor());
+    const Tensor dx_rows = std::exchange(grads.x, Tensor());
+    if (wants.x) dx_rows_ = dx_rows;
     if (!wants.weights) return;
+    if (experts.weight_on_input) {
+      grads.weights = input_weights_gradient(choices.weights, dx_rows);
+      return;
+    }
     PairGradParams pairs{};
     pairs.positions = static_cast<const int32_t*>(plan_.rows.map.positions.data);
     pairs.b_out = floats(experts.w_out.bias);
@@ -165,7 +172,7 @@ class RoutedBackward {
     if (dx_rows_.defined()) grads.x = device_.empty_like(x_);
     if (wants_w_in_) grads.w_in = gemms_.w_in_gradient();
     if (!dx_rows_.defined()) return;
-    CombineParams sum{floats(dx_rows_), plan_.rows.map};
+    CombineParams sum{floats(dx_rows_), plan_.rows.map, plan_.rows.input_weights};
     sum.starts_early = wants_w_in_;
     combine_into(device_, grads.x, sum, {others});
   }
@@ -173,6 +180,20 @@ class RoutedBackward {
   ExpertGradients grads;
 
  private:
+  // A weight on the input gets its gradient from that of the weighted row.
+  static Wanted of_gemms(const Experts& experts, Wanted wants) {
+    if (experts.weight_on_input) wants.x |= std::exchange(wants.weights, false);
+    return wants;
+  }
+
+  Tensor input_weights_gradient(const Tensor& weights, const Tensor& dx_rows) const {
+    const Tensor dweights = device_.empty_like(weights);
+    SpreadParams dots{floats(x_),      plan_.rows.map,   nullptr,           RowsOf{x_}.width(),
+                      floats(weights), address(dx_rows), writable(dweights)};
+    if (weights.numel() > 0) device_.launch(dots);
+    return dweights;
+  }
+
   const Device& device_;
   const Tensor& x_;
   ExpertPlan plan_;

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "kernels/decode/decode.h"
-#include "moe/matrix.h"
 #include "moe/plan.h"
+#include "moe/quantize.h"
 
 namespace paddle_moe {
 
@@ -17,13 +17,14 @@ inline void check_hidden(const Tensor& x, int64_t hidden) {
 struct Experts {
   ExpertMatrix w_in, w_out;
   Activation activation;
+  bool weight_on_input = false;  // A routing weight multiplies x, and not the result.
 
   // The same experts, where the two tensors of values are in a quantised format.
-  Experts quantized(Format format, int hidden, int intermediate, const Tensor& in_scales,
-                    const Tensor& out_scales) const {
-    return {{w_in.values, w_in.bias, format, in_scales, {hidden, intermediate, halves()}},
-            {w_out.values, w_out.bias, format, out_scales, {intermediate, hidden, 1}},
-            activation};
+  Experts quantized(const Device& device, const Tensor& x, Format format, int hidden,
+                    int intermediate, const Tensor& in_scales, const Tensor& out_scales) const {
+    return {w_in.quantized(device, x, format, in_scales, {hidden, intermediate, halves()}),
+            w_out.quantized(device, x, format, out_scales, {intermediate, hidden, 1}), activation,
+            weight_on_input};
   }
 
   int halves() const { return is_gated(activation) ? 2 : 1; }
@@ -109,60 +110,61 @@ inline bool keeps_outputs(const Device& device, const Experts& experts, const Te
          bytes / rows.segments.rows % kCacheLineBytes == 0 && allows_hopper(device.target());
 }
 
+// The experts' input. If it came quantised, `x` only has its shape and the result's dtype.
+struct Tokens {
+  const Tensor& x;
+  QuantizedRows quantized = {};
+};
+
 // Both GEMMs, ready to launch. It allocates all that they write, and launches any copy of x that
 // the first one reads. So their launches may overlap others: see kernels/common/launch.cuh.
 class ExpertGemms {
  public:
   // If `pre_activation` is given, it gets what the backward needs.
-  ExpertGemms(const Device& device, const Experts& experts, const Tensor& x, const Rows& rows,
+  ExpertGemms(const Device& device, const Experts& experts, const Tokens& tokens, const Rows& rows,
               Tensor* pre_activation)
-      : outputs(device.empty({rows.segments.rows, experts.hidden()}, x.dtype())),
-        activated_(device.empty({rows.segments.rows, experts.intermediate()}, x.dtype())) {
+      : outputs(device.empty({rows.segments.rows, experts.hidden()}, tokens.x.dtype())),
+        activated_(device.empty({rows.segments.rows, experts.intermediate()}, tokens.x.dtype())) {
+    const Tensor& x = tokens.x;
     const int count = rows.segments.rows;
     if (pre_activation) *pre_activation = device.empty({count, experts.columns()}, x.dtype());
     if (count == 0) return;
-    const bool quantizes = quantizes_input(experts.w_in.format);
-    x_ =
-        quantizes ? RowsOf{x, rows.tokens} : rows_for_gemm(device, x, rows, experts.intermediate());
+    const Format format = experts.w_in.format;
+    const bool quantizes = quantizes_input(format);
+    x_ = quantizes && !rows.input_weights.data
+             ? RowsOf{x, rows.tokens}
+             : input_rows(device, x, rows, experts.intermediate());
     first = experts.first_gemm(x_, rows, activated_);
     second = experts.second_gemm(activated_, rows, outputs);
     first.pre_activation = pre_activation ? address(*pre_activation) : nullptr;
     first.evicts_weights = second.evicts_weights = second.keeps_out =
         keeps_outputs(device, experts, x, rows);
-    if (quantizes) quantize_inputs(device, rows);
+    if (!quantizes) return;
+    first.quantized_out =
+        allocate_rows(device, format, count, first.shape_n, true, &quantized_activated_);
+    first.take_quantized(tokens.quantized.values ? tokens.quantized : quantize_x(device, rows));
+    second.take_quantized(first.quantized_out);
   }
 
   Tensor outputs;            // [rows,H]
   GemmParams first, second;  // They are described only if there are rows.
 
  private:
-  void quantize_inputs(const Device& device, const Rows& rows) {
-    const int tokens = every_token(x_.matrix).rows, count = rows.segments.rows;
-    const bool sorts = sorts_rows(device, rows, first.shape_n, true);
+  QuantizedRows quantize_x(const Device& device, const Rows& rows) {
+    const int tokens = every_token(x_.matrix).rows;
+    const bool gathers = x_.row_tokens;
+    const bool sorts = gathers && sorts_rows(device, rows, first.shape_n, true);
     QuantizeRowsParams quantize{first.x, {}, tokens, first.shape_k};
-    quantize.out = allocate(device, sorts ? count : tokens, first.shape_k, sorts || !rows.tokens,
-                            &quantized_x_);
-    first.quantized_out = allocate(device, count, first.shape_n, true, &quantized_activated_);
-    quantize.reads_early = rows.tokens;  // The plan's launches come before it.
+    quantize.out = allocate_rows(device, first.w.format, sorts ? rows.segments.rows : tokens,
+                                 first.shape_k, sorts || !gathers, &quantized_x_);
+    quantize.reads_early = gathers;  // The plan's launches come before it.
     if (sorts) {
       quantize.positions = static_cast<const int32_t*>(rows.map.positions.data);
       quantize.choices = rows.map.choices;
       first.row_tokens = nullptr;
     }
     device.launch(quantize);
-    first.take_quantized(quantize.out);
-    second.take_quantized(first.quantized_out);
-  }
-
-  // The values and the scales share one allocation.
-  static QuantizedRows allocate(const Device& device, int count, int width, bool is_sorted,
-                                Tensor* storage) {
-    const int64_t bytes = int64_t{count} * quantized_width(width);
-    const int64_t scales = RowScales::padded(count) * ceil_div(width, kScaleBlock);
-    *storage = device.empty({bytes + scales * int64_t{sizeof(float)}}, DataType::UINT8);
-    float* data = reinterpret_cast<float*>(uint8s(*storage) + bytes);
-    return {uint8s(*storage),
-            is_sorted ? RowScales::by_block(data, count) : RowScales::by_row(data, width)};
+    return quantize.out;
   }
 
   RowsOf x_;

@@ -4,7 +4,7 @@
 
 #include "kernels/routing/segments.h"
 #include "moe/gemm_grad.h"
-#include "moe/matrix.h"
+#include "moe/quantize.h"
 
 namespace paddle_moe {
 
@@ -137,6 +137,45 @@ struct GroupedGemm {
   }
 };
 
+// The masked GEMM on a quantised weight. For FP8, x may be e4m3 values with `x_scales`.
+struct QuantizedMaskedGemm {
+  const Tensor &x, &x_scales, &counts;
+  ExpertMatrix w;
+  int experts;
+  Activation activation;
+  DataType dtype;  // of y
+
+  Tensor check_and_run(const Device& device) const {
+    const auto [rows, inputs] = check_rank("x", x, 3, "[E, M, P]");
+    check_shape("x", x, {experts, x.dims()[1], w.inputs()}, "[E, M, P]");
+    QuantizedRows quantized;
+    if (x_scales.defined()) {
+      quantized = given_rows(device, w.format, x, x_scales);
+    } else {
+      check_floats("x", x);
+      w.check_takes(x);
+    }
+    w.check_quantized(device, experts, "w.values", "w.scales");
+    if (w.shape.halves != 1 + is_gated(activation))
+      refuse("w must be quantised with gated=True if, and only if, the activation is gated");
+    const Tensor y = device.empty(with_last(x.shape(), w.shape.shape_n), dtype);
+    check_bias(device, "bias", w.bias, y, experts, w.outputs());
+    const GivenPlan plan(device, x, counts, experts);
+    if (rows == 0) return y;
+
+    Tensor storage;
+    if (quantizes_input(w.format) && !quantized.values)
+      quantized = quantize_for(device, w.format, x, &storage);
+    const Rows planned = plan.run(device, y);
+    GemmParams gemm{floats(x),  nullptr,        w.weights(),      floats(w.bias),
+                    activation, writable(y),    planned.segments, planned.tile_counters,
+                    inputs,     w.shape.shape_n};
+    if (quantized.values) gemm.take_quantized(quantized);
+    device.launch(gemm);
+    return y;
+  }
+};
+
 // The masked GEMM on DeepGEMM's FP8 operands.
 struct Fp8MaskedGemm {
   const Tensor &x, &x_scales, &w, &w_scales, &counts, &bias;
@@ -161,10 +200,11 @@ struct Fp8MaskedGemm {
     const bool fuses = !is_gated(activation) || width % kScaleBlock == 0;
     Tensor z = fuses ? y : device.empty(with_last(x.shape(), columns), dtype);
     const Rows rows = plan.run(device, z);
-    GemmParams gemm{{address(x), DType::kFloat8E4m3},
-                    nullptr,
-                    {address(w), DType::kFloat8E4m3, true, kBlockScaledFormat, address(w_scales)},
-                    floats(bias)};
+    GemmParams gemm{
+        {address(x), DType::kFloat8E4m3},
+        nullptr,
+        {address(w), DType::kFloat8E4m3, true, kBlockScaledFormat, {}, address(w_scales)},
+        floats(bias)};
     gemm.activation = fuses ? activation : Activation{};
     gemm.out = writable(z);
     gemm.segments = rows.segments;

@@ -7,6 +7,11 @@
 
 namespace paddle_moe {
 
+// The tensors that steer the choice of experts. See Selection.
+struct Steering {
+  const Tensor &selection_bias, &mask, &given_ids;
+};
+
 struct Layer {
   Scoring scoring;
   RouteOptions routing;
@@ -17,20 +22,26 @@ struct Layer {
   bool has_shared() const { return shared.matrices.w_in.values.defined(); }
 
   // Returns y, and unless `only_y` also the logits, the weights and the expert ids.
-  Tensors run(const Device& device, const Tensor& x, const Tensor& selection_bias,
-              const Tensor& mask, bool only_y, PreActivations saved = {}) const {
-    const Selection selection{routing, selection_bias, mask};
+  Tensors run(const Device& device, const Tensor& x, const Steering& steering, bool only_y,
+              PreActivations saved = {}) const {
+    const Selection selection{routing, steering.selection_bias, steering.mask, steering.given_ids};
     check(device, x, selection);
     const std::optional<DecodeParams> decode = saved.routed ? std::nullopt : for_decode(device, x);
-    if (decode && only_y) return {decode_in_scratch(device, x, selection, *decode)};
+    const bool decode_selects = decode && !experts.weight_on_input;
+    if (decode_selects && only_y) return {decode_in_scratch(device, x, selection, *decode)};
 
     const Tensor logits = scoring.run(device, x, DataType::FLOAT32);
     const Choices choices =
-        decode ? selection.allocate(device, logits) : selection.run(device, logits);
-    const Tensor y =
-        decode ? run_decode(device, x, with_routing(*decode, selection.params(logits, choices)))
-               : run_routed(device, x, choices, experts, limits, {}, saved,
-                            has_shared() ? &shared : nullptr);
+        decode_selects ? selection.allocate(device, logits) : selection.run(device, logits);
+    Tensor y;
+    if (decode_selects) {
+      y = run_decode(device, x, with_routing(*decode, selection.params(logits, choices)));
+    } else if (decode) {
+      y = decode_choices(device, x, choices, experts, *decode);
+    } else {
+      y = run_routed(device, {x}, choices, experts, limits, {}, saved,
+                     has_shared() ? &shared : nullptr);
+    }
     if (only_y) return {y};
     return {y, logits, choices.weights, choices.expert_ids};
   }
@@ -66,7 +77,7 @@ struct Layer {
       params.shared = shared.matrices.for_decode(1);
       params.shared_gate = floats(shared.gate);
     }
-    return suits(params, device.target()) ? std::optional(params) : std::nullopt;
+    return suits_decode(device, params, experts) ? std::optional(params) : std::nullopt;
   }
 
   // Decode's first launch selects, and its second reads what that has written.

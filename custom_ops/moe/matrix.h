@@ -4,6 +4,7 @@
 #include "binding/device.h"
 #include "kernels/formats/conversions.h"
 #include "kernels/routing/route.h"
+#include "moe/combine.h"
 
 namespace paddle_moe {
 
@@ -58,8 +59,16 @@ struct QuantizedShapes {
   }
   Sizes values() const { return of(layout.values); }
   Sizes scales() const { return of(layout.scales); }
-  DataType scale_dtype() const {
+  // `floats` is the dtype of the weight, or of the scales that were given.
+  DataType scale_dtype(DataType floats) const {
+    if (scales_follow_x(format)) return floats;
     return layout.has_byte_scales ? DataType::UINT8 : DataType::FLOAT32;
+  }
+
+  void check_scales(const Device& device, const char* name, const Tensor& given, const Sizes& sizes,
+                    const char* form) const {
+    if (scales_follow_x(format)) check_floats(name, given);
+    paddle_moe::check_scales(device, name, given, sizes, form, scale_dtype(given.dtype()));
   }
 
   void check_kernel_order(const Device& device, const char* values_name, const Tensor& given_values,
@@ -67,7 +76,7 @@ struct QuantizedShapes {
     device.check_here(values_name, given_values);
     check_dtype(values_name, given_values, {DataType::UINT8});
     check_shape(values_name, given_values, values(), "of the kernel order");
-    check_scales(device, scales_name, given_scales, scales(), "of the kernel order", scale_dtype());
+    check_scales(device, scales_name, given_scales, scales(), "of the kernel order");
   }
 
   Format format;
@@ -83,16 +92,32 @@ struct ExpertMatrix {
 
   // Only a quantised matrix has these. Its values are padded, so they do not tell its shape.
   Format format = Format::kUnquantized;
-  const Tensor& scales = kAbsent;
+  Tensor scales = {};
   MatrixShape shape = {};
+
+  // The same matrix, where the values are in a quantised format. Scales that follow x are cast if
+  // they have another dtype. What cannot be cast is left for the checks to refuse.
+  ExpertMatrix quantized(const Device& device, const Tensor& x, Format format, Tensor scales,
+                         MatrixShape shape) const {
+    if (scales.dtype() != x.dtype() && scales_follow_x(format) && is_float(scales.dtype()) &&
+        is_float(x.dtype())) {
+      device.check_here("the scales", scales);
+      check_matrix("the scales", scales);
+      if (x.dtype() != DataType::FLOAT32 && scales.dtype() != DataType::FLOAT32)
+        scales = sum_as(device, scales.shape(), DataType::FLOAT32, scales);
+      scales = sum_as(device, scales.shape(), x.dtype(), scales);
+    }
+    return {values, bias, format, scales, shape};
+  }
 
   bool is_quantized() const { return format != Format::kUnquantized; }
   int inputs() const { return is_quantized() ? shape.shape_k : last_size(values, 1); }
   int outputs() const { return is_quantized() ? shape.columns() : last_size(values); }
 
   Weights weights() const {
-    return {address(values), kernel_dtype(values.dtype()), false, format,
-            is_quantized() ? address(scales) : nullptr};
+    return {
+        address(values), kernel_dtype(values.dtype()), false,
+        format,          variant_of(format),           is_quantized() ? address(scales) : nullptr};
   }
 
   void check_takes(const Tensor& x) const {

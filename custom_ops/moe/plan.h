@@ -34,15 +34,20 @@ struct Rows {
   int32_t* tile_counters = nullptr;
   int32_t* finished_rows = nullptr;  // for one GEMM
   RowMap map;
+  Floats input_weights;  // [T,K]; if given, they multiply the rows of x
 
   int32_t* tile_counter(int index) const { return tile_counters ? tile_counters + index : nullptr; }
 };
+
+// What the GEMMs do with the routing weights: nothing, or `weights` or `input_weights` above.
+enum class Weighing { kNone, kRows, kInputs };
 
 // Plans the choices, and owns the arrays that `rows` points to.
 class ExpertPlan {
  public:
   ExpertPlan(const Device& device, const Choices& choices, int experts, const RowLimits& limits,
-             bool with_weights = false) {
+             Weighing weighing) {
+    const bool with_weights = weighing == Weighing::kRows;
     PlanParams plan = plan_of(choices.expert_ids, experts);
     int64_t most = lesser(plan.pairs, limits.most_rows);
     Tensor kept_ids;
@@ -69,7 +74,8 @@ class ExpertPlan {
             plan.row_weights,
             plan.tile_counters,
             plan.finished_rows,
-            {{plan.positions}, plan.pairs / plan.top_k, plan.top_k}};
+            {{plan.positions}, plan.pairs / plan.top_k, plan.top_k},
+            weighing == Weighing::kInputs ? plan.weights : Floats{}};
   }
 
   Rows rows;
@@ -115,6 +121,15 @@ inline RowsOf rows_for_gemm(const Device& device, const Tensor& x, const Rows& r
                             int intermediate) {
   if (!sorts_rows(device, rows, intermediate, false)) return {x, rows.tokens};
   return {spread_rows(device, x, {floats(x), rows.map}, {rows.segments.rows, last_size(x)})};
+}
+
+// The same for x alone, which may have to be weighted.
+inline RowsOf input_rows(const Device& device, const Tensor& x, const Rows& rows,
+                         int intermediate) {
+  if (!rows.input_weights.data) return rows_for_gemm(device, x, rows, intermediate);
+  SpreadParams copy{floats(x), rows.map};
+  copy.weights = rows.input_weights;
+  return {spread_rows(device, x, copy, {rows.segments.rows, last_size(x)})};
 }
 
 }  // namespace paddle_moe

@@ -11,8 +11,47 @@ inline Shape row_scales_shape(const Shape& x) {
   return with_last(x, width < 0 ? -1 : ceil_div(width, kScaleBlock));
 }
 
+// Room for the rows that a GEMM in `format` reads. The values and the scales share `storage`.
+inline QuantizedRows allocate_rows(const Device& device, Format format, int count, int width,
+                                   bool is_sorted, Tensor* storage) {
+  const int64_t bytes = int64_t{count} * quantized_width(width);
+  const int64_t scales = RowScales::padded(count) * ceil_div(width, kScaleBlock);
+  *storage = device.empty({bytes + scales * int64_t{sizeof(float)}}, DataType::UINT8);
+  float* data = reinterpret_cast<float*>(uint8s(*storage) + bytes);
+  return {uint8s(*storage),
+          is_sorted ? RowScales::by_block(data, count) : RowScales::by_row(data, width),
+          has_ue8m0_rows(format)};
+}
+
+// x's rows, quantised for a GEMM in `format`.
+inline QuantizedRows quantize_for(const Device& device, Format format, const Tensor& x,
+                                  Tensor* storage) {
+  const auto [rows, width] = check_matrix("x", x);
+  const QuantizedRows out = allocate_rows(device, format, rows, width, false, storage);
+  device.launch(QuantizeRowsParams{floats(x), out, rows, width});
+  return out;
+}
+
+// Checks rows that the caller has quantised for a GEMM in `format`.
+inline QuantizedRows given_rows(const Device& device, Format format, const Tensor& values,
+                                const Tensor& scales) {
+  if (!quantizes_input(format))
+    refuse("x may be FP8 values and scales only if the weights are in FP8 too");
+  check_e4m3("x's values", values);
+  const int width = check_matrix("x's values", values).width;
+  if (quantized_width(width) != width)
+    refuse("in FP8, the last axis of x must be a multiple of 16, got ", width);
+  device.check_here("x's scales", scales);
+  check_dtype("x's scales", scales, {DataType::FLOAT32});
+  if (const Shape shape = row_scales_shape(values.shape()); scales.shape() != shape) {
+    refuse("x's scales must have shape ", text(shape), ", one for each 128 values of a row, got ",
+           text(scales.shape()));
+  }
+  return {uint8s(values), RowScales::by_row(float32s(scales), width)};
+}
+
 // Returns values like x, without the padding that the GEMMs want, and scales.
-inline Tensors quantized_rows(const Device& device, const Tensor& x) {
+inline Tensors quantized_rows(const Device& device, const Tensor& x, bool is_ue8m0) {
   check_floats("x", x);
   const auto [rows, width] = check_matrix("x", x);
   const Tensor values = device.empty(x.shape(), DataType::UINT8);
@@ -21,8 +60,8 @@ inline Tensors quantized_rows(const Device& device, const Tensor& x) {
   const bool pads = quantized_width(width) != width;
   const Tensor padded =
       pads ? device.empty({rows, quantized_width(width)}, DataType::UINT8) : values;
-  device.launch(QuantizeRowsParams{
-      floats(x), {uint8s(padded), RowScales::by_row(float32s(scales), width)}, rows, width});
+  const QuantizedRows out{uint8s(padded), RowScales::by_row(float32s(scales), width), is_ue8m0};
+  device.launch(QuantizeRowsParams{floats(x), out, rows, width});
   if (pads) device.launch(TrimRowsParams{uint8s(padded), uint8s(values), rows, width});
   return {values, scales};
 }
@@ -39,8 +78,8 @@ class WeightConversion {
     if (is_for_bfloat16(shapes_.format))
       check_dtype("w", w, {DataType::BFLOAT16}, ", since this format keeps only 7 mantissa bits");
     check_shape("w", w, shapes_.unquantized(), "[E, in, out] or [in, out]");
-    const Arrays stored = allocate(shapes_.stored_values(), shapes_.stored_scales());
-    convert(Conversion::kQuantize, w, stored.pointers(), {});
+    const Arrays stored = allocate(shapes_.stored_values(), shapes_.stored_scales(), w);
+    convert(Conversion::kQuantize, w, stored, {});
     check_finite(stored.scales);
     return {stored.values, stored.scales};
   }
@@ -53,18 +92,17 @@ class WeightConversion {
       check_dtype("values", values, {DataType::UINT8, DataType::INT8});
     }
     check_shape("values", values, shapes_.stored_values(), "of the stored form");
-    check_scales(device_, "scales", scales, shapes_.stored_scales(), "of the stored form",
-                 shapes_.scale_dtype());
-    const Arrays ordered = allocate(shapes_.values(), shapes_.scales());
-    convert(Conversion::kOrder, kAbsent, Arrays{values, scales}.pointers(), ordered.pointers());
+    shapes_.check_scales(device_, "scales", scales, shapes_.stored_scales(), "of the stored form");
+    const Arrays ordered = allocate(shapes_.values(), shapes_.scales(), scales);
+    convert(Conversion::kOrder, kAbsent, {values, scales}, ordered);
     return {ordered.values, ordered.scales};
   }
 
   // From kernel order to the stored form.
   Tensors store(const Tensor& values, const Tensor& scales) const {
     shapes_.check_kernel_order(device_, "values", values, "scales", scales);
-    const Arrays stored = allocate(shapes_.stored_values(), shapes_.stored_scales());
-    convert(Conversion::kStore, kAbsent, stored.pointers(), Arrays{values, scales}.pointers());
+    const Arrays stored = allocate(shapes_.stored_values(), shapes_.stored_scales(), scales);
+    convert(Conversion::kStore, kAbsent, stored, {values, scales});
     return {stored.values, stored.scales};
   }
 
@@ -72,7 +110,7 @@ class WeightConversion {
   Tensor dequantize(const Tensor& values, const Tensor& scales, DataType dtype) const {
     shapes_.check_kernel_order(device_, "values", values, "scales", scales);
     const Tensor w = device_.empty(shapes_.unquantized().shape(), dtype);
-    convert(Conversion::kDequantize, w, {}, Arrays{values, scales}.pointers());
+    convert(Conversion::kDequantize, w, {}, {values, scales});
     return w;
   }
 
@@ -80,23 +118,27 @@ class WeightConversion {
   struct Arrays {
     Tensor values, scales;
 
-    QuantizedArrays pointers() const { return {uint8s(values), address(scales)}; }
+    QuantizedArrays pointers() const {
+      return values.defined() ? QuantizedArrays{uint8s(values), address(scales)}
+                              : QuantizedArrays{};
+    }
   };
 
-  Arrays allocate(const Sizes& values, const Sizes& scales) const {
+  Arrays allocate(const Sizes& values, const Sizes& scales, const Tensor& source) const {
     return {device_.empty(values.shape(), DataType::UINT8),
-            device_.empty(scales.shape(), shapes_.scale_dtype())};
+            device_.empty(scales.shape(), shapes_.scale_dtype(source.dtype()))};
   }
 
-  void convert(Conversion conversion, const Tensor& w, QuantizedArrays stored,
-               QuantizedArrays ordered) const {
+  void convert(Conversion conversion, const Tensor& w, const Arrays& stored,
+               const Arrays& ordered) const {
     ConversionParams params{conversion,
                             shapes_.format,
                             std::max(shapes_.stack, 1),
                             shapes_.shape,
                             w.defined() ? writable(w) : MutableFloats{},
-                            stored,
-                            ordered};
+                            stored.pointers(),
+                            ordered.pointers(),
+                            floats((stored.values.defined() ? stored : ordered).scales).dtype};
     const auto scratch = device_.provide_scratch(&params);
     device_.launch(params);
   }
@@ -106,7 +148,7 @@ class WeightConversion {
   void check_finite(const Tensor& scales) const {
     if (device_.is_gpu() && !checks_device_faults()) return;
     const Tensor host = on_host(scales);
-    const int64_t bad = first_nan_scale(shapes_.format, address(host), host.numel());
+    const int64_t bad = first_nan_scale(shapes_.format, floats(host), host.numel());
     if (bad == host.numel()) return;
     if (shapes_.stack == kUnstacked) refuse("w must be finite, got NaN or infinity");
     refuse("w must be finite, got NaN or infinity in expert ",

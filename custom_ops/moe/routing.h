@@ -111,11 +111,12 @@ struct Scoring {
 };
 
 // The score of each expert is its weight, with no groups and no scale.
-constexpr RouteOptions plain_routing(bool sigmoid, int top_k = 1) {
-  return {top_k, sigmoid, false, 1, 1, true, 1.f};
+constexpr RouteOptions plain_routing(ScoreFunction function, int top_k = 1) {
+  return {top_k, function, false, 1, 1, true, 1.f};
 }
 
-constexpr RouteOptions kPlainSoftmax = plain_routing(false), kPlainSigmoid = plain_routing(true);
+constexpr RouteOptions kPlainSoftmax = plain_routing(ScoreFunction::kSoftmax);
+constexpr RouteOptions kPlainSigmoid = plain_routing(ScoreFunction::kSigmoid);
 
 struct Choices {
   Tensor weights, expert_ids;  // [..., K]
@@ -125,6 +126,7 @@ struct Selection {
   RouteOptions options;
   const Tensor& selection_bias = kAbsent;
   const Tensor& mask = kAbsent;
+  const Tensor& given_ids = kAbsent;
 
   void check(const Device& device, int tokens, int experts) const {
     check_range("the number of experts", experts, 1, kMaxExperts);
@@ -146,6 +148,11 @@ struct Selection {
       check_selection_bias_shape(selection_bias, experts);
     }
     check_mask(device, mask, tokens);
+    if (given_ids.defined() &&
+        check_pair_integers(device, "expert_ids", given_ids, tokens).width != options.top_k) {
+      refuse("expert_ids must have shape [..., K] with K = top_k = ", options.top_k, ", got ",
+             text(given_ids.shape()));
+    }
   }
 
   Choices check_and_run(const Device& device, const Tensor& logits) const {
@@ -161,8 +168,15 @@ struct Selection {
   }
 
   RouteParams params(Floats logits, int tokens, int experts, float* weights, int32_t* ids) const {
-    return {logits, floats(selection_bias), mask_data(mask), weights, ids, tokens, experts,
-            options};
+    return {logits,
+            floats(selection_bias),
+            mask_data(mask),
+            weights,
+            ids,
+            tokens,
+            experts,
+            options,
+            given_ids.defined() ? integers(given_ids) : Integers{}};
   }
 
   RouteParams params(const Tensor& logits, const Choices& choices) const {

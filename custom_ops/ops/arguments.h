@@ -32,10 +32,19 @@ Activation activation_of(const Options& options) {
   return activation_of(options.activation, options.activation_alpha, options.activation_limit);
 }
 
+inline ScoreFunction score_function_of(int code) {
+  check_range("the scoring's code", code, 0, static_cast<int>(ScoreFunction::kSqrtSoftplus));
+  return static_cast<ScoreFunction>(code);
+}
+
 template <class Options>
 RouteOptions routing_of(const Options& options) {
-  return {options.top_k,      options.scoring != 0, options.renormalize != 0,
-          options.num_groups, options.top_groups,   options.group_score == 0,
+  return {options.top_k,
+          score_function_of(options.scoring),
+          options.renormalize != 0,
+          options.num_groups,
+          options.top_groups,
+          options.group_score == 0,
           options.scale};
 }
 
@@ -44,10 +53,29 @@ Experts experts_of(const Inputs& in, const Options& options) {
   return {{in.w_in, in.b_in}, {in.w_out, in.b_out}, activation_of(options)};
 }
 
+// The same for experts that tokens choose.
 template <class Inputs, class Options>
-Experts with_format_of(const Experts& experts, const Inputs& in, const Options& options) {
-  return experts.quantized(format_of(options.format), options.hidden_size,
+Experts routed_experts_of(const Inputs& in, const Options& options) {
+  Experts experts = experts_of(in, options);
+  experts.weight_on_input = options.weight_on_input;
+  return experts;
+}
+
+template <class Inputs, class Options>
+Experts with_format_of(const Device& device, const Experts& experts, const Inputs& in,
+                       const Options& options) {
+  return experts.quantized(device, in.x, format_of(options.format), options.hidden_size,
                            options.intermediate_size, in.w_in_scales, in.w_out_scales);
+}
+
+template <class Options>
+QuantizedShapes weight_shapes(const Options& options) {
+  const int halves = options.gated ? 2 : 1;
+  if (options.outputs % halves != 0)
+    refuse("a gated weight must have an even last size, got ", options.outputs);
+  return {format_of(options.format),
+          options.experts,
+          {options.inputs, options.outputs / halves, halves}};
 }
 
 // The inference of shapes, and of dtypes, for an op whose only output is like x.

@@ -12,7 +12,7 @@ namespace paddle_moe::router_loss {
 MOE_INPUTS(logits, OPTIONAL(expert_ids), OPTIONAL(mask));
 
 LossOptions losses_of(const Options& options) {
-  return {options.scoring != 0, options.balance, options.sequence, options.z};
+  return {score_function_of(options.scoring), options.balance, options.sequence, options.z};
 }
 
 Tensors forward(const Inputs<Tensor>& in, const Options& options) {

@@ -8,8 +8,8 @@ MOE_INPUTS(x, expert_ids, weights, w_in, w_out, OPTIONAL(b_in), OPTIONAL(b_out))
 
 Tensors forward(const Inputs<Tensor>& in, const Options& options) {
   const Device device("x", in.x);
-  return {check_and_run_routed(device, in.x, {in.weights, in.expert_ids}, experts_of(in, options),
-                               options.capacity_factor)};
+  return {check_and_run_routed(device, {in.x}, {in.weights, in.expert_ids},
+                               routed_experts_of(in, options), options.capacity_factor)};
 }
 
 constexpr auto infer_shapes = like_x, infer_dtypes = like_x;
@@ -25,9 +25,9 @@ MOE_INPUTS(x, expert_ids, weights, w_in, w_out, b_in, b_out);
 Tensors forward(const Inputs<Tensor>& in, const Options& options) {
   const Device device("x", in.x);
   Tensor z;
-  const Tensor y =
-      check_and_run_routed(device, in.x, {in.weights, in.expert_ids}, experts_of(in, options),
-                           options.capacity_factor, to_save(&z, options));
+  const Tensor y = check_and_run_routed(device, {in.x}, {in.weights, in.expert_ids},
+                                        routed_experts_of(in, options), options.capacity_factor,
+                                        to_save(&z, options));
   return {y, or_one_row(device, z, in.x, in.w_in)};
 }
 
@@ -42,9 +42,9 @@ Tensors backward(const GradInputs<Tensor>& in, const Options& options) {
   const Device device("x", in.x);
   check_gradient(device, in.d_y, in.x.shape(), in.x.dtype());
   const auto wants = wanted_gradients<Inputs>(options);
-  RoutedBackward routed(device, in.x, in.d_y, {in.weights, in.expert_ids}, experts_of(in, options),
-                        if_saved(in.z, options), {options.capacity_factor},
-                        wanted_of_experts(wants, wants.weights));
+  RoutedBackward routed(device, in.x, in.d_y, {in.weights, in.expert_ids},
+                        routed_experts_of(in, options), if_saved(in.z, options),
+                        {options.capacity_factor}, wanted_of_experts(wants, wants.weights));
   routed.finish();
   const ExpertGradients& d = routed.grads;
   return {d.x, d.weights, d.w_in, d.w_out, d.b_in, d.b_out};
@@ -62,8 +62,8 @@ MOE_INPUTS(x, expert_ids, weights, w_in, w_out, OPTIONAL(b_in), OPTIONAL(b_out),
 
 Tensors forward(const Inputs<Tensor>& in, const Options& options) {
   const Device device("x", in.x);
-  const Experts experts = with_format_of(experts_of(in, options), in, options);
-  return {check_and_run_routed(device, in.x, {in.weights, in.expert_ids}, experts,
+  const Experts experts = with_format_of(device, routed_experts_of(in, options), in, options);
+  return {check_and_run_routed(device, {in.x}, {in.weights, in.expert_ids}, experts,
                                options.capacity_factor)};
 }
 
@@ -78,3 +78,36 @@ constexpr auto backward = refuse_gradient;
 MOE_GRAD_OP(quantized_experts, x, weights);
 
 }  // namespace paddle_moe::quantized_experts
+
+// quantized_experts on x as e4m3 values [..., H], with x_scales [..., ⌈H/128⌉]. y has `dtype`.
+namespace paddle_moe::fp8_experts {
+
+MOE_INPUTS(x, x_scales, expert_ids, weights, w_in, w_out, OPTIONAL(b_in), OPTIONAL(b_out),
+           w_in_scales, w_out_scales);
+
+Tensors forward(const Inputs<Tensor>& in, const Options& options) {
+  const Device device("x", in.x);
+  const QuantizedRows rows = given_rows(device, format_of(options.format), in.x, in.x_scales);
+  if (options.weight_on_input)
+    refuse("weight_on_input needs x unquantised: weight x before you quantise it");
+  const Experts experts = with_format_of(device, routed_experts_of(in, options), in, options);
+  const Tensor like_y = device.empty(in.x.shape(), dtype_of(options.dtype));
+  return {check_and_run_routed(device, {like_y, rows}, {in.weights, in.expert_ids}, experts,
+                               options.capacity_factor)};
+}
+
+constexpr auto infer_shapes = like_x;
+
+DataTypes infer_dtypes(const Inputs<DataType>&, const Options& options) {
+  return {dtype_of(options.dtype)};
+}
+
+MOE_OP(fp8_experts, y);
+
+MOE_GRAD_INPUTS(x_scales, weights, GRAD(y));
+
+constexpr auto backward = refuse_gradient;
+
+MOE_GRAD_OP(fp8_experts, x_scales, weights);
+
+}  // namespace paddle_moe::fp8_experts

@@ -104,3 +104,46 @@ constexpr auto backward = refuse_gradient;
 MOE_GRAD_OP(fp8_masked_gemm, x_scales, w_scales);
 
 }  // namespace paddle_moe::fp8_masked_gemm
+
+// masked_grouped_gemm on a weight whose values and scales are in kernel order. With x_scales, x is
+// e4m3 and y has `dtype`.
+namespace paddle_moe::quantized_masked_gemm {
+
+MOE_INPUTS(x, w, w_scales, counts, OPTIONAL(x_scales), OPTIONAL(bias));
+
+DataType y_dtype(DataType x, const Options& options) {
+  return is_float(x) ? x : dtype_of(options.dtype);
+}
+
+Tensors forward(const Inputs<Tensor>& in, const Options& options) {
+  const Device device("x", in.x);
+  const QuantizedShapes shapes = weight_shapes(options);
+  if (shapes.stack == kUnstacked) refuse("w must have shape [E, P, N], got two axes");
+  const QuantizedMaskedGemm gemm{
+      in.x,
+      in.x_scales,
+      in.counts,
+      ExpertMatrix{in.w, in.bias}.quantized(device, in.x, shapes.format, in.w_scales, shapes.shape),
+      shapes.stack,
+      activation_of(options),
+      y_dtype(in.x.dtype(), options)};
+  return {gemm.check_and_run(device)};
+}
+
+Shapes infer_shapes(const Inputs<Shape>& in, const Options& options) {
+  return {with_last(in.x, weight_shapes(options).shape.shape_n)};
+}
+
+DataTypes infer_dtypes(const Inputs<DataType>& in, const Options& options) {
+  return {y_dtype(in.x, options)};
+}
+
+MOE_OP(quantized_masked_gemm, y);
+
+MOE_GRAD_INPUTS(x, w_scales, GRAD(y));
+
+constexpr auto backward = refuse_gradient;
+
+MOE_GRAD_OP(quantized_masked_gemm, x, w_scales);
+
+}  // namespace paddle_moe::quantized_masked_gemm

@@ -14,13 +14,18 @@ Layer layer_of(const AnyInputs& in, const AnyOptions& options) {
   const Activation shared_activation = activation_of(
       options.shared_activation, options.shared_activation_alpha, options.shared_activation_limit);
   return {Scoring{in.router_weight, in.router_bias}, routing_of(options),
-          RowLimits{options.capacity_factor}, experts_of(in, options),
+          RowLimits{options.capacity_factor}, routed_experts_of(in, options),
           SharedExpert{{{in.shared_w_in}, {in.shared_w_out}, shared_activation}, in.shared_gate}};
 }
 
+template <class AnyInputs, class AnyOptions>
+Tensors run(const AnyInputs& in, const AnyOptions& options, const Tensor& given_ids) {
+  return layer_of(in, options)
+      .run(Device("x", in.x), in.x, {in.selection_bias, in.mask, given_ids}, options.only_y);
+}
+
 Tensors forward(const Inputs<Tensor>& in, const Options& options) {
-  const Device device("x", in.x);
-  return layer_of(in, options).run(device, in.x, in.selection_bias, in.mask, options.only_y);
+  return run(in, options, kAbsent);
 }
 
 constexpr auto infer_shapes = [](const auto& in, const auto& options) {
@@ -42,36 +47,41 @@ namespace paddle_moe::trainable_layer {
 MOE_INPUTS(x, router_weight, w_in, w_out, router_bias, OPTIONAL(selection_bias), OPTIONAL(mask),
            b_in, b_out, shared_w_in, shared_w_out, shared_gate);
 
-Tensors forward(const Inputs<Tensor>& in, const Options& options) {
+template <class AnyInputs, class AnyOptions>
+Tensors run(const AnyInputs& in, const AnyOptions& options, const Tensor& given_ids) {
   const Device device("x", in.x);
   Tensor z, shared_z;
   Tensors outputs = layer::layer_of(in, options)
-                        .run(device, in.x, in.selection_bias, in.mask, /*only_y=*/false,
-                             {to_save(&z, options), to_save(&shared_z, options)});
+                        .run(device, in.x, {in.selection_bias, in.mask, given_ids},
+                             /*only_y=*/false, {to_save(&z, options), to_save(&shared_z, options)});
   outputs.push_back(or_one_row(device, z, in.x, in.w_in));
   outputs.push_back(or_one_row(device, shared_z, in.x, in.shared_w_in));
   return outputs;
 }
 
-Shapes infer_shapes(const Inputs<Shape>& in, const Options& options) {
+Tensors forward(const Inputs<Tensor>& in, const Options& options) {
+  return run(in, options, kAbsent);
+}
+
+constexpr auto infer_shapes = [](const auto& in, const auto& options) {
   Shapes shapes = layer::infer_shapes(in, options);
   shapes.insert(shapes.end(),
                 {pre_activation_shape(in.w_in), pre_activation_shape(in.shared_w_in)});
   return shapes;
-}
+};
 
-DataTypes infer_dtypes(const Inputs<DataType>& in) {
+constexpr auto infer_dtypes = [](const auto& in) {
   DataTypes dtypes = layer::infer_dtypes(in);
   dtypes.insert(dtypes.end(), {in.x, in.x});
   return dtypes;
-}
+};
 
 MOE_OP(trainable_layer, y, logits, weights, expert_ids, z, shared_z);
 
 MOE_GRAD_INPUTS(x, router_weight, w_in, w_out, router_bias, b_in, b_out, shared_w_in, shared_w_out,
                 shared_gate, logits, weights, expert_ids, z, shared_z, GRAD(y), GRAD(logits));
 
-Tensors backward(const GradInputs<Tensor>& in, const Options& options) {
+constexpr auto backward = [](const GradInputs<Tensor>& in, const auto& options) -> Tensors {
   const Device device("x", in.x);
   const auto wants = wanted_gradients<Inputs>(options);
   const Wanted of_shared{wants.x, wants.shared_gate, wants.shared_w_in, wants.shared_w_out};
@@ -84,7 +94,7 @@ Tensors backward(const GradInputs<Tensor>& in, const Options& options) {
       {wanted_of_experts(wants, false), of_shared, wants.router_weight, wants.router_bias});
   return {routed.x,    router.weight, routed.w_in, routed.w_out, router.bias,
           routed.b_in, routed.b_out,  shared.w_in, shared.w_out, shared.weights};
-}
+};
 
 MOE_GRAD_OP(trainable_layer, x, router_weight, w_in, w_out, router_bias, b_in, b_out, shared_w_in,
             shared_w_out, shared_gate);
@@ -100,26 +110,34 @@ MOE_INPUTS(x, router_weight, w_in, w_out, OPTIONAL(router_bias), OPTIONAL(select
            OPTIONAL(shared_w_out), OPTIONAL(shared_gate), w_in_scales, w_out_scales,
            OPTIONAL(shared_w_in_scales), OPTIONAL(shared_w_out_scales));
 
-Experts with_shared_format(const Experts& shared, const Inputs<Tensor>& in,
-                           const Options& options) {
+template <class AnyInputs, class AnyOptions>
+Experts with_shared_format(const Device& device, const Experts& shared, const AnyInputs& in,
+                           const AnyOptions& options) {
   const Tensor &in_scales = in.shared_w_in_scales, &out_scales = in.shared_w_out_scales;
   if (!in_scales.defined() && !out_scales.defined()) return shared;
   if (!in_scales.defined() || !out_scales.defined() || !in.shared_w_in.defined()) {
     refuse("a quantised shared expert needs the values and scales of both w_in and w_out");
   }
-  return shared.quantized(format_of(options.shared_format), options.shared_hidden_size,
-                          options.shared_intermediate_size, in_scales, out_scales);
+  return shared.quantized(device, in.x, format_of(options.shared_format),
+                          options.shared_hidden_size, options.shared_intermediate_size, in_scales,
+                          out_scales);
+}
+
+template <class AnyInputs, class AnyOptions>
+Tensors run(const AnyInputs& in, const AnyOptions& options, const Tensor& given_ids) {
+  const Device device("x", in.x);
+  const Layer plain = layer::layer_of(in, options);
+  const Layer quantized{
+      plain.scoring,
+      plain.routing,
+      plain.limits,
+      with_format_of(device, plain.experts, in, options),
+      {with_shared_format(device, plain.shared.matrices, in, options), in.shared_gate}};
+  return quantized.run(device, in.x, {in.selection_bias, in.mask, given_ids}, options.only_y);
 }
 
 Tensors forward(const Inputs<Tensor>& in, const Options& options) {
-  const Device device("x", in.x);
-  const Layer plain = layer::layer_of(in, options);
-  const Layer quantized{plain.scoring,
-                        plain.routing,
-                        plain.limits,
-                        with_format_of(plain.experts, in, options),
-                        {with_shared_format(plain.shared.matrices, in, options), in.shared_gate}};
-  return quantized.run(device, in.x, in.selection_bias, in.mask, options.only_y);
+  return run(in, options, kAbsent);
 }
 
 using layer::infer_dtypes, layer::infer_shapes;
@@ -133,3 +151,58 @@ constexpr auto backward = refuse_gradient;
 MOE_GRAD_OP(quantized_layer, x, router_weight);
 
 }  // namespace paddle_moe::quantized_layer
+
+// The same three for given_ids [..., K]. An op's inputs cannot change, so these are ops of their
+// own.
+namespace paddle_moe::given_layer {
+
+MOE_INPUTS(x, router_weight, w_in, w_out, OPTIONAL(router_bias), OPTIONAL(selection_bias),
+           OPTIONAL(mask), OPTIONAL(b_in), OPTIONAL(b_out), OPTIONAL(shared_w_in),
+           OPTIONAL(shared_w_out), OPTIONAL(shared_gate), given_ids);
+
+Tensors forward(const Inputs<Tensor>& in, const Options& options) {
+  return layer::run(in, options, in.given_ids);
+}
+
+using layer::infer_dtypes, layer::infer_shapes;
+
+MOE_OP(given_layer, y, logits, weights, expert_ids);
+
+}  // namespace paddle_moe::given_layer
+
+namespace paddle_moe::trainable_given_layer {
+
+MOE_INPUTS(x, router_weight, w_in, w_out, router_bias, OPTIONAL(selection_bias), OPTIONAL(mask),
+           b_in, b_out, shared_w_in, shared_w_out, shared_gate, given_ids);
+
+Tensors forward(const Inputs<Tensor>& in, const Options& options) {
+  return trainable_layer::run(in, options, in.given_ids);
+}
+
+using trainable_layer::backward, trainable_layer::GradInputs, trainable_layer::infer_dtypes,
+    trainable_layer::infer_shapes;
+
+MOE_OP(trainable_given_layer, y, logits, weights, expert_ids, z, shared_z);
+MOE_GRAD_OP(trainable_given_layer, x, router_weight, w_in, w_out, router_bias, b_in, b_out,
+            shared_w_in, shared_w_out, shared_gate);
+
+}  // namespace paddle_moe::trainable_given_layer
+
+namespace paddle_moe::quantized_given_layer {
+
+MOE_INPUTS(x, router_weight, w_in, w_out, OPTIONAL(router_bias), OPTIONAL(selection_bias),
+           OPTIONAL(mask), OPTIONAL(b_in), OPTIONAL(b_out), OPTIONAL(shared_w_in),
+           OPTIONAL(shared_w_out), OPTIONAL(shared_gate), w_in_scales, w_out_scales,
+           OPTIONAL(shared_w_in_scales), OPTIONAL(shared_w_out_scales), given_ids);
+
+Tensors forward(const Inputs<Tensor>& in, const Options& options) {
+  return quantized_layer::run(in, options, in.given_ids);
+}
+
+using quantized_layer::backward, quantized_layer::GradInputs, quantized_layer::infer_dtypes,
+    quantized_layer::infer_shapes;
+
+MOE_OP(quantized_given_layer, y, logits, weights, expert_ids);
+MOE_GRAD_OP(quantized_given_layer, x, router_weight);
+
+}  // namespace paddle_moe::quantized_given_layer

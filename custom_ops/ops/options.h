@@ -19,7 +19,9 @@
 //   num_out_tokens     the rows of the result, if positive
 //   only_y             a direct call wants no other output
 //   recompute          the backward computes the pre-activations again, so none are saved
-//   scoring            0 for softmax, 1 for sigmoid
+//   scoring            softmax, sigmoid or sqrt_softplus, from 0
+//   ue8m0              the scales are powers of two
+//   weight_on_input    a routing weight multiplies the expert's input, and not its output
 #pragma once
 
 // These define name::IntOptions and name::FloatOptions, with a member for each option.
@@ -40,26 +42,41 @@ namespace paddle_moe {
 
 // The whole layer
 INT_OPTIONS(layer, activation, shared_activation, top_k, scoring, renormalize, num_groups,
-            top_groups, group_score, only_y)
+            top_groups, group_score, only_y, weight_on_input)
 FLOAT_OPTIONS(layer, scale, capacity_factor, activation_alpha, activation_limit,
               shared_activation_alpha, shared_activation_limit)
 INT_OPTIONS(trainable_layer, absent, frozen, recompute, activation, shared_activation, top_k,
-            scoring, renormalize, num_groups, top_groups, group_score, only_y)
+            scoring, renormalize, num_groups, top_groups, group_score, only_y, weight_on_input)
 FLOAT_OPTIONS(trainable_layer, scale, capacity_factor, activation_alpha, activation_limit,
               shared_activation_alpha, shared_activation_limit)
 INT_OPTIONS(quantized_layer, format, hidden_size, intermediate_size, shared_format,
             shared_hidden_size, shared_intermediate_size, activation, shared_activation, top_k,
-            scoring, renormalize, num_groups, top_groups, group_score, only_y)
+            scoring, renormalize, num_groups, top_groups, group_score, only_y, weight_on_input)
 FLOAT_OPTIONS(quantized_layer, scale, capacity_factor, activation_alpha, activation_limit,
+              shared_activation_alpha, shared_activation_limit)
+INT_OPTIONS(given_layer, activation, shared_activation, top_k, scoring, renormalize, num_groups,
+            top_groups, group_score, only_y, weight_on_input)
+FLOAT_OPTIONS(given_layer, scale, capacity_factor, activation_alpha, activation_limit,
+              shared_activation_alpha, shared_activation_limit)
+INT_OPTIONS(trainable_given_layer, absent, frozen, recompute, activation, shared_activation, top_k,
+            scoring, renormalize, num_groups, top_groups, group_score, only_y, weight_on_input)
+FLOAT_OPTIONS(trainable_given_layer, scale, capacity_factor, activation_alpha, activation_limit,
+              shared_activation_alpha, shared_activation_limit)
+INT_OPTIONS(quantized_given_layer, format, hidden_size, intermediate_size, shared_format,
+            shared_hidden_size, shared_intermediate_size, activation, shared_activation, top_k,
+            scoring, renormalize, num_groups, top_groups, group_score, only_y, weight_on_input)
+FLOAT_OPTIONS(quantized_given_layer, scale, capacity_factor, activation_alpha, activation_limit,
               shared_activation_alpha, shared_activation_limit)
 
 // Experts
-INT_OPTIONS(fused_experts, activation)
+INT_OPTIONS(fused_experts, activation, weight_on_input)
 FLOAT_OPTIONS(fused_experts, capacity_factor, activation_alpha, activation_limit)
-INT_OPTIONS(trainable_fused_experts, absent, frozen, recompute, activation)
+INT_OPTIONS(trainable_fused_experts, absent, frozen, recompute, activation, weight_on_input)
 FLOAT_OPTIONS(trainable_fused_experts, capacity_factor, activation_alpha, activation_limit)
-INT_OPTIONS(quantized_experts, format, hidden_size, intermediate_size, activation)
+INT_OPTIONS(quantized_experts, format, hidden_size, intermediate_size, activation, weight_on_input)
 FLOAT_OPTIONS(quantized_experts, capacity_factor, activation_alpha, activation_limit)
+INT_OPTIONS(fp8_experts, format, hidden_size, intermediate_size, activation, weight_on_input, dtype)
+FLOAT_OPTIONS(fp8_experts, capacity_factor, activation_alpha, activation_limit)
 INT_OPTIONS(shared_expert, activation)
 FLOAT_OPTIONS(shared_expert, activation_alpha, activation_limit)
 INT_OPTIONS(trainable_shared_expert, absent, frozen, recompute, activation)
@@ -80,6 +97,8 @@ INT_OPTIONS(router_gemm, float32_logits)
 INT_OPTIONS(trainable_router_gemm, absent, frozen, recompute, float32_logits)
 INT_OPTIONS(route, top_k, scoring, renormalize, num_groups, top_groups, group_score)
 FLOAT_OPTIONS(route, scale)
+INT_OPTIONS(given_route, top_k, scoring, renormalize, num_groups, top_groups, group_score)
+FLOAT_OPTIONS(given_route, scale)
 INT_OPTIONS(top_k_gating, top_k)
 INT_OPTIONS(router_loss, scoring)
 FLOAT_OPTIONS(router_loss, balance, sequence, z)
@@ -94,6 +113,8 @@ INT_OPTIONS(trainable_grouped_gemm, absent, frozen, recompute, trans_b, activati
 FLOAT_OPTIONS(trainable_grouped_gemm, activation_alpha, activation_limit)
 INT_OPTIONS(fp8_masked_gemm, activation, dtype)
 FLOAT_OPTIONS(fp8_masked_gemm, activation_alpha, activation_limit)
+INT_OPTIONS(quantized_masked_gemm, format, experts, inputs, outputs, gated, activation, dtype)
+FLOAT_OPTIONS(quantized_masked_gemm, activation_alpha, activation_limit)
 
 // Moving rows
 INT_OPTIONS(permute, num_out_tokens)
@@ -103,7 +124,8 @@ INT_OPTIONS(unpermute_sum, fp8_format, top_k)
 INT_OPTIONS(moe_gather, normalize_scores)
 INT_OPTIONS(deepgemm_permute, num_experts, max_tokens_per_expert)
 
-// Conversions of weights
+// Conversions of rows and of weights
+INT_OPTIONS(quantize_rows, ue8m0)
 INT_OPTIONS(quantize_weight, format, experts, inputs, outputs, gated)
 INT_OPTIONS(order_weight, format, experts, inputs, outputs, gated)
 INT_OPTIONS(store_weight, format, experts, inputs, outputs, gated)

@@ -3,20 +3,6 @@
 
 #include "ops/arguments.h"
 
-namespace paddle_moe {
-
-template <class Options>
-QuantizedShapes weight_shapes(const Options& options) {
-  const int halves = options.gated ? 2 : 1;
-  if (options.outputs % halves != 0)
-    refuse("a gated weight must have an even last size, got ", options.outputs);
-  return {format_of(options.format),
-          options.experts,
-          {options.inputs, options.outputs / halves, halves}};
-}
-
-}  // namespace paddle_moe
-
 // w → values and scales in the stored form.
 namespace paddle_moe::quantize_weight {
 
@@ -32,9 +18,9 @@ constexpr auto infer_shapes = [](const auto&, const auto& options) {
   return Shapes{shapes.stored_values().shape(), shapes.stored_scales().shape()};
 };
 
-constexpr auto infer_dtypes = [](const auto&, const auto& options) {
-  return DataTypes{DataType::UINT8, weight_shapes(options).scale_dtype()};
-};
+DataTypes infer_dtypes(const Inputs<DataType>& in, const Options& options) {
+  return {DataType::UINT8, weight_shapes(options).scale_dtype(in.w)};
+}
 
 MOE_OP(quantize_weight, values, scales);
 
@@ -55,7 +41,9 @@ Shapes infer_shapes(const Inputs<Shape>&, const Options& options) {
   return {shapes.values().shape(), shapes.scales().shape()};
 }
 
-using quantize_weight::infer_dtypes;
+constexpr auto infer_dtypes = [](const auto& in, const auto& options) {
+  return DataTypes{DataType::UINT8, weight_shapes(options).scale_dtype(in.scales)};
+};
 
 MOE_OP(order_weight, ordered_values, ordered_scales);
 
@@ -71,7 +59,7 @@ Tensors forward(const Inputs<Tensor>& in, const Options& options) {
   return WeightConversion(device, weight_shapes(options)).store(in.values, in.scales);
 }
 
-using quantize_weight::infer_dtypes, quantize_weight::infer_shapes;
+using order_weight::infer_dtypes, quantize_weight::infer_shapes;
 
 MOE_OP(store_weight, stored_values, stored_scales);
 
@@ -105,8 +93,8 @@ namespace paddle_moe::quantize_rows {
 
 MOE_INPUTS(x);
 
-Tensors forward(const Inputs<Tensor>& in, const Options&) {
-  return quantized_rows(Device("x", in.x), in.x);
+Tensors forward(const Inputs<Tensor>& in, const Options& options) {
+  return quantized_rows(Device("x", in.x), in.x, options.ue8m0);
 }
 
 Shapes infer_shapes(const Inputs<Shape>& in) { return {in.x, row_scales_shape(in.x)}; }

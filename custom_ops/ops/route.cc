@@ -65,28 +65,52 @@ namespace paddle_moe::route {
 
 MOE_INPUTS(logits, OPTIONAL(selection_bias), OPTIONAL(mask));
 
-Tensors forward(const Inputs<Tensor>& in, const Options& options) {
+template <class AnyInputs, class AnyOptions>
+Tensors run(const AnyInputs& in, const AnyOptions& options, const Tensor& given_ids) {
   const Device device("logits", in.logits);
-  const Selection selection{routing_of(options), in.selection_bias, in.mask};
+  const Selection selection{routing_of(options), in.selection_bias, in.mask, given_ids};
   const Choices choices = selection.check_and_run(device, in.logits);
   return {choices.weights, choices.expert_ids};
 }
 
-Shapes infer_shapes(const Inputs<Shape>& in, const Options& options) {
-  return Shapes(2, with_last(in.logits, options.top_k));
+Tensors forward(const Inputs<Tensor>& in, const Options& options) {
+  return run(in, options, kAbsent);
 }
 
-DataTypes infer_dtypes(const Inputs<DataType>&) { return {DataType::FLOAT32, DataType::INT32}; }
+constexpr auto infer_shapes = [](const auto& in, const auto& options) {
+  return Shapes(2, with_last(in.logits, options.top_k));
+};
+
+constexpr auto infer_dtypes = [](const auto&) {
+  return DataTypes{DataType::FLOAT32, DataType::INT32};
+};
 
 MOE_OP(route, weights, expert_ids);
 
 MOE_GRAD_INPUTS(logits, expert_ids, GRAD(weights));
 
-Tensors backward(const GradInputs<Tensor>& in, const Options& options) {
+constexpr auto backward = [](const auto& in, const auto& options) {
   const Device device("logits", in.logits);
-  return {selection_gradient(device, in.logits, in.expert_ids, in.d_weights, routing_of(options))};
-}
+  return Tensors{
+      selection_gradient(device, in.logits, in.expert_ids, in.d_weights, routing_of(options))};
+};
 
 MOE_GRAD_OP(route, logits);
 
 }  // namespace paddle_moe::route
+
+// The same for given_ids [..., K]. In the result, an id outside [0, E) is −1.
+namespace paddle_moe::given_route {
+
+MOE_INPUTS(logits, OPTIONAL(selection_bias), OPTIONAL(mask), given_ids);
+
+Tensors forward(const Inputs<Tensor>& in, const Options& options) {
+  return route::run(in, options, in.given_ids);
+}
+
+using route::backward, route::GradInputs, route::infer_dtypes, route::infer_shapes;
+
+MOE_OP(given_route, weights, expert_ids);
+MOE_GRAD_OP(given_route, logits);
+
+}  // namespace paddle_moe::given_route

@@ -10,7 +10,8 @@ MOE_INPUTS(logits, OPTIONAL(mask));
 
 Tensors forward(const Inputs<Tensor>& in, const Options& options) {
   const Device device("logits", in.logits);
-  const Selection selection{plain_routing(/*sigmoid=*/false, options.top_k), kAbsent, in.mask};
+  const Selection selection{plain_routing(ScoreFunction::kSoftmax, options.top_k), kAbsent,
+                            in.mask};
   const Choices choices = selection.check_and_run(device, in.logits);
   const auto [counts, offsets] =
       counts_and_offsets(device, choices.expert_ids, last_size(in.logits));

@@ -65,7 +65,7 @@ MOE_INPUTS(x, w_in, w_out, OPTIONAL(gate), OPTIONAL(add_to), w_in_scales, w_out_
 Tensors forward(const Inputs<Tensor>& in, const Options& options) {
   const Device device("x", in.x);
   const Experts matrices =
-      with_format_of(shared_expert::expert_of(in, options).matrices, in, options);
+      with_format_of(device, shared_expert::expert_of(in, options).matrices, in, options);
   return {SharedExpert{matrices, in.gate}.check_and_run(device, in.x, in.add_to)};
 }
 

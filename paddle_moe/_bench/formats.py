@@ -19,9 +19,8 @@ def matrix_bytes(format: str | None, itemsize: int, inputs: int, outputs: int) -
         return inputs * outputs * itemsize
     found = FORMATS[format]
     values, scales = map(math.prod, found.stored_shapes(Sizes(inputs, outputs, halves=1)))
-    return (
-        values * np.dtype(found.values_dtype).itemsize
-        + scales * np.dtype(found.scales_dtype).itemsize
+    return values * np.dtype(found.values_dtype).itemsize + scales * (
+        np.dtype(found.scales_dtype).itemsize if found.scales_dtype else itemsize
     )
 
 

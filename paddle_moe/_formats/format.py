@@ -33,7 +33,8 @@ class Format(NamedTuple):
         code: the number that ops and state dicts hold. It never changes.
         stored_shapes: of the stored form, which state dicts hold.
         kernel_shapes: of the order in which kernels read the weight, which exported models hold.
-        scales_dtype, values_dtype: the same in both forms.
+        scales_dtype, values_dtype: the same in both forms. None means that the scales have the
+            dtype of the weight, and that kernels read them in x's.
         is_finite: marks the scales that are numbers. A GPU reports a NaN weight in its scale.
         is_for_bfloat16: whether it quantises only bfloat16 weights, and takes no float16 x.
     """
@@ -42,10 +43,13 @@ class Format(NamedTuple):
     code: int
     stored_shapes: Callable[[Sizes], Shapes]
     kernel_shapes: Callable[[Sizes], Shapes]
-    scales_dtype: str
+    scales_dtype: str | None
     values_dtype: str = "uint8"
     is_finite: Callable[[np.ndarray], np.ndarray] = np.isfinite
     is_for_bfloat16: bool = False
+
+    def scales_dtype_for(self, weight_dtype: DTypeLike) -> str:
+        return self.scales_dtype or float_name(weight_dtype)
 
     def check_weight_dtype(self, dtype: DTypeLike) -> None:
         if self.is_for_bfloat16 and (name := float_name(dtype, "w")) != "bfloat16":

@@ -1,4 +1,7 @@
-"""E4M3 values, with a scale for each 128 × 128 block. A gate half and an up half share no block."""
+"""E4M3 values, with a scale for each 128 × 128 block, or for each output.
+
+A gate half and an up half share no block.
+"""
 
 from __future__ import annotations
 
@@ -22,4 +25,15 @@ def _kernel_shapes(sizes: Sizes) -> Shapes:
     )
 
 
+def _stored_per_output(sizes: Sizes) -> Shapes:
+    return Shapes(_stored_shapes(sizes).values, (sizes.outputs, 1))
+
+
+def _kernel_per_output(sizes: Sizes) -> Shapes:
+    values = _kernel_shapes(sizes).values
+    return Shapes(values, (*values[:2], 1))
+
+
 FORMAT = Format("fp8", 1, _stored_shapes, _kernel_shapes, scales_dtype="float32")
+PER_OUTPUT = Format("fp8_per_output", 11, _stored_per_output, _kernel_per_output, "float32")
+UE8M0 = FORMAT._replace(name="fp8_ue8m0", code=12)  # The scales of x's rows are powers of two too.

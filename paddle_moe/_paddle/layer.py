@@ -63,6 +63,10 @@ class ExtensibleLayer(Layer):
         """The tensors that `to` moves but never casts. Paddle need not know of them."""
         return []
 
+    def _unregistered_floats(self) -> list[Tensor]:
+        """The tensors that `to` moves and casts, although Paddle does not know of them."""
+        return []
+
     def _before_conversion(self) -> None:
         """Runs at the start of `to` and `amp.decorate`."""
 
@@ -101,6 +105,8 @@ class ExtensibleLayer(Layer):
         if device is not None:
             for tensor in filter(is_filled, exact.values()):
                 func(tensor, device, None, True)
+        for tensor in self._unregistered_floats():
+            func(tensor, device, dtype, True)
 
 
 def run_state_hooks(layer: Layer, entries: StateDict) -> StateDict:

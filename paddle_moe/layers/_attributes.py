@@ -23,7 +23,7 @@ def _checked(name: str, value: Any) -> Any:
     if name == "act_type":
         return check_act_type(value)
     number = option_number(name, value)
-    if name in ("renormalize", "recompute"):
+    if name in ("renormalize", "recompute", "weight_on_input"):
         return bool(number)
     return value if value is None or isinstance(value, (str, Activation)) else number
 

@@ -8,6 +8,7 @@ from paddle import Tensor
 
 from .. import ops
 from .._dtypes import DTypeLike, float_name
+from .._formats import variant_of
 from .._paddle.layer import skippable
 from ..ops._activations import ActivationLike, as_activation
 from ..ops._arguments import MAX_EXPERTS, flag, positive_int
@@ -50,9 +51,11 @@ class _FeedForward(Quantizable):
     def _new_matrix(self, shape: list[int]) -> Tensor:
         return new_matrix(self, shape, shape[-2])
 
-    def quantize(self: _Self, format: str) -> _Self:
+    def quantize(
+        self: _Self, format: str, *, group_size: int | None = None, zero_point: bool = False
+    ) -> _Self:
         """A quantised copy for inference. See `MoELayer.quantize`."""
-        return quantized_copy(self, format, {"": self})
+        return quantized_copy(self, variant_of(format, group_size, zero_point), {"": self})
 
     def _recomputes(self) -> bool:
         """Always in eval mode, so that an exported model keeps nothing for a backward pass."""
@@ -72,10 +75,12 @@ class Experts(_FeedForward):
         capacity_factor: an expert keeps its first ⌈capacity_factor · T · K / E⌉ tokens. None drops
             nothing.
         recompute: compute the pre-activation again in the backward pass, rather than keep it.
+        weight_on_input: a routing weight multiplies the expert's input instead of its result.
     """
 
-    _OPTIONS = (*_FeedForward._OPTIONS, "capacity_factor")
+    _OPTIONS = (*_FeedForward._OPTIONS, "capacity_factor", "weight_on_input")
     _FIXED = (*_FeedForward._FIXED, "num_experts", "bias", "expert_group")
+    weight_on_input = False  # A layer that an earlier release pickled has no such attribute.
 
     def __init__(
         self,
@@ -88,10 +93,12 @@ class Experts(_FeedForward):
         bias: bool = False,
         capacity_factor: float | None = None,
         recompute: bool = False,
+        weight_on_input: bool = False,
     ) -> None:
         experts = positive_int("num_experts", num_experts, MAX_EXPERTS)
         super().__init__([experts], hidden_size, intermediate_size, activation, dtype, recompute)
         self.capacity_factor = capacity_factor
+        self.weight_on_input = weight_on_input
         bias = flag("bias", bias)
         self.b_in = new_bias(self, [experts, self.w_in.shape[-1]]) if bias else None
         self.b_out = new_bias(self, [experts, self.hidden_size]) if bias else None
@@ -117,6 +124,7 @@ class Experts(_FeedForward):
             b_out,
             self.activation,
             capacity_factor=capacity_factor,
+            weight_on_input=self.weight_on_input,
             recompute=self._recomputes(),
         )
 

@@ -11,6 +11,7 @@ from typing import Any
 from paddle import LazyGuard, Tensor, in_dynamic_mode
 
 from .._dtypes import DTypeLike, float_name
+from .._formats import variant_of
 from .._paddle.layer import buffers_of, is_unmodified, parameters_of, sublayers_of
 from .._paddle.tracing import in_sot
 from .._paddle.training import amp_dtype, keep_float32, keeps_float32
@@ -40,20 +41,22 @@ class MoELayer(WithDelegatedOptions):
     `router`, `experts` and `shared_expert` are sublayers that you may replace or hook. While you
     do neither, and override none of their methods, the whole layer runs as one op.
 
-    `top_k`, `route`'s options, `activation`, `capacity_factor` and `recompute` are attributes that
-    you may assign. The other options are fixed.
+    `top_k`, `route`'s options, `activation`, `capacity_factor`, `recompute` and `weight_on_input`
+    are attributes that you may assign. The other options are fixed.
 
     Args:
         activation: a name, or an `Activation`. The shared expert uses it too.
         bias: give the routed experts biases.
         scoring, renormalize, num_groups, top_groups, group_score, scale: see `ops.route`.
-        router_bias, selection_bias, count_load: `Router`'s `bias`, and its options of those names.
+        router_bias, selection_bias, count_load, hash_vocab_size: `Router`'s `bias`, and its
+            options of those names.
         router_dtype: float32 keeps the router's parameters in it, under AMP too; the default is
             `dtype`.
         shared_intermediate_size: the shared expert's width, or 0 for none. Several shared experts
             are one of their summed width.
         shared_gate: scale the shared expert by the sigmoid of a learnt gate.
         capacity_factor, recompute: see `Experts`. The shared expert recomputes too.
+        weight_on_input: see `Experts`.
         expert_group: a `paddle.distributed` group over which to spread the routed experts. See
             `ShardedExperts`.
     """
@@ -61,7 +64,7 @@ class MoELayer(WithDelegatedOptions):
     _OWNERS = {
         **dict.fromkeys(Router._OPTIONS, ("router",)),
         **dict.fromkeys(SharedExpert._OPTIONS, ("experts", "shared_expert")),
-        "capacity_factor": ("experts",),
+        **dict.fromkeys(("capacity_factor", "weight_on_input"), ("experts",)),
     }
     _OPTIONS = tuple(_OWNERS)
     _FIXED = (
@@ -72,6 +75,7 @@ class MoELayer(WithDelegatedOptions):
         "shared_intermediate_size",
         "shared_gate",
         "count_load",
+        "hash_vocab_size",
     )
 
     def __init__(
@@ -98,6 +102,8 @@ class MoELayer(WithDelegatedOptions):
         count_load: bool = False,
         capacity_factor: float | None = None,
         recompute: bool = False,
+        weight_on_input: bool = False,
+        hash_vocab_size: int = 0,
         expert_group: Any = None,
     ) -> None:
         dtype = float_name(dtype)
@@ -121,6 +127,7 @@ class MoELayer(WithDelegatedOptions):
             bias=flag("router_bias", router_bias),
             selection_bias=selection_bias,
             count_load=count_load,
+            hash_vocab_size=hash_vocab_size,
         )
         if router_dtype == "float32":
             keep_float32(self.router)
@@ -134,6 +141,7 @@ class MoELayer(WithDelegatedOptions):
             bias=bias,
             capacity_factor=capacity_factor,
             recompute=recompute,
+            weight_on_input=weight_on_input,
         )
         self.shared_expert = (
             SharedExpert(
@@ -194,12 +202,14 @@ class MoELayer(WithDelegatedOptions):
         fill_state(layer, arrays)
         return layer
 
-    def quantize(self, format: str) -> MoELayer:
+    def quantize(
+        self, format: str, *, group_size: int | None = None, zero_point: bool = False
+    ) -> MoELayer:
         """Returns an independent copy for inference, with its experts in `format`.
 
-        docs/quantization.md lists the formats. The shared expert is quantised too. The router,
-        biases and the shared gate are not, and nor is a shared expert of a class of your own. The
-        copy is frozen and in eval mode.
+        docs/quantization.md lists the formats, and `ops.quantize_weight` the options of int4. The
+        shared expert is quantised too. The router, biases and the shared gate are not, and nor is a
+        shared expert of a class of your own. The copy is frozen and in eval mode.
 
         A layer made under `paddle.LazyGuard` gives an empty copy, to load a state dict into.
         """
@@ -210,11 +220,20 @@ class MoELayer(WithDelegatedOptions):
         blocks: dict[str, Quantizable] = {"experts.": self.experts}
         if isinstance(self.shared_expert, SharedExpert):
             blocks["shared_expert."] = self.shared_expert
-        return quantized_copy(self, format, blocks)
+        return quantized_copy(self, variant_of(format, group_size, zero_point), blocks)
 
     # Paddle 3's `recompute` refuses a layer whose forward has keyword-only arguments.
-    def forward(self, x: Tensor, mask: Tensor | None = None, return_routing: bool = False) -> Any:
+    def forward(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        return_routing: bool = False,
+        expert_ids: Tensor | None = None,
+    ) -> Any:
         """x and y are [..., H]. Where `mask` [...] is false, no routed expert runs.
+
+        Given `expert_ids` [..., K] take the place of the router's choice. Their weights still come
+        from its scores, with gradients.
 
         Returns y, or with `return_routing` y, the router's float32 logits [..., E] and its expert
         ids [..., K], from which `router.loss` makes the auxiliary loss.
@@ -222,9 +241,9 @@ class MoELayer(WithDelegatedOptions):
         if return_routing is not False:
             return_routing = flag("return_routing", return_routing)
         eager = in_dynamic_mode() and not in_sot()
-        gathered = _gather(self, x, mask, eager)
+        gathered = _gather(self, x, mask, expert_ids, eager)
         if gathered is None:
-            return self._call_sublayers(x, mask, return_routing)
+            return self._call_sublayers(x, mask, return_routing, expert_ids)
 
         router, experts, inputs, settings = gathered
         if not eager or amp_dtype():
@@ -238,12 +257,16 @@ class MoELayer(WithDelegatedOptions):
         router._count(expert_ids)
         return (y, logits, expert_ids) if return_routing else y
 
-    def _call_sublayers(self, x: Tensor, mask: Tensor | None, return_routing: bool) -> Any:
+    def _call_sublayers(
+        self, x: Tensor, mask: Tensor | None, return_routing: bool, expert_ids: Tensor | None
+    ) -> Any:
         router, experts, shared = sublayers = self.router, self.experts, self.shared_expert
         kinds = Router, Experts, SharedExpert
         for_router, for_experts, for_shared = cast_once(x, sublayers, kinds)
         # A replaced router need only take the options that are in use.
         options = {} if mask is None else {"mask": mask}
+        if expert_ids is not None:
+            options["expert_ids"] = expert_ids
         logits = None
         if return_routing:
             weights, expert_ids, logits = router(for_router, return_logits=True, **options)
@@ -257,7 +280,7 @@ class MoELayer(WithDelegatedOptions):
 
 
 def _gather(
-    layer: MoELayer, x: Tensor, mask: Tensor | None, eager: bool
+    layer: MoELayer, x: Tensor, mask: Tensor | None, expert_ids: Tensor | None, eager: bool
 ) -> tuple[Router, Experts, Inputs, LayerSettings] | None:
     """Two sublayers, and the inputs and settings of the one op. None if no op can stand for them.
 
@@ -270,6 +293,8 @@ def _gather(
     shared = found["shared_expert"] if "shared_expert" in found else layer.shared_expert
     if not (is_unmodified(router, Router) and is_unmodified(experts, Experts)):
         return None
+    if router._is_hashed and expert_ids is None:
+        return None  # The router refuses this itself.
 
     routing = parameters_of(router) if eager else _NOTHING
     buffers = buffers_of(router) if eager else _NOTHING
@@ -277,6 +302,7 @@ def _gather(
     inputs = {
         "x": x,
         "mask": mask,
+        "given_ids": expert_ids,
         "router_weight": routing["weight"] if "weight" in routing else router.weight,
         "router_bias": routing["bias"] if "bias" in routing else router.bias,
         "selection_bias": (

@@ -15,7 +15,7 @@ import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
-from .._dtypes import FLOATS, to_tensor
+from .._dtypes import FLOATS, DTypeLike, to_numpy, to_tensor
 from .._formats import FORMATS, format_named
 from .._paddle.layer import Slot, StateDict, StateRequest
 from .._paddle.tensors import check_tensor, is_filled, moved, unfilled_parameter
@@ -52,7 +52,12 @@ class Quantizable(WithOptions):
 
     def _exact_tensors(self) -> list[Tensor]:
         weights = self._quantized_weights().values()
-        return [tensor for weight in weights for tensor in (weight.values, weight.scales)]
+        fixed = [each.scales for each in weights if FORMATS[each.format].scales_dtype]
+        return [each.values for each in weights] + fixed
+
+    def _unregistered_floats(self) -> list[Tensor]:
+        weights = self._quantized_weights().values()
+        return [each.scales for each in weights if not FORMATS[each.format].scales_dtype]
 
     def _state_entries(self, entries: StateDict, request: StateRequest) -> StateDict:
         prefix, loading, weights = request.prefix, request.loading, self._quantized_weights()
@@ -69,7 +74,7 @@ class Quantizable(WithOptions):
             entries.update(_loading_entries(weights, loading.state, prefix))
         else:
             if request.for_saving:
-                self._refuse_save_dtype(format_named(weights["w_in"].format).scales_dtype)
+                self._refuse_save_dtype(_scales_dtype(weights["w_in"]))
             entries.update(_saved_entries(weights, prefix))
         return super()._state_entries(entries, request)
 
@@ -81,6 +86,10 @@ class Quantizable(WithOptions):
                     f"amp.decorate's save_dtype={dtype} would cast a quantised layer's scales: "
                     f"pass None or {scales_dtype}"
                 )
+
+
+def _scales_dtype(weight: QuantizedWeight) -> str:
+    return FORMATS[weight.format].scales_dtype_for(weight.scales.dtype)
 
 
 def quantized_copy(layer: AnyLayer, format: str, blocks: dict[str, Quantizable]) -> AnyLayer:
@@ -111,22 +120,22 @@ def _quantized(name: str, w: Tensor, format: str, gated: bool) -> QuantizedWeigh
     try:
         if not is_filled(w):
             format_named(format).check_weight_dtype(w.dtype)
-            return empty_weight(format, w.shape, gated)
+            return empty_weight(format, w.shape, gated, w.dtype)
         weight = quantize_weight(w.detach(), format, gated=gated)
     except ValueError as error:
         raise ValueError(f"cannot quantise {name}: {error}") from None
     # On a GPU the op cannot raise, because it does not wait for its kernel.
-    if not format_named(format).is_finite(weight.scales.numpy()).all():
+    if not format_named(format).is_finite(to_numpy(weight.scales)).all():
         raise ValueError(f"cannot quantise {name}: w must be finite, got NaN or infinity")
     weight.values, weight.scales = _named(weight.values), _named(weight.scales)
     return weight
 
 
-def empty_weight(format: str, shape: list[int], gated: bool) -> QuantizedWeight:
+def empty_weight(format: str, shape: list[int], gated: bool, dtype: DTypeLike) -> QuantizedWeight:
     """A weight to load into. Its values hold no memory yet, and its scales mark the device."""
     shapes, spec = QuantizedWeight.kernel_shapes(format, shape, gated=gated), format_named(format)
     values = unfilled_parameter(shapes.values, spec.values_dtype)
-    scales = _named(to_tensor(np.zeros(shapes.scales, spec.scales_dtype)))
+    scales = _named(to_tensor(np.zeros(shapes.scales, spec.scales_dtype_for(dtype))))
     return QuantizedWeight(values, scales, format, shape, gated)
 
 
@@ -173,7 +182,7 @@ def _loading_entries(weights: Weights, state: Mapping[str, Any], prefix: str) ->
     for name, weight in weights.items():
         shapes = QuantizedWeight.stored_shapes(weight.format, weight.shape, gated=weight.gated)
         expected[f"{prefix}{name}.values"] = FORMATS[weight.format].values_dtype, shapes.values
-        expected[f"{prefix}{name}.scales"] = FORMATS[weight.format].scales_dtype, shapes.scales
+        expected[f"{prefix}{name}.scales"] = _scales_dtype(weight), shapes.scales
     slots = {key: Slot(shape) for key, (_, shape) in expected.items()}
     if not any(key in state for key in expected):
         return slots  # Paddle reports them as missing, as in any partial load.
@@ -192,7 +201,8 @@ def _check_entry(state: Mapping[str, Any], key: str, dtype: str, shape: tuple[in
     if not isinstance(entry, (Tensor, np.ndarray)):
         raise TypeError(f"{key} must be a paddle.Tensor or an array, got {type(entry).__name__}")
     wanted = getattr(paddle, dtype) if isinstance(entry, Tensor) else np.dtype(dtype)
-    if entry.dtype != wanted or tuple(entry.shape) != shape:
+    is_bits = dtype == "bfloat16" and isinstance(entry, np.ndarray) and entry.dtype == np.uint16
+    if (entry.dtype != wanted and not is_bits) or tuple(entry.shape) != shape:
         raise ValueError(
             f"{key} must be {dtype} of shape {list(shape)}, "
             f"got {entry.dtype} of shape {list(entry.shape)}"

@@ -18,7 +18,7 @@ from .._paddle.stack import inside_backward
 from .._paddle.tensors import is_filled
 from .._paddle.tracing import always_eager, untraced
 from .._paddle.training import keeps_float32
-from ..ops._arguments import MAX_EXPERTS, flag, non_negative_float, positive_int
+from ..ops._arguments import MAX_EXPERTS, flag, int_in_range, non_negative_float, positive_int
 from ..ops._options import option_numbers
 from ._amp import auto_cast
 from ._attributes import WithOptions
@@ -38,6 +38,8 @@ class Router(WithOptions):
             which experts win but not their weights.
         count_load: in training mode, add each expert's pairs to `expert_load`, int64 [E], which is
             not in the state dict. A router with a selection bias always does.
+        hash_vocab_size: keep an int64 buffer `hash_table` [hash_vocab_size, K] of each token id's
+            experts. Every call must then be given `expert_ids=hash_table[input_ids]`.
     """
 
     _OPTIONS = (
@@ -49,7 +51,8 @@ class Router(WithOptions):
         "group_score",
         "scale",
     )
-    _FIXED = ("hidden_size", "num_experts", "dtype", "count_load")
+    _FIXED = ("hidden_size", "num_experts", "dtype", "count_load", "hash_vocab_size")
+    _is_hashed = False
     expert_load: Tensor | None = None
 
     def __init__(
@@ -68,6 +71,7 @@ class Router(WithOptions):
         bias: bool = False,
         selection_bias: bool = False,
         count_load: bool = False,
+        hash_vocab_size: int = 0,
     ) -> None:
         super().__init__(dtype=float_name(dtype))
         self.__dict__.update(
@@ -90,6 +94,10 @@ class Router(WithOptions):
         self.register_buffer("selection_bias", zeros)
         if flag("count_load", count_load) or selection_bias:
             self._start_counting(None)
+        if int_in_range("hash_vocab_size", hash_vocab_size, 0):
+            self._is_hashed = True
+            table = np.zeros((hash_vocab_size, self.top_k), np.int64)
+            self.register_buffer("hash_table", to_tensor(table))
 
     def _sizes(self) -> dict[str, int]:
         experts, hidden = self.weight.shape
@@ -136,7 +144,8 @@ class Router(WithOptions):
             self.expert_load.copy_(zeros, True)
 
     def _exact_tensors(self) -> list[Tensor]:
-        return [each for each in (self.selection_bias, self.expert_load) if each is not None]
+        tensors = self.selection_bias, self.expert_load, getattr(self, "hash_table", None)
+        return [each for each in tensors if each is not None]
 
     def _state_entries(self, entries: StateDict, request: StateRequest) -> StateDict:
         entries = super()._state_entries(entries, request)
@@ -158,12 +167,21 @@ class Router(WithOptions):
         return ops.router_gemm(auto_cast(x)[0], weight, "float32", bias=bias)
 
     def forward(
-        self, x: Tensor, mask: Tensor | None = None, return_logits: bool = False
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        return_logits: bool = False,
+        expert_ids: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
         """Returns weights and expert ids, both [..., K], and with `return_logits` the logits.
 
-        `mask` [...] is false for padding.
+        `mask` [...] is false for padding. Given `expert_ids` take the place of the choice.
         """
+        if expert_ids is None and self._is_hashed:
+            raise ValueError(
+                "this layer's experts follow from the token ids: "
+                "pass expert_ids=layer.router.hash_table[input_ids]"
+            )
         logits = self.logits(x)
         weights, expert_ids = ops.route(
             logits,
@@ -176,6 +194,7 @@ class Router(WithOptions):
             group_score=self.group_score,
             scale=self.scale,
             mask=mask,
+            expert_ids=expert_ids,
         )
         self._count(expert_ids)
         if flag("return_logits", return_logits):

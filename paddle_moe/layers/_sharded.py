@@ -53,6 +53,7 @@ class ShardedExperts(Experts):
         bias: bool = False,
         capacity_factor: float | None = None,
         recompute: bool = False,
+        weight_on_input: bool = False,
     ) -> None:
         partition = Partition(expert_group, positive_int("num_experts", num_experts, MAX_EXPERTS))
         self.__dict__["_partition"] = partition  # `_new_matrix` needs it before this is a Layer
@@ -65,6 +66,7 @@ class ShardedExperts(Experts):
             bias=bias,
             capacity_factor=capacity_factor,
             recompute=recompute,
+            weight_on_input=weight_on_input,
         )
         self._mark_parameters()
 

@@ -27,8 +27,7 @@ def router_loss(
         logits: [..., S, E], for sequences of S tokens.
         expert_ids: [..., S, K], from `route`. A token with no id in [0, E) is padding. Only the
             z-loss does without them.
-        scoring: a token's probabilities are the "softmax" of its logits, or their "sigmoid" divided
-            by its sum over the experts.
+        scoring: a token's probabilities are its scores, as in `route`, divided by their sum.
         mask: [..., S], false or 0 for padding.
     """
     inputs = {"logits": logits, "expert_ids": expert_ids, "mask": mask}

@@ -27,6 +27,7 @@ _TRAINABLE = {
     "expert_choice": "trainable_expert_choice",
     "expert_choice_route": "trainable_expert_choice_route",
     "fused_experts": "trainable_fused_experts",
+    "given_layer": "trainable_given_layer",
     "grouped_gemm": "trainable_grouped_gemm",
     "layer": "trainable_layer",
     "masked_grouped_gemm": "trainable_grouped_gemm",
@@ -34,17 +35,22 @@ _TRAINABLE = {
     "shared_expert": "trainable_shared_expert",
 }
 _QUANTIZED = {
+    "fp8_experts": "fp8_experts",
     "fused_experts": "quantized_experts",
+    "given_layer": "quantized_given_layer",
     "layer": "quantized_layer",
     "shared_expert": "quantized_shared_expert",
 }
 # The gradient ops of these ops only raise. Each op is listed with the inputs that its gradient op
 # names, of which the first holds floats.
 _INFERENCE_ONLY = {
+    "fp8_experts": ("x_scales", "weights"),
     "fp8_masked_gemm": ("x_scales", "w_scales"),
     "quantize_rows": ("x",),
     "quantized_experts": ("x", "weights"),
+    "quantized_given_layer": ("x", "router_weight"),
     "quantized_layer": ("x", "router_weight"),
+    "quantized_masked_gemm": ("w_scales", "x"),
     "quantized_shared_expert": ("x",),
 }
 
@@ -96,17 +102,20 @@ def call_layer(
     `eager` says that no tracer is at work. Host time bounds decoding, so such a call comes first.
     """
     layouts = unpack_matrices(inputs) if isinstance(inputs["w_in"], QuantizedMatrix) else ()
+    name = "layer" if inputs["given_ids"] is None else "given_layer"
     if eager:
-        op, _, ints, floats = _prepare_layer(settings, layouts, with_logits or with_ids)
+        op, _, ints, floats = _prepare_layer(name, settings, layouts, with_logits or with_ids)
         outputs = op.direct(op.ordered(inputs), ints, floats)
         if outputs is not None:
             return outputs
-    return call_op("layer", inputs, _merged(settings, training), layouts, 2 if with_logits else 1)
+    return call_op(name, inputs, _merged(settings, training), layouts, 2 if with_logits else 1)
 
 
 @functools.lru_cache(maxsize=4096)
-def _prepare_layer(settings: LayerSettings, layouts: Layouts, with_routing: bool) -> _Prepared:
-    return _prepare("layer", layouts, **_merged(settings, False), only_y=not with_routing)
+def _prepare_layer(
+    name: str, settings: LayerSettings, layouts: Layouts, with_routing: bool
+) -> _Prepared:
+    return _prepare(name, layouts, **_merged(settings, False), only_y=not with_routing)
 
 
 @untraced
@@ -181,7 +190,7 @@ def _check_inputs(op: Op, inputs: Inputs) -> None:
         if optional and given is None:
             continue
         if not (isinstance(given, Tensor) and given.is_dense()):
-            check_tensor(name, given)
+            check_tensor("expert_ids" if name == "given_ids" else name, given)
         if optional and paddle.in_dynamic_mode() and not is_filled(given):
             _check_may_be_left_out(name, given, inputs.values())
 

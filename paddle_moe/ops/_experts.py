@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from paddle import Tensor
 
+from .._dtypes import DTypeLike
 from .._paddle.tracing import untraced
 from ._activations import ActivationLike
 from ._arguments import Counts, counts_tensor
 from ._dispatch import call_experts, call_op
-from ._matrices import ExpertMatrix
+from ._matrices import ExpertMatrix, QuantizedMatrix, fp8_out_dtype, fp8_pair
 
 
 def fused_experts(
-    x: Tensor,
+    x: Tensor | tuple[Tensor, Tensor],
     expert_ids: Tensor,
     weights: Tensor,
     w_in: ExpertMatrix,
@@ -23,11 +26,13 @@ def fused_experts(
     *,
     capacity_factor: float | None = None,
     recompute: bool = False,
+    weight_on_input: bool = False,
+    out_dtype: DTypeLike = None,
 ) -> Tensor:
     """y[t] = Σₖ weights[t,k] · (act(x[t] · w_in[e] + b_in[e]) · w_out[e] + b_out[e]).
 
     Args:
-        x: [..., H].
+        x: [..., H]. With FP8 weights it may be a pair (values, scales), as from `quantize_rows`.
         expert_ids: e for each token and choice, [..., K]. An id outside [0, E) adds nothing.
         weights: [..., K], of any float dtype.
         w_in: [E, H, 2I] with the gate half first, or [E, H, I] if the activation is not gated.
@@ -36,6 +41,8 @@ def fused_experts(
         activation: a name from docs/api.md, None, or a `paddle_moe.Activation`.
         capacity_factor: an expert keeps only its first ⌈factor · T · K / E⌉ pairs, in token order.
         recompute: keep no pre-activation for the backward, which then repeats the first GEMM.
+        weight_on_input: weights[t,k] multiplies x[t] instead of the expert's result, as in Llama 4.
+        out_dtype: of y and the biases if x is a pair, by default bfloat16.
 
     w_in and w_out may both be a `QuantizedWeight` of one format, for inference: a backward pass
     then raises. In FP8, the input of each GEMM is quantised too, as by `quantize_rows`.
@@ -49,12 +56,19 @@ def fused_experts(
         "b_in": b_in,
         "b_out": b_out,
     }
-    settings = {
+    settings: dict[str, Any] = {
         "activation": activation,
         "capacity_factor": capacity_factor,
         "recompute": recompute,
+        "weight_on_input": weight_on_input,
     }
-    return call_experts("fused_experts", inputs, settings)
+    if (dtype := fp8_out_dtype(x, out_dtype)) is None:
+        return call_experts("fused_experts", inputs, settings)
+    if not isinstance(w_in, QuantizedMatrix):
+        raise TypeError("x may be FP8 values and scales only if the weights are in FP8 too")
+    inputs["x"], inputs["x_scales"] = fp8_pair("x", x)
+    settings["dtype"] = dtype
+    return call_experts("fp8_experts", inputs, settings)
 
 
 @untraced

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 from paddle import Tensor
 
+from .._dtypes import DTypeLike
 from .._formats import format_named
 from ._activations import as_activation
 
@@ -35,6 +36,22 @@ _BLOCKS = (
     ("", "w_in", "w_out", "w_in_scales", "w_out_scales"),
     ("shared_", "shared_w_in", "shared_w_out", "shared_w_in_scales", "shared_w_out_scales"),
 )
+
+
+def fp8_pair(argument: str, pair: object) -> tuple[Tensor, ...]:
+    if not isinstance(pair, tuple) or len(pair) != 2:
+        came = f"{len(pair)} items" if isinstance(pair, tuple) else type(pair).__name__
+        raise TypeError(f"in FP8, {argument} must be a tuple (values, scales), got {came}")
+    return pair
+
+
+def fp8_out_dtype(x: object, out_dtype: DTypeLike) -> DTypeLike:
+    """The result's dtype if x is an FP8 pair, and otherwise None: the result is then like x."""
+    if isinstance(x, tuple):
+        return "bfloat16" if out_dtype is None else out_dtype
+    if out_dtype is not None:
+        raise ValueError(f"out_dtype must be None unless x is an FP8 pair, got {out_dtype}")
+    return None
 
 
 def unpack_matrices(inputs: dict[str, Any]) -> Layouts:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
+from .._dtypes import FLOATS, float_name
 from .._formats import format_named
 from ..build._stamp import SOURCES
 from ._activations import ACTIVATIONS, PARAMETERS, as_activation
@@ -61,18 +62,20 @@ _NUMBERS: dict[str, Callable[[str, Any], float]] = {
     "shared_activation": _activation_code,
     "capacity": _or_else(-1, _count),
     "capacity_factor": _or_else(0.0, positive_float),
-    "dtype": partial(one_of, choices=("float32", "float16", "bfloat16")),
+    "dtype": lambda _argument, dtype: list(FLOATS).index(float_name(dtype, "out_dtype")),
     "format": lambda _argument, name: format_named(name).code,
     "fp8_format": partial(one_of, choices=(None, "e4m3", "e5m2")),
     "group_score": partial(one_of, choices=("top2", "max")),
     "num_out_tokens": _or_else(0, partial(int_in_range, least=-(2**31))),
     "rate": non_negative_float,
-    "scoring": partial(one_of, choices=("softmax", "sigmoid")),
+    "scoring": partial(one_of, choices=("softmax", "sigmoid", "sqrt_softplus")),
     "top_k": partial(positive_int, most=MAX_CHOICES),
     **dict.fromkeys(("balance", "scale", "sequence", "z"), finite_float),
     **dict.fromkeys(("experts", "inputs", "max_tokens_per_expert", "outputs"), _count),
     **dict.fromkeys(("float32_logits", "gated", "masked", "normalize_scores", "only_y"), _bit),
-    **dict.fromkeys(("recompute", "renormalize", "residual", "trans_b"), _bit),
+    **dict.fromkeys(
+        ("recompute", "renormalize", "residual", "trans_b", "ue8m0", "weight_on_input"), _bit
+    ),
     **dict.fromkeys(
         ("num_experts", "num_groups", "top_groups"), partial(positive_int, most=MAX_EXPERTS)
     ),

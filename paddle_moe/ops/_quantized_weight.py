@@ -8,7 +8,7 @@ from typing import Any
 from paddle import Tensor
 
 from .._dtypes import DTypeLike, float_name
-from .._formats import Shapes, Sizes, format_named
+from .._formats import Shapes, Sizes, format_named, variant_of
 from .._paddle.tensors import check_tensor
 from .._paddle.tracing import untraced
 from ._arguments import MAX_EXPERTS, flag, positive_int
@@ -50,7 +50,7 @@ class QuantizedWeight(QuantizedMatrix):
         return values, scales
 
     def dequantize(self, dtype: DTypeLike = "float32") -> Tensor:
-        """Each value times its scale, as a tensor of `shape`."""
+        """The weight that the values stand for, as a tensor of `shape`."""
         return self._converted("dequantize_weight", {"dtype": float_name(dtype)})[0]
 
     def _converted(self, op: str, settings: dict[str, Any]) -> list[Tensor]:
@@ -70,16 +70,26 @@ class QuantizedWeight(QuantizedMatrix):
         return Shapes(*(stack + each for each in format_named(format).kernel_shapes(sizes)))
 
 
-def quantize_weight(w: Tensor, format: str, *, gated: bool = False) -> QuantizedWeight:
-    """Quantises w [E, in, out] or [in, out], symmetrically, rounding to nearest even.
+def quantize_weight(
+    w: Tensor,
+    format: str,
+    *,
+    gated: bool = False,
+    group_size: int | None = None,
+    zero_point: bool = False,
+) -> QuantizedWeight:
+    """Quantises w [E, in, out] or [in, out], rounding to nearest even.
 
     Args:
         format: the name of one of the formats in docs/quantization.md.
         gated: true for the w_in of a gated activation.
+        group_size, zero_point: for int4, the inputs that share a scale (32, 64 or by default 128),
+            and whether they have a zero point too.
 
     NaN or infinity in w raises ValueError, except on the GPU: there it makes its scale NaN.
     """
     check_tensor("w", w)
+    format = variant_of(format, group_size, zero_point)
     format_named(format).check_weight_dtype(w.dtype)
     values, scales = _convert("quantize_weight", {"w": w}, format, w.shape, gated, {})
     return QuantizedWeight.from_stored(values, scales, format, w.shape, gated=gated)
@@ -97,6 +107,18 @@ def _checked_sizes(shape: Sequence[int], gated: bool) -> tuple[tuple[int, ...], 
     return stack, Sizes(inputs, outputs, 2 if gated else 1)
 
 
+def weight_settings(format: str, shape: Sequence[int], gated: bool) -> dict[str, Any]:
+    """What tells an op about one quantised weight."""
+    stack, sizes = _checked_sizes(shape, gated)
+    return {
+        "format": format,
+        "experts": stack[0] if stack else 0,
+        "inputs": sizes.inputs,
+        "outputs": sizes.outputs,
+        "gated": gated,
+    }
+
+
 @untraced
 def _convert(
     op: str,
@@ -107,14 +129,7 @@ def _convert(
     more_settings: dict[str, Any],
 ) -> list[Tensor]:
     """The results are constants, like a weight that was loaded."""
-    stack, sizes = _checked_sizes(shape, gated)
-    settings = {
-        "format": format,
-        "experts": stack[0] if stack else 0,
-        "inputs": sizes.inputs,
-        "outputs": sizes.outputs,
-        "gated": gated,
-    }
+    settings = weight_settings(format, shape, gated)
     outputs: list[Tensor] = call_op(op, inputs, settings | more_settings)
     for output in outputs:
         output.stop_gradient = True

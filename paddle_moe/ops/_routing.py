@@ -43,13 +43,15 @@ def route(
     group_score: str = "top2",
     scale: float = 1.0,
     mask: Tensor | None = None,
+    *,
+    expert_ids: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Picks each token's `top_k` experts from logits [..., E].
 
     Returns float32 weights and int32 expert ids, both [..., K], best first, lower id on ties.
 
     Args:
-        scoring: "softmax" or "sigmoid".
+        scoring: "softmax", "sigmoid" or "sqrt_softplus".
         renormalize: divide the K weights by their sum.
         selection_bias: [E] or [1, E], added to the scores to choose experts, never to weights.
         num_groups: equal, contiguous groups of experts.
@@ -58,8 +60,16 @@ def route(
             ("max").
         scale: multiplies the weights last.
         mask: [...], false or 0 for padding, which gets id −1 and weight 0.
+        expert_ids: [..., K]. These take the place of the choice, which the selection bias and the
+            groups would steer, and get their weights as if chosen. An id outside [0, E) becomes −1
+            with weight 0.
     """
-    inputs = {"logits": logits, "selection_bias": selection_bias, "mask": mask}
+    inputs = {
+        "logits": logits,
+        "selection_bias": selection_bias,
+        "mask": mask,
+        "given_ids": expert_ids,
+    }
     settings = {
         "top_k": top_k,
         "scoring": scoring,
@@ -69,6 +79,8 @@ def route(
         "group_score": group_score,
         "scale": scale,
     }
-    weights, expert_ids = call_op("route", inputs, settings)
+    weights, expert_ids = call_op(
+        "route" if expert_ids is None else "given_route", inputs, settings
+    )
     expert_ids.stop_gradient = True
     return weights, expert_ids

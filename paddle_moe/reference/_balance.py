@@ -5,6 +5,8 @@ from __future__ import annotations
 import numpy as np
 from numpy import ndarray
 
+from ._math import log_scores
+
 
 def count_load(expert_ids: ndarray, num_experts: int) -> ndarray:
     """What `ops.count_load_` adds."""
@@ -36,8 +38,8 @@ def load_balance_loss(
     if not real.any():
         return 0.0
     kept = logits[real].astype(np.float64)
-    log_scores = -np.logaddexp(0, -kept) if scoring == "sigmoid" else kept
-    probabilities = np.exp(log_scores - _log_sum_exp(log_scores))
+    logarithms = log_scores(kept, scoring)
+    probabilities = np.exp(logarithms - _log_sum_exp(logarithms))
     pairs_per_token = count_load(expert_ids[real], experts) / len(kept)
     return float(experts * probabilities.mean(axis=0) @ pairs_per_token)
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy import ndarray
 
 from ._activations import ActivationLike, activate, activate_grad
-from ._formats.fp8 import round_rows
+from ._formats.fp8 import Fp8
 from ._math import (
     Gradients,
     linear,
@@ -92,6 +92,12 @@ def masked_grouped_gemm_grad(
     return {**gradients, "x": dx}
 
 
+def _factors(weights: ndarray, weight_on_input: bool) -> tuple[ndarray, ndarray]:
+    """What multiplies each row before its expert, and after it."""
+    column, ones = wide(weights)[:, None], np.ones((len(weights), 1))
+    return (column, ones) if weight_on_input else (ones, column)
+
+
 def _experts(
     x: ndarray,
     expert_ids: ndarray,
@@ -99,6 +105,7 @@ def _experts(
     matrices: tuple[ndarray, ndarray],
     biases: tuple[ndarray | None, ndarray | None],
     activation: ActivationLike,
+    weight_on_input: bool,
     rounded: Callable[[ndarray], ndarray] = np.asarray,
 ) -> ndarray:
     """Each GEMM's input passes through `rounded`."""
@@ -106,9 +113,10 @@ def _experts(
     for e in np.intersect1d(expert_ids, np.arange(len(matrices[0]))):
         tokens, choices = np.nonzero(expert_ids == e)
         b_in, b_out = (None if bias is None else bias[e] for bias in biases)
-        intermediate = activate(linear(rounded(x[tokens]), matrices[0][e], b_in), activation)
-        rows = linear(rounded(intermediate), matrices[1][e], b_out)
-        np.add.at(y, tokens, wide(weights[tokens, choices, None]) * rows)
+        before, after = _factors(weights[tokens, choices], weight_on_input)
+        z = linear(rounded(before * wide(x[tokens])), matrices[0][e], b_in)
+        rows = linear(rounded(activate(z, activation)), matrices[1][e], b_out)
+        np.add.at(y, tokens, after * rows)
     return y
 
 
@@ -123,9 +131,12 @@ def fused_experts(
     activation: ActivationLike = "swiglu",
     *,
     capacity_factor: float | None = None,
+    weight_on_input: bool = False,
 ) -> ndarray:
     expert_ids = within_capacity(expert_ids, len(w_in), capacity_factor)
-    return _experts(x, expert_ids, weights, (w_in, w_out), (b_in, b_out), activation)
+    return _experts(
+        x, expert_ids, weights, (w_in, w_out), (b_in, b_out), activation, weight_on_input
+    )
 
 
 def fp8_fused_experts(
@@ -137,14 +148,19 @@ def fp8_fused_experts(
     b_in: ndarray | None = None,
     b_out: ndarray | None = None,
     activation: ActivationLike = "swiglu",
+    *,
+    weight_on_input: bool = False,
+    ue8m0: bool = False,
 ) -> ndarray:
     """`fused_experts` on dequantised FP8 weights: each GEMM's input is rounded to x's dtype,
     and then quantised by rows."""
 
     def rounded(rows: ndarray) -> ndarray:
-        return round_rows(rows.astype(x.dtype))
+        return Fp8(ue8m0=ue8m0).round_rows(rows.astype(x.dtype))
 
-    return _experts(x, expert_ids, weights, (w_in, w_out), (b_in, b_out), activation, rounded)
+    return _experts(
+        x, expert_ids, weights, (w_in, w_out), (b_in, b_out), activation, weight_on_input, rounded
+    )
 
 
 def fused_experts_grad(
@@ -159,6 +175,7 @@ def fused_experts_grad(
     activation: ActivationLike = "swiglu",
     *,
     capacity_factor: float | None = None,
+    weight_on_input: bool = False,
     frozen_matrices: bool = False,
 ) -> Gradients:
     """`frozen_matrices` leaves out w_in and w_out, whose gradients fill gigabytes in a model."""
@@ -168,18 +185,19 @@ def fused_experts_grad(
         gradients |= zeros_like(w_in=w_in, w_out=w_out)
     for e in np.intersect1d(expert_ids, np.arange(len(w_in))):
         pairs = tokens, _ = np.nonzero(expert_ids == e)
-        z = linear(x[tokens], w_in[e], None if b_in is None else b_in[e])
+        before, after = _factors(weights[pairs], weight_on_input)
+        inputs = before * wide(x[tokens])
+        z = linear(inputs, w_in[e], None if b_in is None else b_in[e])
         intermediate = activate(z, activation)
         rows = linear(intermediate, w_out[e], None if b_out is None else b_out[e])
-        gradients["weights"][pairs] = (wide(dy[tokens]) * rows).sum(axis=1)
-        d_rows = wide(weights[pairs])[:, None] * wide(dy[tokens])
+        d_rows = after * wide(dy[tokens])
         dz = activate_grad(linear(d_rows, w_out[e].T), z, activation)
-        np.add.at(gradients["x"], tokens, linear(dz, w_in[e].T))
+        d_inputs = linear(dz, w_in[e].T)
+        products = d_inputs * wide(x[tokens]) if weight_on_input else wide(dy[tokens]) * rows
+        gradients["weights"][pairs] = products.sum(axis=1)
+        np.add.at(gradients["x"], tokens, before * d_inputs)
         if not frozen_matrices:
-            gradients["w_in"][e], gradients["w_out"][e] = (
-                linear(x[tokens].T, dz),
-                intermediate.T @ d_rows,
-            )
+            gradients["w_in"][e], gradients["w_out"][e] = inputs.T @ dz, intermediate.T @ d_rows
         if b_in is not None:
             gradients["b_in"][e] = dz.sum(axis=0)
         if b_out is not None:

@@ -45,6 +45,7 @@ def moe_layer_grad(
     *,
     activation: ActivationLike = "swiglu",
     capacity_factor: float | None = None,
+    weight_on_input: bool = False,
     frozen_matrices: bool = False,
     **routing: Any,
 ) -> Gradients:
@@ -53,6 +54,8 @@ def moe_layer_grad(
     routing["selection_bias"] = state.get("router.selection_bias")
     if routing.get("mask") is not None:
         routing["mask"] = routing["mask"].ravel()
+    if routing.get("expert_ids") is not None:
+        routing["expert_ids"] = as_matrix(routing["expert_ids"])
     logits = router_gemm(rows, state["router.weight"], bias=state.get("router.bias"))
     weights, expert_ids = route(logits, top_k, **routing)
     routed = fused_experts_grad(
@@ -63,6 +66,7 @@ def moe_layer_grad(
         **_experts_state(state),
         activation=activation,
         capacity_factor=capacity_factor,
+        weight_on_input=weight_on_input,
         frozen_matrices=frozen_matrices,
     )
     d_logits = route_grad(routed.pop("weights"), logits, top_k, **routing)["logits"]

@@ -23,6 +23,13 @@ def softmax(x: ndarray) -> ndarray:
     return powers / powers.sum(axis=-1, keepdims=True)
 
 
+def log_scores(logits: ndarray, scoring: str) -> ndarray:
+    """The scores' logarithms, up to a constant for each token."""
+    if scoring == "sqrt_softplus":
+        return np.where(logits < -40, logits, np.log(np.logaddexp(0, np.maximum(logits, -40)))) / 2
+    return -np.logaddexp(0, -logits) if scoring == "sigmoid" else logits
+
+
 def softmax_grad(dp: ndarray, p: ndarray) -> ndarray:
     return p * (dp - (dp * p).sum(axis=-1, keepdims=True))
 

@@ -12,6 +12,7 @@ from ._math import (
     as_matrix,
     best_first,
     linear,
+    log_scores,
     sigmoid,
     softmax,
     softmax_grad,
@@ -37,6 +38,10 @@ def router_gemm_grad(
     return gradients if bias is None else {**gradients, "bias": rows.sum(axis=0)}
 
 
+def _scores(logits: ndarray, scoring: str) -> ndarray:
+    return softmax(logits) if scoring == "softmax" else np.exp(log_scores(logits, scoring))
+
+
 def route(
     logits: ndarray,
     top_k: int,
@@ -48,10 +53,12 @@ def route(
     group_score: str = "top2",
     scale: float = 1.0,
     mask: ndarray | None = None,
+    *,
+    expert_ids: ndarray | None = None,
 ) -> tuple[ndarray, ndarray]:
     logits = wide(logits)
     tokens, experts = logits.shape
-    scores = sigmoid(logits) if scoring == "sigmoid" else softmax(logits)
+    scores = _scores(logits, scoring)
     biased = scores + (0 if selection_bias is None else wide(selection_bias))
 
     groups = np.sort(biased.reshape(tokens, num_groups, experts // num_groups), axis=2)
@@ -62,8 +69,12 @@ def route(
 
     # Unbiased scores are in the order of their logits, even where float64 rounds them to a tie.
     order = logits if selection_bias is None else biased
-    expert_ids = best_first(np.where(kept, order, -np.inf), top_k).astype(np.int32)
-    weights = np.take_along_axis(scores, expert_ids, axis=1)
+    if expert_ids is None:
+        expert_ids = best_first(np.where(kept, order, -np.inf), top_k)
+    expert_ids = np.where((expert_ids >= 0) & (expert_ids < experts), expert_ids, -1).astype(
+        np.int32
+    )
+    weights = np.where(expert_ids >= 0, np.take_along_axis(scores, expert_ids, axis=1), 0)
     if renormalize:
         weights /= weights.sum(axis=1, keepdims=True) + 1e-20
     weights *= scale
@@ -85,19 +96,21 @@ def route_grad(
     """`selection` holds the arguments of `reference.route` that only decide who wins."""
     logits = wide(logits)
     _, expert_ids = route(logits, top_k, scoring, **selection)
-    routed = expert_ids[:, 0] >= 0
+    routed = (expert_ids >= 0).any(axis=1)
     kept, expert_ids, d_chosen = logits[routed], expert_ids[routed], wide(d_weights[routed])
-    scores = sigmoid(kept) if scoring == "sigmoid" else softmax(kept)
+    scores, has_expert = _scores(kept, scoring), expert_ids >= 0
     if renormalize:
-        chosen = np.take_along_axis(scores, expert_ids, axis=1)
+        chosen = np.take_along_axis(scores, expert_ids, axis=1) * has_expert
         total = chosen.sum(axis=1, keepdims=True) + 1e-20
         d_chosen = (d_chosen - (d_chosen * chosen / total).sum(axis=1, keepdims=True)) / total
     d_scores, d_logits = np.zeros(scores.shape), np.zeros(logits.shape)
-    np.put_along_axis(d_scores, expert_ids, scale * d_chosen, axis=1)
-    if scoring == "sigmoid":
+    np.add.at(d_scores, (np.arange(len(kept))[:, None], expert_ids), scale * d_chosen * has_expert)
+    if scoring == "softmax":
+        d_logits[routed] = softmax_grad(d_scores, scores)
+    elif scoring == "sigmoid":
         d_logits[routed] = d_scores * scores * sigmoid(-kept)
     else:
-        d_logits[routed] = softmax_grad(d_scores, scores)
+        d_logits[routed] = d_scores * sigmoid(kept) / np.maximum(2 * scores, 1e-300)
     return {"logits": d_logits}
 
 

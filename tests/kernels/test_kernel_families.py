@@ -5,7 +5,14 @@ racecheck is very slow, and Paddle's pool is off, so there are no graphs or stre
 """
 
 import numpy as np
-from support import assert_matches_reference, assert_rows_close, assert_same_bits, call, normal
+from support import (
+    assert_matches_reference,
+    assert_rows_close,
+    assert_same_bits,
+    call,
+    experts_case,
+    normal,
+)
 from support.backward import assert_gradients_match_reference, gemm_step
 from support.catalogue import draw, like
 from support.launches import (
@@ -23,7 +30,7 @@ from support.launches import (
     takes,
 )
 from support.losses import WEIGHTS, central_differences, loss_and_gradient, skewed_case
-from support.quantized import FORMATS
+from support.quantized import ALL_FORMATS, FORMATS, check_experts
 
 from paddle_moe import ops, reference
 from paddle_moe._dtypes import to_numpy, to_tensor
@@ -226,6 +233,35 @@ def test_decode_bf12(device, random):
     check_decode(device, random, "_bf12")
 
 
+def test_decode_grouped_int4(device, random):
+    with takes(device, DECODE):
+        for sibling, tokens in enumerate((13, 3, 61, 61, 13)):
+            sizes = MANY | {"tokens": tokens, "sibling": sibling}
+            check(device, random, "fused_experts_int4_g32_zp", **sizes)
+
+
+def test_gemm_grouped_int4(device, random):
+    with takes(device, GEMM):
+        for sibling, experts in ((0, 3), (2, 3), (4, 17)):
+            sizes = MANY | {"tokens": 259, "experts": experts, "sibling": sibling}
+            check(device, random, "fused_experts_int4_g32_zp", **sizes)
+
+
+def test_fp8_per_output(device, random):
+    with takes(device, GEMM, DECODE):
+        for tokens in (13, 211):
+            check(device, random, "fused_experts_fp8", **MANY | {"tokens": tokens}, sibling=1)
+
+
+def test_given_routing_and_weight_on_input(device, random):
+    logits, ids = normal(random, "float32", 19, 5), random.integers(-1, 6, (19, 3))
+    given = {"logits": logits, "top_k": 3, "scoring": "sqrt_softplus", "expert_ids": ids}
+    assert_gradients_match_reference("route", "float32", normal(random, "float32", 19, 3), given)
+    case = experts_case(random, "bfloat16", 43, 72, 40, 3, 1) | {"weight_on_input": True}
+    check_experts(device, "fp8", case)
+    assert_gradients_match_reference("fused_experts", "bfloat16", like(random, case["x"]), case)
+
+
 def test_portable(device, random, monkeypatch):
     monkeypatch.setenv("PADDLE_MOE_BACKEND", "portable")
     on_gpu, device = device != "cpu", "portable"
@@ -264,7 +300,7 @@ def test_quantize(device, random):
     x, w = normal(random, "bfloat16", 19, 131), normal(random, "bfloat16", 2, 131, 38)
     for actual, exact in zip(call(ops.quantize_rows, x), reference.quantize_rows(x), strict=True):
         assert_same_bits(actual, exact)
-    for format in FORMATS:
+    for format in ALL_FORMATS:
         weight = ops.quantize_weight(to_tensor(w), format, gated=True)
         stored = reference.quantize_weight(w, format, gated=True)
         for actual, exact in zip(weight.stored(), stored, strict=True):

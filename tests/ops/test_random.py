@@ -59,6 +59,7 @@ def configuration(random):
         one_expert=one_expert,
         dropped=pick(0, 0.2) if gradients else pick(0, 0, 0, 0.1, 0.2, 0.5, 0.9, 1),
         variant=pick(False, True),
+        sibling=int(random.integers(15)),
     )
     return Configuration(name, setting, gradients, nan_rows=random.random() < 0.25)
 

@@ -5,12 +5,13 @@ import numpy as np
 import paddle
 import pytest
 from support import assert_same_bits, call, each_dtype, normal
-from support.quantized import each_format, quantizable
+from support.quantized import ALL_FORMATS, quantizable
 
 from paddle_moe import ops, reference
 from paddle_moe._dtypes import FLOATS, to_numpy, to_tensor
 from paddle_moe.ops import QuantizedWeight
 
+each_format = pytest.mark.parametrize("format", ALL_FORMATS)
 SHAPES = [
     ((2, 256, 256), True),
     ((3, 200, 272), True),
@@ -52,8 +53,11 @@ def test_weights_have_the_bits_of_the_specification(device, random, format, dtyp
 def test_any_stored_bytes_survive_kernel_order(device, random, format, shape, gated):
     shapes = QuantizedWeight.stored_shapes(format, shape, gated=gated)
     values = random.integers(0, 256, shapes.values, np.uint8)
-    if format in ("int4", "mxfp4", "bf12") and shape[-2] % 2:
-        values[..., -1] &= 15
+    codes = values[..., : -shapes.scales[-1]] if format.endswith("_zp") else values
+    if format.startswith(("int4", "mxfp4", "bf12")) and shape[-2] % 2:
+        codes[..., -1] &= 15
+    zero_points = values[..., codes.shape[-1] :]
+    zero_points[:] = random.integers(-8, 8, zero_points.shape, np.int8).view(np.uint8)
     scales = normal(random, "float32", *shapes.scales)
     if format == "mxfp4":
         scales = random.integers(1, 256, shapes.scales, np.uint8)
@@ -64,7 +68,8 @@ def test_any_stored_bytes_survive_kernel_order(device, random, format, shape, ga
     ordered = tuple(weight.values.shape), tuple(weight.scales.shape)
     assert ordered == QuantizedWeight.kernel_shapes(format, shape, gated=gated)
     # The padding is zero, so it adds no bit and no scale.
-    assert np.unpackbits(to_numpy(weight.values)).sum() == np.unpackbits(values).sum()
+    bits = np.unpackbits(codes).sum() + np.unpackbits(zero_points & 15).sum()
+    assert np.unpackbits(to_numpy(weight.values)).sum() == bits
     assert np.count_nonzero(to_numpy(weight.scales)) == scales.size
 
 
@@ -75,6 +80,10 @@ def test_any_stored_bytes_survive_kernel_order(device, random, format, shape, ga
         ("int8", [-254, 1, 3, 254], [0x81, 0, 2, 0x7F], 2),
         ("int4", [-16, 1, 3, 16, -5], [0x08, 0x72, 0x0E], 2),
         ("int4", [16, -2], [0x18], -2),
+        ("int4_g32", [-16, 1, 3, 16, -5], [0x08, 0x72, 0x0E], 2),
+        ("int4_g64_zp", [-6, 24, 0, 5], [0x78, 0xDB, 0xFB], 2),
+        ("fp8_per_output", [896, -2, 34, 38], [0x7E, 0xB8, 0x58, 0x5A], 2),
+        ("fp8_ue8m0", [640, -2, 34, 38], [0x7A, 0xB8, 0x58, 0x5A], 2),
         ("mxfp4", [-12, 1, 3, 8, -5], [0x1F, 0x63, 0x0C], 128),
         ("bf12", [-6, 1, 3 * 2**-19], [0xC0, 0x0F, 0x68, 0x03, 0x00], 4),
     ],
@@ -102,7 +111,9 @@ def test_gate_and_up_share_no_scale(device, random, format):
 @each_format
 @pytest.mark.parametrize("value", [0, 1e-44, 6e-38, -6e-38, 3e38])
 def test_fault_zero_tiny_and_huge_blocks_stay_finite(device, format, value):
-    if format == "mxfp4" and value:  # Its scales are powers of two, so few values stay exact.
+    if (
+        format in ("mxfp4", "fp8_ue8m0") and value
+    ):  # The scales are powers of two, so few values stay exact.
         value = np.copysign(1.5 * 2 ** np.floor(np.log2(abs(value))), value)
     w = quantizable(np.full((128, 3), value, np.float32), format).astype(np.float32)
     weight = quantize(w, format)
@@ -148,7 +159,10 @@ def test_stored_values_may_be_float8(random):
 @pytest.mark.parametrize("shape", [(0, 64), (1, 1), (5, 131), (19, 200), (3, 7, 256), (111, 400)])
 def test_rows_have_the_bits_of_the_specification(device, random, dtype, shape):
     x = normal(random, dtype, *shape, scale=np.exp(2 * random.standard_normal(shape[-1])))
-    assert_same_arrays(call(ops.quantize_rows, x), reference.quantize_rows(x))
+    for ue8m0 in (False, True):
+        expected = reference.quantize_rows(x, ue8m0=ue8m0)
+        assert_same_arrays(call(ops.quantize_rows, x, ue8m0=ue8m0), expected)
+    assert (np.frexp(expected[1])[0] == 0.5).all()
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])

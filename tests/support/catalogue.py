@@ -17,7 +17,10 @@ from support.backward import assert_gradients_close, backward, choice_step, shar
 from support.pipelines import PIPELINES, fp8_masked_gemm, masked_pipeline
 from support.quantized import (
     FORMATS,
+    FP8_FORMATS,
+    GROUPED_FORMATS,
     assert_fp8_close,
+    fp8_reference,
     quantized_pair,
     round_trip,
     token_dtype,
@@ -44,6 +47,7 @@ class Setting:
     one_expert: bool = False  # every token's first choice is the same
     dropped: float = 0.1  # the share of the pairs, or of the tokens, that have no expert
     variant: bool = False  # the op's other way: trans_b, int64 ids, sigmoid, no gate, a residual
+    sibling: int = 0  # picks among the formats that share the named one's kernels
 
     def sizes(self):
         return self.hidden, self.inner, self.experts, self.top_k
@@ -102,7 +106,7 @@ def as_rows(array):
 
 def _mixtures(format):
     """The references of `fused_experts` that `assert_right` wants."""
-    return [reference.fp8_fused_experts] * (format == "fp8") + [reference.fused_experts]
+    return [fp8_reference(format)] * (format in FP8_FORMATS) + [reference.fused_experts]
 
 
 def _logits(random, s):
@@ -322,6 +326,11 @@ def _expert_choice(random, s):
     )
 
 
+def _in_format(builder, format, random, s):
+    siblings = next((each for each in (FP8_FORMATS, GROUPED_FORMATS) if format in each), [format])
+    return builder(random, s, siblings[s.sibling % len(siblings)])
+
+
 _QUANTIZABLE = {"fused_experts": _fused_experts, "shared_expert": _shared_expert, "layer": _layer}
 _TRAINABLE = {
     "route": _route,
@@ -333,7 +342,7 @@ _TRAINABLE = {
 _BUILDERS = {
     **_TRAINABLE,
     **{
-        f"{name}_{format}": partial(builder, format=format)
+        f"{name}_{format}": partial(_in_format, builder, format)
         for name, builder in _QUANTIZABLE.items()
         for format in FORMATS
     },

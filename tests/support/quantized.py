@@ -1,5 +1,7 @@
 """Quantised cases, and how close FP8 must come."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -10,7 +12,12 @@ from paddle_moe.ops._matrices import unpack_matrices
 from support import GATED, TOLERANCES, assert_rows_close, call
 from support.back_ends import is_tuned
 
-FORMATS = ["fp8", "int8", "int4", "mxfp4", "bf12"]
+# One format for each set of kernels, and then those that share a set.
+FORMATS = ["fp8", "int8", "int4", "mxfp4", "bf12", "int4_g32_zp"]
+FP8_FORMATS = ["fp8", "fp8_per_output", "fp8_ue8m0"]
+GROUPED_FORMATS = ["int4_g32_zp", "int4_g32", "int4_g64", "int4_g64_zp", "int4_g128_zp"]
+VARIANTS = [*FP8_FORMATS[1:], *GROUPED_FORMATS[1:]]
+ALL_FORMATS = [*FORMATS, *VARIANTS]
 each_format = pytest.mark.parametrize("format", FORMATS)
 
 # Adjacent e4m3 numbers differ by 2⁻⁴ to 2⁻³ of their size.
@@ -85,11 +92,15 @@ def assert_fp8_close(device, actual, rounded, unrounded):
         assert np.median(coarse_errors) <= np.hypot(usual, 2 * E4M3_ERROR)
 
 
+def fp8_reference(format):
+    return partial(reference.fp8_fused_experts, ue8m0=format == "fp8_ue8m0")
+
+
 def assert_experts_close(device, format, actual, dequantized):
     """Holds a result of `fused_experts` to the reference on `dequantized`, its arguments."""
     expected = reference.fused_experts(**dequantized)
-    if format == "fp8":
-        assert_fp8_close(device, actual, reference.fp8_fused_experts(**dequantized), expected)
+    if format in FP8_FORMATS:
+        assert_fp8_close(device, actual, fp8_reference(format)(**dequantized), expected)
     else:
         assert_rows_close(actual, expected)
 
@@ -102,11 +113,11 @@ def check_experts(device, format, case):
     return actual
 
 
-def read_out(matrix, weight, dtype, tokens):
+def read_out(matrix, weight, dtype, tokens, other=None):
     """Each expert's square `matrix` as the kernels see it: the output for one-hot tokens."""
     experts, width, _ = weight.shape
     ones = np.tile(np.eye(width, dtype=np.float32), (experts, 1, 1))
-    other = ops.quantize_weight(to_tensor(quantizable(ones, weight.format)), weight.format)
+    other = other or ops.quantize_weight(to_tensor(quantizable(ones, weight.format)), weight.format)
     matrices = {"w_in": other, "w_out": other, matrix: weight}
     x = ones.astype(FLOATS[dtype]).reshape(-1, tokens, width)
     ids = np.arange(experts).repeat(width).reshape(-1, tokens, 1)

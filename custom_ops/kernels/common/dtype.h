@@ -34,6 +34,10 @@ struct Integers {
   MOE_HOST_DEVICE int64_t operator[](int64_t i) const {
     return is_int64 ? static_cast<const int64_t*>(data)[i] : static_cast<const int32_t*>(data)[i];
   }
+
+  MOE_HOST_DEVICE Integers from(int64_t i) const {
+    return {static_cast<const char*>(data) + i * (is_int64 ? 8 : 4), is_int64};
+  }
 };
 
 // Optional input of bools or of any integers, with an entry for each token. Zero marks padding.

@@ -31,20 +31,22 @@ void read_token(const GemmParams& p, int64_t token, float* x) {
 // Writes [columns.size,K].
 template <class F>
 void dequantize(const GemmParams& p, int expert, int half, Columns columns, float* target) {
-  const typename F::Order order{p.shape()};
+  const typename F::Order order(p.shape(), p.w.variant);
   const auto* values =
       static_cast<const uint8_t*>(p.w.values) + expert * order.value_axes().count();
-  const auto* scales =
-      static_cast<const typename F::Scale*>(p.w.scales) + expert * order.scale_axes().count();
+  const int64_t first_scale = expert * order.scale_axes().count();
   float numbers[1 << F::kBits];
   for (int code = 0; code < 1 << F::kBits; ++code) numbers[code] = F::decode(code);
   for (int n = columns.first; n < columns.first + columns.size; ++n) {
     for (int k = 0; k < p.shape_k; k += kSliceK) {
       Code<F> codes[kSliceK];
       order.read_slice(values, half, n, k, codes);
-      const float factor = F::factor(scales[order.scale_index(half, n, k)]);
+      const float factor = F::factor(
+          Groups<F>::load(p.w.scales, p.x.dtype, first_scale + order.scale_index(half, n, k)));
+      float zero_point = 0.f;
+      if constexpr (kMayHaveZeroPoints<F>) zero_point = order.zero_point(values, half, n, k);
       for (int i = 0; i < lesser(p.shape_k - k, kSliceK); ++i)
-        *target++ = factor * numbers[codes[i]];
+        *target++ = factor * (numbers[codes[i]] - zero_point);
     }
   }
 }

@@ -13,7 +13,8 @@ Status run(const QuantizeRowsParams& p, const Cpu&) {
       float values[kScaleBlock] = {}, greatest = 0.f;
       cpu::read(p.x, row * p.width + first, size, values);
       for (float value : values) greatest = fabsf(value) > greatest ? fabsf(value) : greatest;
-      const float factor = 1.f / (p.out.scales.at(row, block % blocks) = row_scale_for(greatest));
+      const float factor =
+          1.f / (p.out.scales.at(row, block % blocks) = row_scale_for(greatest, p.out.is_ue8m0));
       for (float& value : values) value *= factor;
       cpu::write(values, quantized_width(size), {p.out.values, DType::kFloat8E4m3},
                  row * quantized_width(p.width) + first);

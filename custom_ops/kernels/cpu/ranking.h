@@ -14,7 +14,7 @@ inline Scorer softmax(const std::vector<float>& logits) {
   for (float logit : logits) most = std::fmax(most, logit);
   double sum = 0;
   for (float logit : logits) sum += std::exp(logit - most);
-  return {false, most, static_cast<float>(sum)};
+  return {ScoreFunction::kSoftmax, most, static_cast<float>(sum)};
 }
 
 // Every index, those of the `count` greatest keys first and in order; the lower index wins a tie.

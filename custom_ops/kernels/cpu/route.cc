@@ -11,19 +11,13 @@
 namespace paddle_moe {
 namespace {
 
-void route_token(const RouteParams& p, const std::vector<float>& bias, int64_t token) {
-  const RouteOptions& options = p.options;
-  float* weights = p.weights + token * options.top_k;
-  int32_t* ids = p.expert_ids + token * options.top_k;
-  if (p.mask.is_padding(token)) {
-    std::fill_n(weights, options.top_k, 0.f);
-    std::fill_n(ids, options.top_k, -1);
-    return;
-  }
+Scorer scorer(ScoreFunction function, const std::vector<float>& logits) {
+  return function == ScoreFunction::kSoftmax ? cpu::softmax(logits) : Scorer{function};
+}
 
-  std::vector<float> logits(p.experts);
-  cpu::read(p.logits, token * p.experts, p.experts, logits.data());
-  const Scorer score = options.sigmoid ? Scorer{true} : cpu::softmax(logits);
+void choose(const RouteParams& p, const std::vector<float>& logits, const Scorer& score,
+            const std::vector<float>& bias, int32_t* ids) {
+  const RouteOptions& options = p.options;
   const auto biased_score = [&](int e) { return score(logits[e]) + bias[e]; };
   std::vector<uint32_t> keys(p.experts);
   for (int e = 0; e < p.experts; ++e) {
@@ -44,8 +38,29 @@ void route_token(const RouteParams& p, const std::vector<float>& bias, int64_t t
   }
 
   std::copy_n(cpu::best_first(keys, options.top_k).begin(), options.top_k, ids);
+}
+
+void route_token(const RouteParams& p, const std::vector<float>& bias, int64_t token) {
+  const RouteOptions& options = p.options;
+  float* weights = p.weights + token * options.top_k;
+  int32_t* ids = p.expert_ids + token * options.top_k;
+  if (p.mask.is_padding(token)) {
+    std::fill_n(weights, options.top_k, 0.f);
+    std::fill_n(ids, options.top_k, -1);
+    return;
+  }
+
+  std::vector<float> logits(p.experts);
+  cpu::read(p.logits, token * p.experts, p.experts, logits.data());
+  const Scorer score = scorer(options.function, logits);
+  if (p.given_ids.data) {
+    for (int k = 0; k < options.top_k; ++k) ids[k] = p.given_expert(token, k);
+  } else {
+    choose(p, logits, score, bias, ids);
+  }
   float chosen_sum = 0.f;
-  for (int k = 0; k < options.top_k; ++k) chosen_sum += weights[k] = score(logits[ids[k]]);
+  for (int k = 0; k < options.top_k; ++k)
+    chosen_sum += weights[k] = ids[k] < 0 ? 0.f : score(logits[ids[k]]);
   for (int k = 0; k < options.top_k; ++k)
     weights[k] = final_weight(weights[k], chosen_sum, options);
 }
@@ -69,7 +84,7 @@ Status run(const RouteGradParams& p, const Cpu&) {
       const float* dweights = p.dweights + token * options.top_k;
       cpu::read(p.logits, token * p.experts, p.experts, scores.data());
       std::transform(scores.begin(), scores.end(), scores.begin(),
-                     options.sigmoid ? Scorer{true} : cpu::softmax(scores));
+                     scorer(options.function, scores));
       ChoiceSums sums;
       for (int k = 0; k < options.top_k; ++k) {
         if (ids[k] < 0) continue;
@@ -77,7 +92,7 @@ Status run(const RouteGradParams& p, const Cpu&) {
       }
       for (int e = 0; e < p.experts; ++e) out[e] = sums.of_other(options, scores[e]);
       for (int k = 0; k < options.top_k; ++k) {
-        if (ids[k] >= 0) out[ids[k]] = sums.of_chosen(options, scores[ids[k]], dweights[k]);
+        if (ids[k] >= 0) out[ids[k]] = sums.of_chosen(options, scores[ids[k]], ids, dweights, k);
       }
       for (int e = 0; p.addend && e < p.experts; ++e) out[e] += p.addend[token * p.experts + e];
       cpu::write(out.data(), p.experts, p.out, token * p.experts);

@@ -24,7 +24,7 @@ void spread_weighted(const SpreadParams& p, int64_t token) {
     if (row < 0) continue;
     const float weight = total > 0.f ? weights[k] / total : weights[k];
     for (int i = 0; i < p.width; ++i) values[i] = weight * x[i];
-    cpu::write(values.data(), p.width, {p.rows, p.x.dtype}, row * p.width);
+    if (p.rows) cpu::write(values.data(), p.width, {p.rows, p.x.dtype}, row * p.width);
     if (!p.dot_rows) continue;
     cpu::read({p.dot_rows, p.x.dtype}, row * p.width, p.width, values.data());
     dots[k] = std::inner_product(x.begin(), x.end(), values.begin(), 0.0);

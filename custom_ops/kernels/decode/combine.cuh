@@ -23,7 +23,8 @@ __device__ __forceinline__ Term term_of(const ExpertsParams& p, const Memory& me
   if (index < routed_terms) {
     const int pair = token * routed.choices + quotient(index, splits);
     if (memory.experts[pair] < 0) return {-1, 0.f};
-    return {routed.first_part + token * routed_terms + index, load(p.weights, pair)};
+    return {routed.first_part + token * routed_terms + index,
+            p.weights.data ? load(p.weights, pair) : 1.f};
   }
   const int split = index - routed_terms, shared_splits = p.partitions[kSharedStack].splits[1];
   if (split >= shared_splits) return {-1, 0.f};

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/common/activation.h"
-#include "kernels/formats/weights.h"
+#include "kernels/formats/quantized_rows.h"
 #include "kernels/routing/route.h"
 
 namespace paddle_moe {
@@ -24,12 +24,17 @@ struct DecodeParams {
   int top_k = 0;
 
   Integers expert_ids;  // [T,K]
-  Floats weights;       // [T,K]
+  Floats weights;       // [T,K]; if absent, 1
   RouteParams route{};  // if it has logits, in float32, it first writes those two
   DecodeExperts routed;
   DecodeExperts shared;  // one expert, or none
   Floats shared_gate;    // [H], optional; x's dtype or float32
   void* scratch = nullptr;
+
+  // If given, the routed experts read these in place of x. The second is for a format that
+  // quantises its input.
+  const void* routed_x = nullptr;
+  QuantizedRows routed_quantized_x;
 };
 
 // Whether the card, the build, the sizes and the formats suit the decode path. The other two are

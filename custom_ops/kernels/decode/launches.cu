@@ -18,14 +18,15 @@ struct Arena {
     return taken;
   }
 
-  QuantizedRows take_quantized_rows(int64_t rows, int width) {
+  QuantizedRows take_quantized_rows(Format format, int64_t rows, int width) {
     return {take<uint8_t>(rows * quantized_width(width)),
-            RowScales::by_row(take<float>(rows * ceil_div(width, kScaleBlock)), width)};
+            RowScales::by_row(take<float>(rows * ceil_div(width, kScaleBlock)), width),
+            has_ue8m0_rows(format)};
   }
 };
 
-void describe_gemms(const DecodeParams& p, const DecodeExperts& experts, QuantizedRows quantized_x,
-                    Arena& arena, Stack* stack) {
+void describe_gemms(const DecodeParams& p, const DecodeExperts& experts, const void* x,
+                    QuantizedRows quantized_x, Arena& arena, Stack* stack) {
   GemmParams &first = stack->gemms[0].params, &second = stack->gemms[1].params;
   const int64_t pairs = p.tokens * stack->choices;
 
@@ -36,11 +37,11 @@ void describe_gemms(const DecodeParams& p, const DecodeExperts& experts, Quantiz
   first.shape_k = second.shape_n = p.hidden;
   first.shape_n = second.shape_k = experts.intermediate;
   if (quantizes_input(p.routed.w_in.format)) {
-    first.quantized_out = arena.take_quantized_rows(pairs, experts.intermediate);
+    first.quantized_out = arena.take_quantized_rows(first.w.format, pairs, experts.intermediate);
     first.take_quantized(quantized_x);
     second.take_quantized(first.quantized_out);
   } else {
-    first.x = p.x;
+    first.x = {x, p.x.dtype};
     first.out = {arena.take<uint16_t>(pairs * experts.intermediate), p.x.dtype};
     second.x = {first.out.data, p.x.dtype};
   }
@@ -91,11 +92,15 @@ Launches::Launches(const DecodeParams& p, const Gpu& gpu, Backend backend) {
   prepare.zeroed_size = (e.parts_are_zeroed ? arena.used : counter_bytes) / sizeof(uint4);
 
   if (p.shared_gate.data) e.gate_logits = prepare.gate_logits = arena.take<float>(p.tokens);
-  if (quantizes_input(p.routed.w_in.format))
-    prepare.quantized_x = arena.take_quantized_rows(p.tokens, p.hidden);
-  for (int i = 0; i < kStacks; ++i) {
-    if (given[i]->experts) describe_gemms(p, *given[i], prepare.quantized_x, arena, &e.stacks[i]);
-  }
+  const Format format = p.routed.w_in.format;
+  const bool is_given = p.routed_quantized_x.values;
+  if (quantizes_input(format) && (!is_given || p.shared.experts))
+    prepare.quantized_x = arena.take_quantized_rows(format, p.tokens, p.hidden);
+  if (p.shared.experts)
+    describe_gemms(p, p.shared, p.x.data, prepare.quantized_x, arena, &e.stacks[kSharedStack]);
+  describe_gemms(p, p.routed, p.routed_x ? p.routed_x : p.x.data,
+                 is_given ? p.routed_quantized_x : prepare.quantized_x, arena,
+                 &e.stacks[kRoutedStack]);
   scratch_bytes = arena.used;
 }
 
@@ -104,7 +109,8 @@ bool can_run(const DecodeParams& p) {
   return p.tokens > 0 && p.tokens <= kMostTokens && p.tokens * p.top_k <= kMostPairs &&
          p.hidden <= kMostWidth && size_of(p.x.dtype) == kElementBytes &&
          rows_aligned(p.x.data, p.hidden * kElementBytes) && rows_aligned(p.shared_gate.data, 0) &&
-         suits(p.routed, format) && suits(p.shared, format) && beats_grouped_gemms(p);
+         rows_aligned(p.routed_quantized_x.values, 0) && suits(p.routed, format) &&
+         suits(p.shared, format) && beats_grouped_gemms(p);
 }
 
 size_t scratch_bytes(const DecodeParams& params, const Gpu& gpu, Backend backend) {

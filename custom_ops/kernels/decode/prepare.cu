@@ -29,6 +29,7 @@ __device__ void route(RouteParams p, float* memory) {
   p.logits = {logits};
   if (p.selection_bias.data) p.selection_bias = {bias};
   p.mask = p.mask.from(token);
+  if (p.given_ids.data) p.given_ids = p.given_ids.from(token * p.options.top_k);
   p.weights += token * p.options.top_k, p.expert_ids += token * p.options.top_k;
   if (threadIdx.x < 32) route_token(p, 0, reinterpret_cast<uint32_t*>(bias + p.experts));
 }
@@ -52,7 +53,7 @@ __device__ void score_gate(const PrepareParams& p, const T* x, float* of_warps) 
 
 template <class T>
 __device__ void quantize(const PrepareParams& p, const T* x, int column) {
-  quantize_block(LaneValues<T>::read(x, column, p.hidden))
+  quantize_block(LaneValues<T>::read(x, column, p.hidden), p.quantized_x.is_ue8m0)
       .write(p.quantized_x, blockIdx.x, column, p.hidden);
 }
 

@@ -13,7 +13,8 @@ template <bool kQuantizes, class T>
 __device__ __forceinline__ void write_activations(const GemmParams& gemm, int pair, int column,
                                                   const LaneValues<T>& values) {
   if constexpr (kQuantizes) {
-    quantize_block(values).write(gemm.quantized_out, pair, column, gemm.shape_n);
+    quantize_block(values, gemm.quantized_out.is_ue8m0)
+        .write(gemm.quantized_out, pair, column, gemm.shape_n);
   } else if (pair >= 0) {
     auto* out = reinterpret_cast<Pack<T, 8>*>(static_cast<T*>(gemm.out.data) + pair * gemm.shape_n +
                                               column);

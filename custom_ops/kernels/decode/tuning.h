@@ -89,7 +89,9 @@ class Tuning {
     if (quantizes_input(p_.routed.w_in.format) && shared_bytes <= sm80::kLeastSharedBytes)
       batch_rows_ = std::min(batch_rows_, kMostBatchRows / 2);
     if (tile_.weight_bits != 4) return;
-    batch_rows_ = std::min(batch_rows_, sm80::kMostRowsOfTwoBlocks);
+    const bool holds_zero_points =
+        with_format(p_.routed.w_in.format, [](auto f) { return kMayHaveZeroPoints<decltype(f)>; });
+    batch_rows_ = std::min(batch_rows_, sm80::most_rows_of_two_blocks(holds_zero_points));
     if (first_steps() * step_bytes() >= kLeastBytesPerSm * sms_) blocks_per_sm_ = 2, sms_ *= 2;
   }
 

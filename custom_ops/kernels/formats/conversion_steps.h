@@ -7,7 +7,7 @@
 
 namespace paddle_moe::conversion {
 
-// Up to kBlockK weights of one column, from input k on.
+// Up to block_k weights of one column, from input k on.
 struct WeightBlock {
   int64_t expert;
   int half, n, k;
@@ -17,20 +17,21 @@ struct WeightBlock {
 template <class F>
 struct Blocks : ConversionParams {
   using Scale = typename F::Scale;
-  static constexpr int kSize = kBlockK<F>;
-  static_assert(kSize * F::kBits % 8 == 0, "two blocks must share no stored byte");
   static_assert(F::kBits == 4 || F::kBits == 8 || F::kBits == 12, "store_code() knows these sizes");
 
+  Variant variant;
   typename F::Order order;
   QuantizedLayout layout;
-  int k_blocks, width;
+  int block_k, k_blocks, width;
 
   // Kernel order also has blocks in its padding.
   Blocks(const ConversionParams& params, bool padded)
       : ConversionParams(params),
-        order(F::Order::of(shape)),
-        layout(layout_of<F>(shape)),
-        k_blocks(ceil_div(padded ? order.padded_k() : shape.shape_k, kSize)),
+        variant(variant_of(format)),
+        order(converted_order<F>(shape, variant)),
+        layout(layout_of(format, shape)),
+        block_k(conversion_block_k(format)),
+        k_blocks(ceil_div(padded ? order.padded_k() : shape.shape_k, block_k)),
         width(padded ? order.padded_n() : shape.shape_n) {}
 
   int64_t count() const { return int64_t{experts} * k_blocks * shape.halves * width; }
@@ -38,27 +39,51 @@ struct Blocks : ConversionParams {
   MOE_HOST_DEVICE WeightBlock at(int64_t number) const {
     const int64_t row = number / width, slab = row / shape.halves;
     return {slab / k_blocks, int(row % shape.halves), int(number % width),
-            int(slab % k_blocks) * kSize};
+            int(slab % k_blocks) * block_k};
   }
 
   MOE_HOST_DEVICE int size(const WeightBlock& b) const {
-    return lesser(shape.shape_k - b.k, +kSize);
+    return lesser(shape.shape_k - b.k, block_k);
   }
+
+  MOE_HOST_DEVICE bool has_one_group() const { return !Groups<F>::inputs(variant); }  // along K
+  MOE_HOST_DEVICE int group_n() const { return Groups<F>::columns(variant); }
 
   // Whether this is the first of the blocks that share a scale.
   MOE_HOST_DEVICE bool owns_scale(const WeightBlock& b) const {
-    return b.n % F::kGroupN == 0 && (F::kGroupK || b.k == 0);
+    return b.n % group_n() == 0 && (!has_one_group() || b.k == 0);
   }
 
-  MOE_HOST_DEVICE Scale& stored_scale(const WeightBlock& b) const {
+  MOE_HOST_DEVICE Group<F> stored_group(const WeightBlock& b) const {
+    return {Groups<F>::load(stored.scales, scale_dtype, stored_scale_index(b)),
+            variant.has_zero_points ? stored_zero_point(b) : 0};
+  }
+
+  MOE_HOST_DEVICE void store_group(const WeightBlock& b, Group<F> group) const {
+    Groups<F>::store(stored.scales, scale_dtype, stored_scale_index(b), group.scale);
+    if (variant.has_zero_points) stored_zero_point(b) = group.zero_point;
+  }
+
+  MOE_HOST_DEVICE Group<F> ordered_group(const WeightBlock& b) const {
+    Group<F> group{Groups<F>::load(ordered.scales, scale_dtype, ordered_scale_index(b))};
+    if constexpr (kMayHaveZeroPoints<F>)
+      group.zero_point = order.zero_point(ordered_values(b), b.half, b.n, b.k);
+    return group;
+  }
+
+  MOE_HOST_DEVICE int64_t stored_scale_index(const WeightBlock& b) const {
     const auto [rows, groups] = layout.stored_scales;
-    const int64_t row = b.expert * rows + b.half * (rows / shape.halves) + b.n / F::kGroupN;
-    return static_cast<Scale*>(stored.scales)[row * groups + (F::kGroupK ? b.k / kSize : 0)];
+    const int64_t row = b.expert * rows + b.half * (rows / shape.halves) + b.n / group_n();
+    return row * groups + (has_one_group() ? 0 : b.k / block_k);
   }
 
-  MOE_HOST_DEVICE Scale& ordered_scale(const WeightBlock& b) const {
-    return static_cast<Scale*>(
-        ordered.scales)[b.expert * layout.scales.count() + order.scale_index(b.half, b.n, b.k)];
+  MOE_HOST_DEVICE int64_t ordered_scale_index(const WeightBlock& b) const {
+    return b.expert * layout.scales.count() + order.scale_index(b.half, b.n, b.k);
+  }
+
+  MOE_HOST_DEVICE int8_t& stored_zero_point(const WeightBlock& b) const {
+    const int first = layout.stored_values[1] - layout.stored_scales[1];
+    return reinterpret_cast<int8_t*>(stored_row(b, b.n))[first + b.k / block_k];
   }
 
   MOE_HOST_DEVICE uint8_t* stored_row(const WeightBlock& b, int n) const {
@@ -106,22 +131,16 @@ struct Blocks : ConversionParams {
   }
 };
 
-// The one further from zero, or of a pair ±a the negative one. NaN always wins.
-MOE_HOST_DEVICE float more_extreme(float a, float b) {
-  return b != b || fabsf(b) > fabsf(a) || (b == -a && b < 0) ? b : a;
-}
-
 template <class F>
-struct FindExtremes {
+struct FindRanges {
   Blocks<F> p;
 
   MOE_HOST_DEVICE void operator()(int64_t number) const {
     const WeightBlock b = p.at(number);
-    float extreme = 0.f;
-    p.for_each_float(b, b.k, b.k + p.size(b), [&](auto type, auto bits, int) {
-      extreme = more_extreme(extreme, type.widen(bits));
-    });
-    static_cast<float*>(p.scratch)[number] = extreme;
+    Range range;
+    p.for_each_float(b, b.k, b.k + p.size(b),
+                     [&](auto type, auto bits, int) { range.include(type.widen(bits)); });
+    static_cast<Range*>(p.scratch)[number] = range;
   }
 };
 
@@ -132,13 +151,17 @@ struct FindScales {
   MOE_HOST_DEVICE void operator()(int64_t number) const {
     const WeightBlock b = p.at(number);
     if (!p.owns_scale(b)) return;
-    const float* extremes = static_cast<const float*>(p.scratch) + number;
-    float extreme = 0.f;
-    for (int64_t block = 0; block < (F::kGroupK ? 1 : p.k_blocks); ++block) {
-      for (int i = 0; i < lesser(+F::kGroupN, p.shape.shape_n - b.n); ++i)
-        extreme = more_extreme(extreme, extremes[block * p.shape.columns() + i]);
+    const Range* ranges = static_cast<const Range*>(p.scratch) + number;
+    Range range;
+    for (int64_t block = 0; block < (p.has_one_group() ? p.k_blocks : 1); ++block) {
+      for (int i = 0; i < lesser(p.group_n(), p.shape.shape_n - b.n); ++i) {
+        const Range part = ranges[block * p.shape.columns() + i];
+        range.include(part.least), range.include(part.most);
+      }
     }
-    p.stored_scale(b) = fabsf(extreme) <= FLT_MAX ? F::scale_for(extreme) : +F::kNanScale;
+    const bool is_finite = fabsf(range.extreme()) <= FLT_MAX;
+    p.store_group(
+        b, is_finite ? Groups<F>::fit(range, p.variant, p.scale_dtype) : Group<F>{F::kNanScale});
   }
 };
 
@@ -148,11 +171,11 @@ struct Encode {
 
   MOE_HOST_DEVICE void operator()(int64_t number) const {
     const WeightBlock b = p.at(number);
-    const auto scale = p.stored_scale(b);
-    const bool is_nan = F::factor(scale) != F::factor(scale);
+    const Group<F> group = p.stored_group(b);
+    const bool is_nan = F::factor(group.scale) != F::factor(group.scale);
     uint8_t* row = p.stored_row(b, b.n);
     p.for_each_float(b, b.k, b.k + p.size(b), [&](auto type, auto bits, int k) {
-      p.store_code(row, k, is_nan ? 0 : F::encode(type.widen(bits), scale));
+      p.store_code(row, k, is_nan ? 0 : Groups<F>::encode(type.widen(bits), group));
     });
   }
 };
@@ -164,11 +187,21 @@ struct ToKernelOrder {
   MOE_HOST_DEVICE void operator()(int64_t number) const {
     const WeightBlock b = p.at(number);
     const auto exists = [&](int n, int k) { return n < p.shape.shape_n && k < p.shape.shape_k; };
-    if (p.owns_scale(b)) p.ordered_scale(b) = exists(b.n, b.k) ? p.stored_scale(b) : 0;
+    const auto group_at = [&](int half, int n) {
+      return exists(n, b.k) ? p.stored_group({b.expert, half, n, b.k}) : Group<F>{};
+    };
+    if (p.owns_scale(b)) {
+      Groups<F>::store(p.ordered.scales, p.scale_dtype, p.ordered_scale_index(b),
+                       group_at(b.half, b.n).scale);
+    }
+    if constexpr (kMayHaveZeroPoints<F>) {
+      p.order.write_zero_points(p.ordered_values(b), b.half, b.n, b.k,
+                                [&](int half, int n) { return group_at(half, n).zero_point; });
+    }
     const auto code_at = [&](int n, int k) -> Code<F> {
       return exists(n, k) ? p.load_code(p.stored_row(b, n), k) : 0;
     };
-    for (int k = b.k; k < b.k + p.kSize; k += kSliceK)
+    for (int k = b.k; k < b.k + p.block_k; k += kSliceK)
       p.order.write_slice(p.ordered_values(b), b.half, b.n, k, code_at);
   }
 };
@@ -179,7 +212,7 @@ struct ToStoredForm {
 
   MOE_HOST_DEVICE void operator()(int64_t number) const {
     const WeightBlock b = p.at(number);
-    if (p.owns_scale(b)) p.stored_scale(b) = p.ordered_scale(b);
+    if (p.owns_scale(b)) p.store_group(b, p.ordered_group(b));
     uint8_t* row = p.stored_row(b, b.n);
     p.for_each_slice(b, [&](const Code<F>* codes, int first, int end) {
       for (int k = first; k < end; ++k) p.store_code(row, k, codes[k - first]);
@@ -193,10 +226,11 @@ struct Decode {
 
   MOE_HOST_DEVICE void operator()(int64_t number) const {
     const WeightBlock b = p.at(number);
-    const float factor = F::factor(p.ordered_scale(b));
+    const Group<F> group = p.ordered_group(b);
+    const float factor = F::factor(group.scale);
     p.for_each_slice(b, [&](const Code<F>* codes, int first, int end) {
       p.for_each_float(b, first, end, [&](auto type, auto& bits, int k) {
-        bits = type.narrow(F::decode(codes[k - first]) * factor);
+        bits = type.narrow((F::decode(codes[k - first]) - group.zero_point) * factor);
       });
     });
   }
@@ -213,7 +247,7 @@ Status convert(const ConversionParams& params, ForEach&& for_each) {
     if (params.conversion == Conversion::kStore) return run(ToStoredForm<F>{blocks});
     if (params.conversion == Conversion::kDequantize) return run(Decode<F>{blocks});
     return first_failure(
-        {run(FindExtremes<F>{blocks}), run(FindScales<F>{blocks}), run(Encode<F>{blocks})});
+        {run(FindRanges<F>{blocks}), run(FindScales<F>{blocks}), run(Encode<F>{blocks})});
   });
 }
 

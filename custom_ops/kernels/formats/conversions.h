@@ -1,7 +1,8 @@
 // Conversions of weights between floats, the stored form and kernel order.
 //
 // The stored form depends on no card and never changes. Its values are [E,columns,⌈K·bits/8⌉]. A
-// row is a stream of bits, lowest first. Its scales are [E,halves·⌈n/kGroupN⌉,⌈K/kGroupK⌉].
+// row is a stream of bits, lowest first. Any zero points follow the codes in their row, as an int8
+// for each group. Its scales are [E,halves·groups along n,groups along K].
 #pragma once
 
 #include "kernels/common/target.h"
@@ -17,28 +18,37 @@ struct QuantizedLayout {
   bool has_float8_codes;  // the stored values may come as float8_e4m3fn instead of int8
 };
 
+// The order that a conversion makes. Zeros pad K as they pad quantised rows.
 template <class F>
-MOE_HOST_DEVICE QuantizedLayout layout_of(MatrixShape shape) {
-  const auto order = F::Order::of(shape);
-  return {{shape.columns(), int(ceil_div(int64_t{shape.shape_k} * F::kBits, 8))},
-          {shape.halves * ceil_div(shape.shape_n, F::kGroupN),
-           ceil_div(shape.shape_k, F::kGroupK ? F::kGroupK : shape.shape_k)},
-          order.value_axes(),
-          order.scale_axes(),
-          sizeof(typename F::Scale) == 1,
-          std::is_same_v<F, Fp8>};
+typename F::Order converted_order(MatrixShape shape, Variant variant) {
+  if (F::kQuantizesInput) shape.shape_k = quantized_width(shape.shape_k);
+  return typename F::Order(shape, variant);
 }
 
 inline QuantizedLayout layout_of(Format format, MatrixShape shape) {
-  return with_quantized_format(format, [&](auto f) { return layout_of<decltype(f)>(shape); });
+  return with_quantized_format(format, [&](auto f) -> QuantizedLayout {
+    using F = decltype(f);
+    const Variant variant = variant_of(format);
+    const auto order = converted_order<F>(shape, variant);
+    const int group_k = Groups<F>::inputs(variant);
+    const int groups = group_k ? ceil_div(shape.shape_k, group_k) : 1;
+    const int code_bytes = ceil_div(int64_t{shape.shape_k} * F::kBits, 8);
+    return {{shape.columns(), code_bytes + (variant.has_zero_points ? groups : 0)},
+            {shape.halves * ceil_div(shape.shape_n, Groups<F>::columns(variant)), groups},
+            order.value_axes(),
+            order.scale_axes(),
+            sizeof(typename F::Scale) == 1,
+            std::is_same_v<F, Fp8>};
+  });
 }
 
 // The index of the first scale that stands for NaN, or `count`. The scales are on the host.
-inline int64_t first_nan_scale(Format format, const void* scales, int64_t count) {
+inline int64_t first_nan_scale(Format format, Floats scales, int64_t count) {
   return with_quantized_format(format, [&](auto f) {
-    const auto* typed = static_cast<const typename decltype(f)::Scale*>(scales);
     int64_t i = 0;
-    while (i < count && !std::isnan(f.factor(typed[i]))) ++i;
+    while (i < count &&
+           !std::isnan(f.factor(Groups<decltype(f)>::load(scales.data, scales.dtype, i))))
+      ++i;
     return i;
   });
 }
@@ -62,18 +72,22 @@ struct ConversionParams {
   MatrixShape shape;
   MutableFloats w;  // [E,K,columns]
   QuantizedArrays stored, ordered;
+  DType scale_dtype;        // with kScalesFollowX
   void* scratch = nullptr;  // scratch_bytes()
 };
 
 // The inputs of one column that a thread converts. No scale's group ends inside them.
-template <class F>
-constexpr int kBlockK = F::kGroupK ? F::kGroupK : kScaleBlock;
+inline int conversion_block_k(Format format) {
+  const int group_k = with_quantized_format(
+      format, [&](auto f) { return Groups<decltype(f)>::inputs(variant_of(format)); });
+  return group_k ? group_k : kScaleBlock;
+}
 
-// Quantising keeps a float for each such block.
+// Quantising keeps the range of each such block.
 inline size_t scratch_bytes(const ConversionParams& p, const Target&) {
   if (p.conversion != Conversion::kQuantize) return 0;
-  const int block_k = with_quantized_format(p.format, [](auto f) { return kBlockK<decltype(f)>; });
-  return sizeof(float) * p.experts * p.shape.columns() * ceil_div(p.shape.shape_k, block_k);
+  return sizeof(Range) * p.experts * p.shape.columns() *
+         ceil_div(p.shape.shape_k, conversion_block_k(p.format));
 }
 
 Status run(const ConversionParams& params, const Cpu& cpu);

@@ -8,7 +8,7 @@
 namespace paddle_moe::sm80 {
 
 template <class T, class F, int kStepInputs>
-struct AmpereFormat {
+struct Dequantizing {
   using Element = T;
   using Fragments = paddle_moe::Fragments<T, F>;
   using Order = typename F::Order;
@@ -113,9 +113,12 @@ struct AmpereFormat {
 
    private:
     __device__ static int box(int f) { return Warp::first_box() + f % 2; }
+    // A format with variants fills its stages as the finest of them would.
     __device__ static FragmentSource source(uint32_t stage, int f) {
-      return {stage, stage + kValueBytes,
-              (Warp::first_column() / 16 + f / 2) * 32 + threadIdx.x % 32};
+      return {stage,
+              stage + kValueBytes,
+              (Warp::first_column() / 16 + f / 2) * 32 + threadIdx.x % 32,
+              {kSliceK, true}};
     }
 
     struct {
@@ -125,5 +128,8 @@ struct AmpereFormat {
     float parts_[Warp::kFragments][4 * kGroups];
   };
 };
+
+template <class T, class F, int kStepK>
+struct AmpereFormat : Dequantizing<T, F, kStepK> {};
 
 }  // namespace paddle_moe::sm80

@@ -8,11 +8,20 @@
 namespace paddle_moe::sm90 {
 
 __device__ __forceinline__ FragmentSource source_of(const Step& step) {
-  return {step.boxes, step.scales, threadIdx.x % kGroupThreads};
+  return {step.boxes, step.scales, threadIdx.x % kGroupThreads, step.variant};
+}
+
+template <class Fragments>
+__device__ __forceinline__ void read_step_scales(const Step& step, int consumer,
+                                                 float (&scales)[kConsumerBoxes][2]) {
+#pragma unroll
+  for (int i = 0; i < 2 * kConsumerBoxes; ++i)
+    scales[i / 2][i % 2] =
+        Fragments::step_scale(source_of(step), consumer * kConsumerBoxes + i / 2, i % 2);
 }
 
 template <class T, class F>
-struct HopperFormat {
+struct Dequantizing {
   using Element = T;
   using Fragments = paddle_moe::Fragments<T, F>;
   using Order = typename F::Order;
@@ -55,12 +64,9 @@ struct HopperFormat {
     const Scale* scales_;
   };
 
-  __device__ __forceinline__ static void read_step_scales(const Step& step, int consumer,
-                                                          float (&scales)[kConsumerBoxes][2]) {
-#pragma unroll
-    for (int i = 0; i < 2 * kConsumerBoxes; ++i)
-      scales[i / 2][i % 2] =
-          Fragments::step_scale(source_of(step), consumer * kConsumerBoxes + i / 2, i % 2);
+  template <bool kIsSync, class Function>
+  __device__ __forceinline__ static void with_fragments(Variant, Function&& f) {
+    f(Fragments{});
   }
 
   // A scale that changes multiplies the weights. One that does not multiplies the accumulators,
@@ -70,8 +76,21 @@ struct HopperFormat {
     template <class Accumulators>
     __device__ __forceinline__ static void issue_step(const Step& step, int consumer,
                                                       Accumulators& acc) {
+      constexpr int kFewRows = 64;
+      if constexpr (kN > kFewRows) {
+        issue_with<Fragments>(step, consumer, acc);
+      } else {
+        HopperFormat<T, F>::template with_fragments<false>(
+            step.variant, [&](auto fragments)
+                              MOE_INLINE { issue_with<decltype(fragments)>(step, consumer, acc); });
+      }
+    }
+
+    template <class Fragments, class Accumulators>
+    __device__ __forceinline__ static void issue_with(const Step& step, int consumer,
+                                                      Accumulators& acc) {
       float scales[kConsumerBoxes][2];
-      read_step_scales(step, consumer, scales);
+      read_step_scales<Fragments>(step, consumer, scales);
 #pragma unroll
       for (int line = 0; line < kLines; ++line) {
         const uint32_t rows = (step.rows + line * step.line_bytes) / 16;
@@ -110,5 +129,8 @@ struct HopperFormat {
     }
   };
 };
+
+template <class T, class F>
+struct HopperFormat : Dequantizing<T, F> {};
 
 }  // namespace paddle_moe::sm90

@@ -38,7 +38,9 @@ struct FragmentOrder : MatrixShape {
   static constexpr int kScaleRowK = F::kGroupK > kBox ? F::kGroupK : kBox;
   static constexpr int kRowScales = kTileColumns * (F::kGroupK ? kScaleRowK / F::kGroupK : 1);
 
-  MOE_HOST_DEVICE static FragmentOrder of(MatrixShape shape) { return {shape}; }
+  int trailer_bytes = 0;  // that a format puts after the codes of each 128 inputs
+
+  MOE_HOST_DEVICE explicit FragmentOrder(MatrixShape shape, Variant = {}) : MatrixShape(shape) {}
 
   MOE_HOST_DEVICE int blocks() const { return ceil_div(shape_k, kScaleBlock); }
   MOE_HOST_DEVICE int tiles() const { return ceil_div(columns(), kTileColumns); }
@@ -47,13 +49,19 @@ struct FragmentOrder : MatrixShape {
   MOE_HOST_DEVICE int scale_rows() const {
     return F::kGroupK ? blocks() * (kScaleBlock / kScaleRowK) : 1;
   }
-  MOE_HOST_DEVICE int64_t tile_bytes() const { return int64_t{blocks()} * kBlockBytes; }
+  MOE_HOST_DEVICE int block_bytes() const { return kBlockBytes + trailer_bytes; }
+  MOE_HOST_DEVICE int64_t tile_bytes() const { return int64_t{blocks()} * block_bytes(); }
   MOE_HOST_DEVICE int64_t tile_scales() const { return int64_t{scale_rows()} * kRowScales; }
 
-  MOE_HOST_DEVICE Axes value_axes() const { return {tiles(), blocks(), kBlockBytes}; }
+  MOE_HOST_DEVICE Axes value_axes() const { return {tiles(), blocks(), block_bytes()}; }
   MOE_HOST_DEVICE Axes scale_axes() const {
     if (!F::kGroupK) return {tiles(), 1, kRowScales};
     return {tiles(), blocks(), kScaleBlock / kScaleRowK * kRowScales};
+  }
+
+  // The first byte of the four boxes that hold input k, within a tile.
+  MOE_HOST_DEVICE int64_t line_start(unsigned k) const {
+    return int64_t{k / kBox} * kTileBoxes * kBoxBytes + int64_t{k / kScaleBlock} * trailer_bytes;
   }
 
   MOE_HOST_DEVICE int64_t scale_index(int half, int n, int k) const {
@@ -121,7 +129,7 @@ struct FragmentOrder : MatrixShape {
     }
   }
 
- private:
+ protected:
   // Boxes are counted over all tiles.
   MOE_HOST_DEVICE int box(int half, int n) const { return n / kBox * halves + half; }
 
@@ -129,8 +137,7 @@ struct FragmentOrder : MatrixShape {
   MOE_HOST_DEVICE int64_t byte_index(int half, int n, int k) const {
     const int index = box(half, n), word = k % kBox / kWordK;
     const int thread = n % kBox / 16 * 32 + n % 8 * 4 + k % 8 / 2;
-    return index / kTileBoxes * tile_bytes() +
-           int64_t{k / kBox * kTileBoxes + index % kTileBoxes} * kBoxBytes +
+    return index / kTileBoxes * tile_bytes() + line_start(k) + index % kTileBoxes * kBoxBytes +
            (word / 4 * 128 + thread) * 16 + word % 4 * 4;
   }
 };

@@ -14,6 +14,7 @@ struct FragmentSource {
   uint32_t boxes;  // [line][box]
   uint32_t scales;
   unsigned thread;  // whose fragments these are, among the threads that share a box
+  Variant variant;  // as the stage holds it
 
   // The scale of one of the thread's two columns in a box, if each column has a float32.
   __device__ __forceinline__ float column_scale(int box, int i) const {
@@ -51,12 +52,26 @@ struct Pairs {
   using Two = std::conditional_t<kIsHalf, half2, nv_bfloat162>;
 
   // For values that T holds exactly. Unlike a conversion, this folds into a constant.
-  __device__ __forceinline__ static uint32_t twice(float value) {
-    const uint32_t bits = __float_as_uint(value);
-    const uint32_t one = kIsHalf
-                             ? (bits >> 16 & 0x8000) | ((bits >> 13 & 0x3ffff) - ((127 - 15) << 10))
-                             : bits >> 16;
-    return one * 0x00010001;
+  __device__ __forceinline__ static uint32_t of(float first, float second) {
+    const auto narrow = [](float value) {
+      const uint32_t bits = __float_as_uint(value);
+      return kIsHalf ? (bits >> 16 & 0x8000) | ((bits >> 13 & 0x3ffff) - ((127 - 15) << 10))
+                     : bits >> 16;
+    };
+    return narrow(first) | narrow(second) << 16;
+  }
+
+  __device__ __forceinline__ static uint32_t twice(float value) { return of(value, value); }
+
+  // In this form it becomes a swizzle of the next instruction's operand, at no cost.
+  __device__ __forceinline__ static uint32_t twice_half(uint32_t two, bool second) {
+    if (second) {
+      asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high}; }"
+          : "+r"(two));
+    } else {
+      asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low}; }" : "+r"(two));
+    }
+    return two;
   }
 
   __device__ __forceinline__ static uint32_t times(uint32_t a, uint32_t b) {

@@ -24,7 +24,7 @@ __global__ __launch_bounds__(kThreads) void quantize_rows_kernel(const QuantizeR
   }
   QuantizedLane lanes[kRows];
 #pragma unroll
-  for (int i = 0; i < kRows; ++i) lanes[i] = quantize_block(values[i]);
+  for (int i = 0; i < kRows; ++i) lanes[i] = quantize_block(values[i], p.out.is_ue8m0);
   if (p.reads_early) await_earlier_kernels();
 #pragma unroll
   for (int i = 0; i < kRows; ++i) {

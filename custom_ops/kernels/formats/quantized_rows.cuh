@@ -72,7 +72,8 @@ struct QuantizedLane {
 
 // The whole warp must call this.
 template <class T>
-__device__ __forceinline__ QuantizedLane quantize_block(const LaneValues<T>& values) {
+__device__ __forceinline__ QuantizedLane quantize_block(const LaneValues<T>& values,
+                                                        bool is_ue8m0) {
   float greatest = 0.f;
 #pragma unroll
   for (int i = 0; i < kLaneValues; ++i) greatest = fmaxf(greatest, fabsf(values[i]));
@@ -80,7 +81,7 @@ __device__ __forceinline__ QuantizedLane quantize_block(const LaneValues<T>& val
   for (int step = 1; step < kBlockLanes; step *= 2) {
     greatest = fmaxf(greatest, __shfl_xor_sync(kWholeWarp, greatest, step));
   }
-  const float scale = row_scale_for(greatest), factor = reciprocal(scale);
+  const float scale = row_scale_for(greatest, is_ue8m0), factor = reciprocal(scale);
   uint32_t words[kLaneValues / 4];
 #pragma unroll
   for (int i = 0; i < kLaneValues; i += 4) {

@@ -4,6 +4,7 @@
 #include <cfloat>
 #include <cmath>
 
+#include "kernels/common/codecs.h"
 #include "kernels/common/target.h"
 #include "kernels/formats/weights.h"
 
@@ -35,11 +36,14 @@ struct RowScales {
 struct QuantizedRows {
   uint8_t* values = nullptr;  // [rows,quantized_width(width)]
   RowScales scales;
+  bool is_ue8m0 = false;  // Whoever quantises them rounds the scales up to powers of two.
 };
 
 // A value becomes e4m3(value · (1 / scale)). The floor keeps that reciprocal finite.
-MOE_HOST_DEVICE float row_scale_for(float greatest_magnitude) {
-  return fmaxf(greatest_magnitude * (1.f / 448.f), FLT_MIN);
+MOE_HOST_DEVICE float row_scale_for(float greatest_magnitude, bool is_ue8m0) {
+  const float scale = fmaxf(greatest_magnitude * (1.f / 448.f), FLT_MIN);
+  const uint32_t dropped = is_ue8m0 ? 0x7fffff : 0;
+  return codec::bit_cast<float>((codec::bit_cast<uint32_t>(scale) + dropped) & ~dropped);
 }
 
 struct QuantizeRowsParams {

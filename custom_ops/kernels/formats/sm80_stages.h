@@ -7,7 +7,11 @@ namespace paddle_moe::sm80 {
 
 constexpr int kMostStages = 4;
 constexpr int kLeastSharedBytes = 99 * 1024;  // of a block, on any card
-constexpr int kMostRowsOfTwoBlocks = 48;  // of a tile, since a thread then has only 128 registers
+
+// The rows of a tile if an SM has two blocks, since a thread then has only 128 registers.
+constexpr int most_rows_of_two_blocks(bool may_have_zero_points) {
+  return may_have_zero_points ? 32 : 48;
+}
 
 // A step has one line of each row, so that two stages fit any card. FP8 has a whole block of its
 // scales. With few rows, 4-bit weights have two lines, because a step also has a fixed cost in

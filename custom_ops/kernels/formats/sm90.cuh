@@ -8,6 +8,9 @@
 #include "kernels/arch/sm90/wgmma.cuh"
 #include "kernels/formats/boxes.h"
 
+// This is for a long lambda. A call to one would serialise every wgmma of the kernel.
+#define MOE_INLINE __attribute__((always_inline))
+
 namespace paddle_moe::sm90 {
 
 // This is for tokens of type T. dequantizing_sm90.cuh defines it for the formats in fragment order,
@@ -22,7 +25,8 @@ namespace paddle_moe::sm90 {
 //   WeightCopy        load(): one thread copies a step's weights and scales
 //   Mma               begin() and issue_step(): a consumer multiplies its two boxes
 //   kQuantizesInput   if true, it also has gather_row_scale(), kMostSwappedRows and RowsOnM
-//   kDequantizes      if true, it also has Fragments and read_step_scales(), for mma.sync
+//   kDequantizes      if true, with_fragments() picks its Fragments for few rows, on mma.sync or
+//   not
 //
 // A warp is done with a step's stage once its wgmma have ended. A tile's first wgmma ignores its
 // accumulators, but CUDA 12's ptxas serialises every wgmma if they have no value. So the grouped
@@ -48,6 +52,7 @@ struct Step {
   bool is_first, is_last;
   int k_left;       // from this step on; only a weight's gradient shortens its last step
   int first_scale;  // the place of the first row's among the scales of quantised rows
+  Variant variant;
 };
 
 template <int kCount, int kAcc>

@@ -18,11 +18,26 @@ using Code = std::conditional_t<(F::kBits > 8), uint16_t, uint8_t>;
 template <class F>
 inline constexpr bool kIsForBfloat16 = false;
 
+// A format may set these too. With the first, its scales have x's dtype.
+template <class F>
+inline constexpr bool kScalesFollowX = false;
+template <class F>
+inline constexpr bool kMayHaveZeroPoints = false;
+
+// Similar formats share their kernels, which keeps the build short. This tells them apart.
+struct alignas(4) Variant {
+  uint8_t group_k = 0;  // the inputs that share a scale, if the kernels take several sizes
+  bool has_zero_points = false;
+  bool has_column_scales = false;  // in place of blocks; the epilogue applies them
+  bool is_ue8m0 = false;           // The scales, and those of the rows, are powers of two.
+};
+
 struct Weights {
   const void* values = nullptr;   // [E,K,N] if unquantised, and otherwise in kernel order
   DType dtype = DType::kFloat32;  // of unquantised values
   bool transposed = false;        // unquantised values are [E,N,K]
   Format format = Format::kUnquantized;
+  Variant variant = {};
   const void* scales = nullptr;
 
   MOE_HOST_DEVICE bool is_quantized() const { return format != Format::kUnquantized; }

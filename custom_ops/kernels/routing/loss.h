@@ -8,7 +8,7 @@
 namespace paddle_moe {
 
 struct LossOptions {
-  bool sigmoid;  // or softmax
+  ScoreFunction function;
   float balance;
   float sequence;
   float z;
@@ -88,14 +88,17 @@ Status run(const LossGradientParams& params, const Gpu& gpu);
 // Both balance losses are linear in a token's probabilities p, with coefficients that depend only
 // on how often each expert was chosen. So a token adds Σₑ p[e] · coefficient(e) + z · logsumexp².
 
-// p is the softmax of this. For sigmoid that is each score over the scores' sum, even where all
-// of them underflow.
-MOE_HOST_DEVICE float log_score(float logit, bool sigmoid) {
-  return sigmoid ? lesser(logit, 0.f) - log1pf(expf(-fabsf(logit))) : logit;
+// p is the softmax of this. That is each score over the scores' sum, even where all underflow.
+MOE_HOST_DEVICE float log_score(ScoreFunction function, float logit) {
+  if (function == ScoreFunction::kSoftmax) return logit;
+  if (function == ScoreFunction::kSigmoid) return -softplus(-logit);
+  return 0.5f * (logit < -20.f ? logit : logf(softplus(logit)));
 }
 
-MOE_HOST_DEVICE float log_score_slope(float logit, bool sigmoid) {
-  return sigmoid ? ExactMath::sigmoid(-logit) : 1.f;
+// From the logit, a sigmoid's slope keeps its digits where the score rounds to 1.
+MOE_HOST_DEVICE float log_score_slope(ScoreFunction function, float logit) {
+  if (function == ScoreFunction::kSigmoid) return ExactMath::sigmoid(-logit);
+  return log_slope(function, Scorer{function}(logit));
 }
 
 // The token must not be padding. Then none of the tallies that this divides by is zero.
@@ -123,16 +126,17 @@ struct LossCoefficients {
 template <class Reduce, class Logit>
 struct TokenLoss {
   const Logit& logit;
-  const bool sigmoid;
+  const ScoreFunction function;
   const LossCoefficients coefficient;
   Scorer of_logits, of_log_scores;
   float mean_coefficient, log_sum_exp;
 
   MOE_HOST_DEVICE TokenLoss(const LossInputs& in, int64_t token, const Logit& logit)
-      : logit(logit), sigmoid(in.options.sigmoid), coefficient(in, token) {
+      : logit(logit), function(in.options.function), coefficient(in, token) {
     of_logits = of_log_scores = Reduce::softmax(in.experts, logit);
-    if (sigmoid) {
-      of_log_scores = Reduce::softmax(in.experts, [&](int e) { return log_score(logit(e), true); });
+    if (function != ScoreFunction::kSoftmax) {
+      of_log_scores =
+          Reduce::softmax(in.experts, [&](int e) { return log_score(function, logit(e)); });
     }
     mean_coefficient =
         Reduce::sum(in.experts, [&](int e) { return probability(e) * coefficient(e); });
@@ -140,7 +144,7 @@ struct TokenLoss {
   }
 
   MOE_HOST_DEVICE float probability(int expert) const {
-    return of_log_scores(log_score(logit(expert), sigmoid));
+    return of_log_scores(log_score(function, logit(expert)));
   }
 
   // These two skip a z-loss of weight 0, because an infinite logit would make it NaN.
@@ -150,7 +154,7 @@ struct TokenLoss {
   }
 
   MOE_HOST_DEVICE float gradient(int expert) const {
-    const float slope = probability(expert) * log_score_slope(logit(expert), sigmoid);
+    const float slope = probability(expert) * log_score_slope(function, logit(expert));
     return slope * (coefficient(expert) - mean_coefficient) +
            (coefficient.z != 0 ? 2 * coefficient.z * log_sum_exp * of_logits(logit(expert)) : 0.f);
   }

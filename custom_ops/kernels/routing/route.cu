@@ -31,7 +31,7 @@ __global__ void route_grad_kernel(const RouteGradParams p) {
     const int64_t at = token * p.experts + e;
     store(p.out, at, p.addend ? value + p.addend[at] : value);
   };
-  const Scorer score = options.sigmoid ? Scorer{true} : warp_softmax(p.experts, logit);
+  const Scorer score = warp_scorer(options.function, p.experts, logit);
 
   ChoiceSums sums;
   for (int k = lane; k < options.top_k; k += 32) {
@@ -43,7 +43,7 @@ __global__ void route_grad_kernel(const RouteGradParams p) {
   for (int e = lane; e < p.experts; e += 32) write(e, sums.of_other(options, score(logit(e))));
   __syncwarp();
   for (int k = lane; k < options.top_k; k += 32) {
-    if (ids[k] >= 0) write(ids[k], sums.of_chosen(options, score(logit(ids[k])), dweights[k]));
+    if (ids[k] >= 0) write(ids[k], sums.of_chosen(options, score(logit(ids[k])), ids, dweights, k));
   }
 }
 

@@ -14,7 +14,12 @@ __device__ Scorer warp_softmax(int experts, Logit&& logit) {
   for (int e = threadIdx.x % 32; e < experts; e += 32) most = fmaxf(most, logit(e));
   most = warp_reduce(most, [](float a, float b) { return fmaxf(a, b); });
   for (int e = threadIdx.x % 32; e < experts; e += 32) sum += expf(logit(e) - most);
-  return {false, most, warp_sum(sum)};
+  return {ScoreFunction::kSoftmax, most, warp_sum(sum)};
+}
+
+template <class Logit>
+__device__ Scorer warp_scorer(ScoreFunction function, int experts, Logit&& logit) {
+  return function == ScoreFunction::kSoftmax ? warp_softmax(experts, logit) : Scorer{function};
 }
 
 // Returns the index of the greatest key, the lowest on ties, and marks it unavailable.
@@ -28,20 +33,13 @@ __device__ inline int take_best(uint32_t* keys, int count, int lane) {
   return winner;
 }
 
-// `keys` has room for p.keys().
-__device__ inline void route_token(const RouteParams& p, int64_t token, uint32_t* keys) {
+// Lane l writes ids[l], ids[l + 32], …
+template <class Logit>
+__device__ void choose(const RouteParams& p, const Logit& logit, const Scorer& score,
+                       uint32_t* keys, int32_t* ids) {
   const RouteOptions& options = p.options;
   const int lane = threadIdx.x % 32;
   uint32_t* group_keys = keys + p.experts;
-  float* weights = p.weights + token * options.top_k;
-  int32_t* ids = p.expert_ids + token * options.top_k;
-  if (p.mask.is_padding(token)) {
-    for (int k = lane; k < options.top_k; k += 32) weights[k] = 0.f, ids[k] = -1;
-    return;
-  }
-
-  const auto logit = [&](int e) { return load(p.logits, token * p.experts + e); };
-  const Scorer score = options.sigmoid ? Scorer{true} : warp_softmax(p.experts, logit);
   const auto biased_score = [&](int e) {
     return score(logit(e)) + (p.selection_bias.data ? load(p.selection_bias, e) : 0.f);
   };
@@ -68,12 +66,32 @@ __device__ inline void route_token(const RouteParams& p, int64_t token, uint32_t
     const int expert = take_best(keys, p.experts, lane);
     if (k % 32 == lane) ids[k] = expert;
   }
-  float chosen_sum = 0.f;
-  for (int k = lane; k < options.top_k; k += 32) chosen_sum += score(logit(ids[k]));
-  chosen_sum = warp_sum(chosen_sum);
-  for (int k = lane; k < options.top_k; k += 32) {
-    weights[k] = final_weight(score(logit(ids[k])), chosen_sum, options);
+}
+
+// `keys` has room for p.keys().
+__device__ inline void route_token(const RouteParams& p, int64_t token, uint32_t* keys) {
+  const RouteOptions& options = p.options;
+  const int lane = threadIdx.x % 32;
+  float* weights = p.weights + token * options.top_k;
+  int32_t* ids = p.expert_ids + token * options.top_k;
+  if (p.mask.is_padding(token)) {
+    for (int k = lane; k < options.top_k; k += 32) weights[k] = 0.f, ids[k] = -1;
+    return;
   }
+
+  const auto logit = [&](int e) { return load(p.logits, token * p.experts + e); };
+  const Scorer score = warp_scorer(options.function, p.experts, logit);
+  if (p.given_ids.data) {
+    for (int k = lane; k < options.top_k; k += 32) ids[k] = p.given_expert(token, k);
+  } else {
+    choose(p, logit, score, keys, ids);
+  }
+  const auto chosen_score = [&](int k) { return ids[k] < 0 ? 0.f : score(logit(ids[k])); };
+  float chosen_sum = 0.f;
+  for (int k = lane; k < options.top_k; k += 32) chosen_sum += chosen_score(k);
+  chosen_sum = warp_sum(chosen_sum);
+  for (int k = lane; k < options.top_k; k += 32)
+    weights[k] = final_weight(chosen_score(k), chosen_sum, options);
 }
 
 }  // namespace paddle_moe

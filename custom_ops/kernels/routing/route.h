@@ -12,9 +12,12 @@ namespace paddle_moe {
 constexpr int kMaxExperts = 4096;
 constexpr int kMaxChoices = 128;
 
+// Exported models store these codes, so only append.
+enum class ScoreFunction : uint8_t { kSoftmax, kSigmoid, kSqrtSoftplus };
+
 struct RouteOptions {
   int top_k;
-  bool sigmoid;  // or softmax
+  ScoreFunction function;
   bool renormalize;
   int num_groups;
   int top_groups;
@@ -31,8 +34,14 @@ struct RouteParams {
   int tokens;
   int experts;
   RouteOptions options;
+  Integers given_ids;  // [T,K], optional: nothing is chosen, and these get their weights
 
   MOE_HOST_DEVICE int keys() const { return experts + options.num_groups; }  // for each token
+
+  MOE_HOST_DEVICE int given_expert(int64_t token, int choice) const {
+    const int64_t id = given_ids[token * options.top_k + choice];
+    return id >= 0 && id < experts ? id : -1;
+  }
 };
 
 Status run(const RouteParams& params, const Cpu& cpu);
@@ -51,16 +60,27 @@ MOE_HOST_DEVICE uint32_t order_key(float value) {
   return bits >> 31 ? ~bits : bits | 0x80000000u;
 }
 
+MOE_HOST_DEVICE float softplus(float x) { return (x > 0.f ? x : 0.f) + log1pf(expf(-fabsf(x))); }
+
 // One token's scores.
 struct Scorer {
-  bool sigmoid;
+  ScoreFunction function;
   float max_logit = 0.f;  // Only softmax uses these two.
   float exp_sum = 1.f;
 
   MOE_HOST_DEVICE float operator()(float logit) const {
-    return sigmoid ? ExactMath::sigmoid(logit) : expf(logit - max_logit) / exp_sum;
+    if (function == ScoreFunction::kSoftmax) return expf(logit - max_logit) / exp_sum;
+    return function == ScoreFunction::kSigmoid ? ExactMath::sigmoid(logit) : sqrtf(softplus(logit));
   }
 };
+
+// The derivative of a score's logarithm by its own logit, apart from softmax's denominator.
+MOE_HOST_DEVICE float log_slope(ScoreFunction function, float score) {
+  if (function == ScoreFunction::kSoftmax) return 1.f;
+  if (function == ScoreFunction::kSigmoid) return 1.f - score;
+  const float square = score * score;
+  return square < 1e-7f ? 0.5f : -expm1f(-square) / (2 * square);
+}
 
 // The key of a group of `size` experts; biased_score(i) gives that of its i-th.
 #ifdef __CUDACC__

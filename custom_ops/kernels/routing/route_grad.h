@@ -7,7 +7,7 @@ namespace paddle_moe {
 
 struct RouteGradParams {
   Floats logits;              // [T,E]
-  const int32_t* expert_ids;  // [T,K], distinct or negative; here K may be as large as E
+  const int32_t* expert_ids;  // [T,K], or negative; K may pass kMaxChoices if none repeats
   const float* dweights;      // [T,K]
   const float* addend;        // [T,E], optional: the logits' gradient from their other uses
   MutableFloats out;          // [T,E]
@@ -34,12 +34,19 @@ struct ChoiceSums {
   // Softmax subtracts this, times the logit's own score, from every logit's gradient. Renormalising
   // cancels that term.
   MOE_HOST_DEVICE float softmax_term(const RouteOptions& options) const {
-    return options.sigmoid || options.renormalize ? 0.f : options.scale * weighted_grads;
+    const bool has_term = options.function == ScoreFunction::kSoftmax && !options.renormalize;
+    return has_term ? options.scale * weighted_grads : 0.f;
   }
 
-  MOE_HOST_DEVICE float of_chosen(const RouteOptions& options, float score, float dweight) const {
-    const float own = score_times_grad(options, score, dweight);
-    return options.sigmoid ? own * (1.f - score) : own - score * softmax_term(options);
+  // For the expert of choice k. Given ids may name it again, and each such choice adds its share.
+  MOE_HOST_DEVICE float of_chosen(const RouteOptions& options, float score, const int32_t* ids,
+                                  const float* dweights, int k) const {
+    const bool may_repeat = options.top_k <= kMaxChoices;
+    float own = 0.f;
+    for (int j = may_repeat ? 0 : k; j < (may_repeat ? options.top_k : k + 1); ++j) {
+      if (ids[j] == ids[k]) own += score_times_grad(options, score, dweights[j]);
+    }
+    return own * log_slope(options.function, score) + of_other(options, score);
   }
 
   // For an expert that was not chosen. Padding gets exactly 0, even if its logits are not finite.

@@ -179,7 +179,7 @@ __global__ __launch_bounds__(kMostThreads) void spread_kernel(const SpreadParams
       for (int j = 0, chunk = first + threadIdx.x; j < kChunks; ++j, chunk += threads) {
         Vector value = x[j];
         if constexpr (kWeighted) value = Vector::of([&](int i) { return weights[k] * x[j][i]; });
-        if (chunk < chunks) value.write(p.rows, row * chunks + chunk);
+        if (chunk < chunks && (!kWeighted || p.rows)) value.write(p.rows, row * chunks + chunk);
       }
       if constexpr (kWeighted) {
         if (!p.dot_rows) continue;

@@ -11,7 +11,7 @@ namespace paddle_moe {
 struct SpreadParams {
   Floats x;  // [T,width]. The launch before must be ours, and must not write it: it is read early.
   RowMap map;
-  void* rows = nullptr;  // [any,width], like x
+  void* rows = nullptr;  // [any,width], like x; it may be absent if only `dots` are wanted
   int width = 0;
 
   Floats weights;                  // [T,K]; if absent, bytes are copied as they are

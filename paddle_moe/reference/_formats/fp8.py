@@ -1,6 +1,8 @@
-"""FP8: E4M3 values, with a scale for each block of 128 × 128 weights or 128 elements of a row."""
+"""FP8: E4M3 values, with a scale for each block or output of a weight, or 128 elements of a row."""
 
 from __future__ import annotations
+
+from dataclasses import dataclass
 
 import ml_dtypes
 import numpy as np
@@ -11,8 +13,11 @@ from ._groups import LEAST_SCALE, reduce_groups, repeat_scales
 BLOCK = 128
 
 
-def _scales(greatest: ndarray) -> ndarray:
-    return np.maximum(greatest * (np.float32(1) / np.float32(448)), LEAST_SCALE)
+def _scales(greatest: ndarray, ue8m0: bool) -> ndarray:
+    scales = np.maximum(greatest * (np.float32(1) / np.float32(448)), LEAST_SCALE)
+    return (
+        np.exp2(np.ceil(np.log2(scales, dtype=np.float64))).astype(np.float32) if ue8m0 else scales
+    )
 
 
 def _to_e4m3(x: ndarray, row_scales: ndarray) -> ndarray:
@@ -20,9 +25,9 @@ def _to_e4m3(x: ndarray, row_scales: ndarray) -> ndarray:
     return np.clip(scaled, -448, 448).astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
 
 
-def quantize_rows(x: ndarray) -> tuple[ndarray, ndarray]:
+def quantize_rows(x: ndarray, *, ue8m0: bool = False) -> tuple[ndarray, ndarray]:
     x = x.astype(np.float32)
-    scales = _scales(reduce_groups(np.maximum, np.abs(x), BLOCK))
+    scales = _scales(reduce_groups(np.maximum, np.abs(x), BLOCK), ue8m0)
     return _to_e4m3(x, scales), scales
 
 
@@ -31,21 +36,30 @@ def dequantize_rows(values: ndarray, scales: ndarray) -> ndarray:
     return numbers * repeat_scales(scales, BLOCK, values.shape[-1])
 
 
-def round_rows(x: ndarray) -> ndarray:
-    return dequantize_rows(*quantize_rows(x))
+@dataclass(frozen=True)
+class Fp8:
+    per_output: bool = False
+    ue8m0: bool = False
 
+    def round_rows(self, x: ndarray) -> ndarray:
+        return dequantize_rows(*quantize_rows(x, ue8m0=self.ue8m0))
 
-def _row_scales(scales: ndarray, outputs: int, gated: bool) -> ndarray:
-    halves = np.split(scales, 1 + gated, -2)
-    return np.concatenate([repeat_scales(h, BLOCK, outputs // len(halves), -2) for h in halves], -2)
+    def quantize(self, w: ndarray, gated: bool) -> tuple[ndarray, ndarray]:
+        """In a gated weight, the gate and up halves have blocks of their own."""
+        if self.per_output:
+            greatest = np.abs(w).max(axis=-1, keepdims=True)
+        else:
+            halves = np.split(reduce_groups(np.maximum, np.abs(w), BLOCK), 1 + gated, -2)
+            greatest = np.concatenate([reduce_groups(np.maximum, h, BLOCK, -2) for h in halves], -2)
+        scales = _scales(greatest, self.ue8m0)
+        return _to_e4m3(w, self._row_scales(scales, w.shape, gated)), scales
 
+    def dequantize(self, values: ndarray, scales: ndarray, inputs: int, gated: bool) -> ndarray:
+        return dequantize_rows(values, self._row_scales(scales, values.shape, gated))
 
-def quantize(w: ndarray, gated: bool) -> tuple[ndarray, ndarray]:
-    """In a gated weight, the gate and up halves have blocks of their own."""
-    halves = np.split(reduce_groups(np.maximum, np.abs(w), BLOCK), 1 + gated, -2)
-    scales = _scales(np.concatenate([reduce_groups(np.maximum, h, BLOCK, -2) for h in halves], -2))
-    return _to_e4m3(w, _row_scales(scales, w.shape[-2], gated)), scales
-
-
-def dequantize(values: ndarray, scales: ndarray, inputs: int, gated: bool) -> ndarray:
-    return dequantize_rows(values, _row_scales(scales, values.shape[-2], gated))
+    def _row_scales(self, scales: ndarray, shape: tuple[int, ...], gated: bool) -> ndarray:
+        if self.per_output:
+            return scales.repeat(-(-shape[-1] // BLOCK), -1)
+        halves = np.split(scales, 1 + gated, -2)
+        rows = shape[-2] // len(halves)
+        return np.concatenate([repeat_scales(half, BLOCK, rows, -2) for half in halves], -2)

@@ -10,7 +10,7 @@
 #include "kernels/decode/sm80/activations.cuh"
 #include "kernels/decode/split_k.cuh"
 #include "kernels/formats/dtypes.cuh"
-#include "kernels/gemm/bias.cuh"
+#include "kernels/gemm/columns.cuh"
 #include "kernels/gemm/sm80/mainloop.cuh"
 
 namespace paddle_moe::sm80::decode {
@@ -80,6 +80,7 @@ __device__ __forceinline__ int32_t* finish_task(const ExpertsParams& p, const Me
   const Stack& stack = p.stacks[task.stack];
   const GemmParams& gemm = stack.gemms[task.gemm].params;
   const int first_box = task.tile * kBoxes + Narrow::first_box();
+  scale_columns<Format>(gemm, task.expert, first_box, acc);
   if (gemm.bias.data && task.first_step == 0)
     add_bias<typename Format::Element>(gemm, task.expert, first_box, acc);
   if (task.gemm) {

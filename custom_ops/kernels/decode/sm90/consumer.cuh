@@ -45,13 +45,14 @@ __device__ __forceinline__ void run_consumer(const ExpertsParams& p, const Memor
   PipelineState pipeline{p.stages};
   Publisher publisher{memory.shared};
   int finished = 0;
-  for_each_task(memory.shared, [&](const QueuedTask& task) {
+  for_each_task(memory.shared, [&](const QueuedTask& task) MOE_INLINE {
     Accumulators acc;
     multiply<Config>(p, memory, task, consumer, pipeline, acc);
     const Stack& stack = p.stacks[task.stack];
     const GemmParams& gemm = stack.gemms[task.gemm].params;
     const int first_box = task.tile * Config::kBoxes + consumer * kConsumerBoxes,
               stage = pipeline.previous();
+    scale_columns<Config>(gemm, task.expert, first_box, acc);
     if (uniform(gemm.bias.data && task.first_step == 0))
       add_bias<typename Config::Element>(gemm, task.expert, first_box, acc);
     if (uniform(task.gemm)) {

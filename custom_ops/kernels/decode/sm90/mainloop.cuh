@@ -33,9 +33,14 @@ struct Mainloop {
       wait(memory.shared.full[pipeline.index], pipeline.parity);
       wait(memory.shared.gathered[pipeline.index], pipeline.parity);
     }
-    return {stage, stage + Config::kRowsAt, uint32_t(Config::line_bytes(p)),
-            stage + Config::scales_at(p)};
+    Step step{stage, stage + Config::kRowsAt, uint32_t(Config::line_bytes(p)),
+              stage + Config::scales_at(p)};
+    step.variant = variant();
+    return step;
   }
+
+  // All four matrices have the same format.
+  __device__ Variant variant() const { return p.stacks[kRoutedStack].gemms[0].params.w.variant; }
 
   template <int kN>
   __device__ __forceinline__ void with_wgmma(Accumulators& acc) const {
@@ -60,11 +65,11 @@ struct Mainloop {
 
   // With few rows, dequantising is all the work, and wgmma would only hold it up. So each warp
   // works alone, with mma.sync, and reads a line's weights while it dequantises the line before.
-  template <int kN>
+  template <int kN, class Fragments>
   __device__ __forceinline__ void with_mma_sync(Accumulators& acc) const {
     static_assert(Config::kLines == 2);
     constexpr int kUsed = kN / 2;
-    typename Format::Fragments lines[2][kConsumerBoxes];
+    Fragments lines[2][kConsumerBoxes];
     Step operands = await_step();
     read_weights(operands, 0, lines[0]);
     clear_accumulators<kUsed>(acc);
@@ -75,7 +80,7 @@ struct Mainloop {
       uint32_t rows[kN / 8][8];
       read_rows(current, 0, rows);
       read_weights(current, 1, lines[1]);
-      Format::read_step_scales(current, consumer, scales);
+      read_step_scales<Fragments>(current, consumer, scales);
       const int stage = pipeline.index;
       const bool is_last = step == steps - 1;
       if (!is_last) pipeline.advance();  // After the last step it reads that one again, unused.
@@ -145,8 +150,12 @@ __device__ __forceinline__ void multiply(const ExpertsParams& p, const Memory& m
   constexpr int kMostSyncRows = Config::Format::kDequantizes && Config::kLines == 2 ? 16 : 0;
   if constexpr (kMostSyncRows > 0) {
     if (rows <= kMostSyncRows) {
-      return with_mma_n<8, 8, kMostSyncRows>(
-          rows, [&](auto n) { mainloop.template with_mma_sync<decltype(n)::value>(acc); });
+      return Config::Format::template with_fragments<true>(
+          mainloop.variant(), [&](auto fragments) MOE_INLINE {
+            with_mma_n<8, 8, kMostSyncRows>(rows, [&](auto n) MOE_INLINE {
+              mainloop.template with_mma_sync<decltype(n)::value, decltype(fragments)>(acc);
+            });
+          });
     }
   }
   // FP8 scales every accumulator in every step, so a few rows are worth a smaller MMA.
@@ -154,7 +163,7 @@ __device__ __forceinline__ void multiply(const ExpertsParams& p, const Memory& m
     if (rows <= 8) return mainloop.template with_wgmma<8>(acc);
   }
   with_mma_n<kMmaNStep, kMostSyncRows + kMmaNStep, kMostBatchRows>(
-      rows, [&](auto n) { mainloop.template with_wgmma<decltype(n)::value>(acc); });
+      rows, [&](auto n) MOE_INLINE { mainloop.template with_wgmma<decltype(n)::value>(acc); });
 }
 
 }  // namespace paddle_moe::sm90::decode

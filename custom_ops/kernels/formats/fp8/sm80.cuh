@@ -60,6 +60,7 @@ struct AmpereFormat<T, Fp8> {
       scales_ = {static_cast<const float*>(tile.weights.scales) +
                      order.scale_index(tile.expert * order.halves + half, n, tile.first_k),
                  1, threadIdx.x < kBoxes && n < order.shape_n ? tile.end_k - tile.first_k : 0};
+      if (tile.weights.variant.has_column_scales) scales_.next = &kNoBlockScale, scales_.stride = 0;
     }
 
     __device__ __forceinline__ void load(uint32_t stage) {

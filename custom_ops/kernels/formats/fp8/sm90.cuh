@@ -55,13 +55,15 @@ struct HopperFormat<T, Fp8> {
    public:
     __device__ __forceinline__ explicit WeightCopy(const WeightTile& tile) : values_(tile) {
       const Fp8::Order order{tile.shape};
-      last_block_ = order.blocks() - 1;
+      const bool has_blocks = !tile.weights.variant.has_column_scales;
+      last_block_ = has_blocks ? order.blocks() - 1 : 0;
 #pragma unroll
       for (int i = 0; i < kBoxes; ++i) {
         const auto [n, half] = values_.boxes[i];
         scales_[i] =
             static_cast<const float*>(tile.weights.scales) +
             order.scale_index(tile.expert * order.halves + half, min(n, order.shape_n - 1), 0);
+        if (!has_blocks) scales_[i] = &kNoBlockScale;
       }
     }
 

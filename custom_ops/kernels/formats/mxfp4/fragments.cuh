@@ -38,18 +38,7 @@ struct Fragments<T, Mxfp4> : BoxWords<Mxfp4> {
     uint32_t codes = Mxfp4::align(words[i / 4], i % 4) & 0x81c081c0;
     // float16's magnitude lies three bits higher, and is then only 2^14 too small.
     if (kIsHalf) codes = Pairs<T>::times(codes * 9 & 0x8e008e00, Pairs<T>::twice(0x1p14f));
-    // This form of the factor becomes a swizzle of the multiplication's operand, at no cost.
-    uint32_t factor;
-    if (i % 2) {
-      asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {high, high}; }"
-          : "=r"(factor)
-          : "r"(factors[i / 8]));
-    } else {
-      asm("{ .reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {low, low}; }"
-          : "=r"(factor)
-          : "r"(factors[i / 8]));
-    }
-    return Pairs<T>::times(codes, factor);
+    return Pairs<T>::times(codes, Pairs<T>::twice_half(factors[i / 8], i % 2));
   }
 };
 

@@ -14,6 +14,7 @@ static_assert(kTileK == kSliceK);
 template <class F>
 struct SlicePrefetch {
   typename F::Order::Slice slice;
+  float zero_point = 0.f;
 
   template <class T, int kStride>
   __device__ void write(T (&shared)[kTileColumns][kStride]) const {
@@ -22,7 +23,7 @@ struct SlicePrefetch {
       Pack<T, kPack> decoded;
 #pragma unroll
       for (int i = 0; i < kPack; ++i)
-        decoded.values[i] = static_cast<T>(F::decode(slice.code(first + i)));
+        decoded.values[i] = static_cast<T>(F::decode(slice.code(first + i)) - zero_point);
       *reinterpret_cast<Pack<T, kPack>*>(&shared[threadIdx.x][first]) = decoded;
     }
   }
@@ -34,11 +35,10 @@ __device__ void multiply(const GemmParams& p, const Tile& tile, Accumulators& ac
   constexpr bool kRowMajor = F::Order::kIsRowMajor;
   __shared__ float row_scales[kTileRows];
   auto& operands = reinterpret_cast<Operands<T, true>&>(acc);
-  const typename F::Order order{p.shape()};
+  const typename F::Order order(p.shape(), p.w.variant);
   const uint8_t* values =
       static_cast<const uint8_t*>(p.w.values) + tile.expert * order.value_axes().count();
-  const auto* scales =
-      static_cast<const typename F::Scale*>(p.w.scales) + tile.expert * order.scale_axes().count();
+  const int64_t first_scale = tile.expert * order.scale_axes().count();
   // A column past the last one repeats it, and is never stored.
   const Column mine = column_of(p, tile, threadIdx.x);
   const int n = min(mine.n, p.shape_n - 1);
@@ -56,11 +56,14 @@ __device__ void multiply(const GemmParams& p, const Tile& tile, Accumulators& ac
       });
     } else {
       next_w.slice = order.slice(values, mine.half, n, first_k);
+      if constexpr (kMayHaveZeroPoints<F>)
+        next_w.zero_point = order.zero_point(values, mine.half, n, first_k);
     }
   };
 
   float totals[kTileRows] = {};
-  const int span = F::kGroupK ? F::kGroupK : p.shape_k;  // of one scale
+  const int group_k = F::kQuantizesInput ? kScaleBlock : Groups<F>::inputs(p.w.variant);
+  const int span = group_k ? group_k : p.shape_k;  // of one scale
   read(0);
   for (int first_k = 0; first_k < p.shape_k; first_k += span) {
     Mma<T, true> mma;
@@ -77,7 +80,8 @@ __device__ void multiply(const GemmParams& p, const Tile& tile, Accumulators& ac
       const int64_t token = token_of(p, tile, min(int(threadIdx.x), tile.rows - 1));
       row_scales[threadIdx.x] = p.x_scales.at(token, first_k / kScaleBlock);
     }
-    const float scale = F::factor(scales[order.scale_index(mine.half, n, first_k)]);
+    const float scale = F::factor(Groups<F>::load(
+        p.w.scales, p.x.dtype, first_scale + order.scale_index(mine.half, n, first_k)));
     __syncthreads();
 #pragma unroll
     for (int row = 0; row < kTileRows; ++row) {

@@ -5,7 +5,7 @@
 #include "kernels/common/fast_math.cuh"
 #include "kernels/formats/dtypes.cuh"
 #include "kernels/gemm/backends.h"
-#include "kernels/gemm/bias.cuh"
+#include "kernels/gemm/columns.cuh"
 #include "kernels/gemm/sm80/grouped.cuh"
 
 namespace paddle_moe::sm80 {
@@ -19,6 +19,7 @@ struct ForwardProblem : GroupedProblem<Format, Warp> {
 
   __device__ __forceinline__ void finish(const Tile& tile, typename Warp::Accumulators& acc,
                                          Scratch& transposer) const {
+    scale_columns<Format>(gemm, tile.expert, tile.n_tile * kBoxes + Warp::first_box(), acc);
     if (gemm.adds_bias(tile.expert)) {
       const bool is_float32 = kMayBeRouter && gemm.bias.dtype == DType::kFloat32;
       is_float32 ? add_bias_of<float>(tile, acc) : add_bias_of<T>(tile, acc);

@@ -12,9 +12,15 @@ template <class Format, class Warp>
 constexpr int kMostBlocksPerSm =
     std::is_same_v<Warp, Narrow> && Format::kLines == 2 && !Format::kQuantizesInput ? 2 : 1;
 
+template <class Format>
+constexpr bool kHoldsZeroPoints = false;
+template <class T, class F, int kStepK>
+constexpr bool kHoldsZeroPoints<AmpereFormat<T, F, kStepK>> = kMayHaveZeroPoints<F>;
+
 template <class Format, class Warp>
 constexpr int kMostRows =
-    kMostBlocksPerSm<Format, Warp> == 2 ? kMostRowsOfTwoBlocks : Warp::kMostRows;
+    kMostBlocksPerSm<Format, Warp> == 2 ? most_rows_of_two_blocks(kHoldsZeroPoints<Format>)
+                                        : Warp::kMostRows;
 
 // A stage has a step's weights, and then its lines, [kLines,rows].
 template <class Format>
@@ -51,6 +57,7 @@ struct Pipeline {
 
   template <class Format, class RowCopy>
   __device__ __forceinline__ void await_step(const RowCopy& rows, uint32_t stage) const {
+    __builtin_assume(stages <= kMostStages);  // This spares a predicate, and so a register.
     await_copies<kMostStages - 2>(stages - 2);
     if constexpr (Format::kQuantizesInput) rows.dequantize(*this, stage);
     __syncthreads();

@@ -7,7 +7,7 @@
 #include "kernels/common/fast_math.cuh"
 #include "kernels/formats/quantized_rows.cuh"
 #include "kernels/formats/sm90.cuh"
-#include "kernels/gemm/bias.cuh"
+#include "kernels/gemm/columns.cuh"
 
 namespace paddle_moe::sm90 {
 

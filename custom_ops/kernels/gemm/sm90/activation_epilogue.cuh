@@ -43,6 +43,7 @@ struct ActivationEpilogue : NoEpilogueSteps {
   __device__ __forceinline__ void activate(const Tile& tile, int consumer, Accumulators& acc,
                                            Line* output, int stride) const {
     const int first_box = tile.n_tile * Config::kBoxes + consumer * kConsumerBoxes;
+    scale_columns<Format>(p.gemm, tile.expert, first_box, acc);
     if (p.gemm.bias.data) add_bias<T>(p.gemm, tile.expert, first_box, acc);
     store_to_shared<T>(p.gemm.activation, acc, tile.rows, output, stride, read_thread_index());
   }

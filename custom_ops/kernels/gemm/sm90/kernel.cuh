@@ -98,6 +98,7 @@ struct Mainloop {
   Pipeline<Config>& pipeline;
   int consumer, steps, shape_k, first_scale;
   bool skips;
+  Variant variant;
 
   template <class Mma, class Accumulators>
   __device__ __forceinline__ void run(Cursor cursor, Accumulators& acc) const {
@@ -158,7 +159,7 @@ struct Mainloop {
     const uint32_t stage = shared_address(pipeline.stages) + cursor.index() * sizeof(Stage);
     const uint32_t rows = stage + Stage::kRowsAt, scales = stage + Stage::kScalesAt;
     const int k_left = shape_k - step * Format::kLineK;
-    return {stage, rows, 0, scales, step == 0, step == steps - 1, k_left, first_scale};
+    return {stage, rows, 0, scales, step == 0, step == steps - 1, k_left, first_scale, variant};
   }
 
   // The consumer has read a stage for the last time. `later` steps of the tile follow that one.
@@ -182,6 +183,8 @@ __device__ __forceinline__ void run_consumer(Pipeline<Config>& pipeline, const P
   constexpr int kMostN = most_swapped_rows<Format>();
   typename Config::Cursor cursor;
   float acc[kConsumerBoxes][kMostN / 2] = {};
+  Variant variant;
+  if constexpr (Format::kDequantizes) variant = producer.p.gemm.w.variant;
   if (consumer == 1) pipeline.end_turn(1);
   for (typename Pipeline<Config>::QueueCursor queue;;) {
     const typename Config::Work& tile = pipeline.next_tile(queue);
@@ -192,7 +195,8 @@ __device__ __forceinline__ void run_consumer(Pipeline<Config>& pipeline, const P
         producer.steps(tile),
         producer.shape_k(tile),
         producer.first_scale(tile),
-        Epilogue::kUsesLastStages && producer.skips(tile)};
+        Epilogue::kUsesLastStages && producer.skips(tile),
+        variant};
     if constexpr (kMostN < Config::kRows) {
       if (tile.rows > kMostN) {
         typename Format::RowsOnM::Accumulators both;

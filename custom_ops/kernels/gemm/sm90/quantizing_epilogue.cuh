@@ -39,7 +39,9 @@ struct QuantizingEpilogue : ActivationEpilogue<Format, Config> {
                                                    Accumulators& acc) const {
     const int stage = pipeline.output_stage(end, consumer);
     Line* output = pipeline.stages[stage].output();
-    if (p.gemm.bias.data) add_bias_on_m(tile, acc.on_m);
+    if (p.gemm.w.variant.has_column_scales)
+      for_each_column_on_m(tile, acc.on_m, ColumnScales{p.gemm.w.scales});
+    if (p.gemm.bias.data) for_each_column_on_m(tile, acc.on_m, ColumnBias<T>{p.gemm.bias.data});
     activate_on_m(acc.on_m, output);
     if (p.gemm.quantized_out.values) quantize_on_m(tile, consumer, output);
     if (tile.rows > Config::kRows) {
@@ -78,7 +80,7 @@ struct QuantizingEpilogue : ActivationEpilogue<Format, Config> {
   __device__ __forceinline__ void quantize_row(const Tile& tile, int block, int row_in_tile,
                                                const Line* lines, int line) const {
     const int lane = threadIdx.x % kBlockLanes;
-    quantize_block(read_from_shared<T>(lines, line, lane % 4))
+    quantize_block(read_from_shared<T>(lines, line, lane % 4), p.gemm.quantized_out.is_ue8m0)
         .write(p.gemm.quantized_out, row_in_tile < tile.rows ? tile.first_row + row_in_tile : -1,
                (tile.n_tile * blocks() + block) * kScaleBlock + lane * kLaneValues, p.gemm.shape_n);
   }
@@ -121,20 +123,26 @@ struct QuantizingEpilogue : ActivationEpilogue<Format, Config> {
     }
   }
 
-  __device__ __forceinline__ void add_bias_on_m(const Tile& tile, AccumulatorsOnM& acc) const {
+  // The counterpart of for_each_column().
+  template <class Columns>
+  __device__ __forceinline__ void for_each_column_on_m(const Tile& tile, AccumulatorsOnM& acc,
+                                                       Columns columns) const {
     const GemmParams& gemm = p.gemm;
     const int first_column = read_thread_index() % 4 * 2;
-    const T* bias = static_cast<const T*>(gemm.bias.data) + tile.expert * gemm.columns();
+    const auto* of_expert = columns.values() + tile.expert * gemm.columns();
 #pragma unroll
     for (int index = 0; index < Config::kBoxes; ++index) {
       const WeightBox box =
           weight_box(is_gated(gemm.activation), tile.n_tile * Config::kBoxes + index);
+      // The branch also keeps the loads of all boxes from being in flight at once, which would
+      // spill.
+      if (box.first_n >= gemm.shape_n) break;
 #pragma unroll
       for (int i = 0; i < kBoxAcc / 2; ++i) {
         const int n = box.first_n + first_column + i / 2 * 8 + i % 2;
-        const float value = n < gemm.shape_n ? float(bias[box.half * gemm.shape_n + n]) : 0.f;
+        const float value = n < gemm.shape_n ? float(of_expert[box.half * gemm.shape_n + n]) : 0.f;
         float* both_rows = acc[index / 2] + index % 2 * kBoxAcc + i / 2 * 4 + i % 2;
-        both_rows[0] += value, both_rows[2] += value;
+        columns.apply(both_rows[0], value), columns.apply(both_rows[2], value);
       }
     }
   }
