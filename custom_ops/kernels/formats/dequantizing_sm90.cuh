@@ -20,6 +20,17 @@ __device__ __forceinline__ void read_step_scales(const Step& step, int consumer,
         Fragments::step_scale(source_of(step), consumer * kConsumerBoxes + i / 2, i % 2);
 }
 
+template <int kUsed, class Accumulators>
+__device__ __forceinline__ void scale_accumulators(Accumulators& acc,
+                                                   const float (&scales)[kConsumerBoxes][2]) {
+#pragma unroll
+  for (int box = 0; box < kConsumerBoxes; ++box) {
+    fence_accumulators<kUsed>(acc[box]);
+#pragma unroll
+    for (int i = 0; i < kUsed; ++i) acc[box][i] *= scales[box][i / 2 % 2];
+  }
+}
+
 template <class T, class F>
 struct Dequantizing {
   using Element = T;
@@ -119,13 +130,7 @@ struct Dequantizing {
       }
       if (!Fragments::kHasOneScale) return;
       cute::warpgroup_wait<0>();
-      if (!step.is_last) return;
-#pragma unroll
-      for (int box = 0; box < kConsumerBoxes; ++box) {
-        fence_accumulators<kN / 2>(acc[box]);
-#pragma unroll
-        for (int i = 0; i < kN / 2; ++i) acc[box][i] *= scales[box][i / 2 % 2];
-      }
+      if (step.is_last) scale_accumulators<kN / 2>(acc, scales);
     }
   };
 };

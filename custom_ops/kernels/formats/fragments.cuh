@@ -33,6 +33,10 @@ struct Fragments;
 // The base of each Fragments.
 template <class F>
 struct BoxWords {
+  // If not 0, the results of each so many inputs must be multiplied by their group_scale(). Only
+  // Hopper's decode kernel does that.
+  static constexpr int kUnscaledGroupK = 0;
+
   alignas(16) uint32_t words[F::kBits];
 
   __device__ __forceinline__ void read(const FragmentSource& source, int line, int box) {

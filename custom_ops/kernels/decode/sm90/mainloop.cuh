@@ -76,7 +76,9 @@ struct Mainloop {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       const Step current = operands;
-      float scales[kConsumerBoxes][2], parts[kConsumerBoxes][kUsed] = {};
+      float scales[kConsumerBoxes][2];
+      Accumulators parts = {};
+      Accumulators& sums = Fragments::kHasOneScale ? acc : parts;
       uint32_t rows[kN / 8][8];
       read_rows(current, 0, rows);
       read_weights(current, 1, lines[1]);
@@ -85,18 +87,23 @@ struct Mainloop {
       const bool is_last = step == steps - 1;
       if (!is_last) pipeline.advance();  // After the last step it reads that one again, unused.
       const bool arrived = has_arrived();
-      multiply_line(lines[0], rows, parts);
+      multiply_line(lines[0], rows, sums);
       read_rows(current, 1, rows);
       __syncwarp();
       if (!is_last && threadIdx.x % 32 == 0) memory.shared.empty[stage].arrive();
       operands = await_step(arrived);
       read_weights(operands, 0, lines[0]);
-      multiply_line(lines[1], rows, parts);
+      multiply_line(lines[1], rows, sums);
 #pragma unroll
-      for (int n = 0; n < kConsumerBoxes * kUsed; ++n) {
+      for (int n = 0; !Fragments::kHasOneScale && n < kConsumerBoxes * kUsed; ++n) {
         const int box = n / kUsed, i = n % kUsed;
         acc[box][i] = fmaf(parts[box][i], scales[box][i / 2 % 2], acc[box][i]);
       }
+    }
+    if constexpr (Fragments::kHasOneScale) {
+      float scales[kConsumerBoxes][2];
+      read_step_scales<Fragments>(operands, consumer, scales);
+      scale_accumulators<kUsed>(acc, scales);
     }
     pipeline.advance();
   }
@@ -124,9 +131,11 @@ struct Mainloop {
   }
 
   template <class Fragments, int kEights>
-  __device__ __forceinline__ static void multiply_line(
-      const Fragments (&boxes)[kConsumerBoxes], const uint32_t (&rows)[kEights][8],
-      float (&parts)[kConsumerBoxes][4 * kEights]) {
+  __device__ __forceinline__ static void multiply_line(const Fragments (&boxes)[kConsumerBoxes],
+                                                       const uint32_t (&rows)[kEights][8],
+                                                       Accumulators& sums) {
+    constexpr int kGroupK = Fragments::kUnscaledGroupK;
+    Accumulators of_group = {};
 #pragma unroll
     for (int n = 0; n < 4 * kConsumerBoxes; ++n) {
       const int k = n / kConsumerBoxes, box = n % kConsumerBoxes;
@@ -135,7 +144,18 @@ struct Mainloop {
       for (int i = 0; i < 4; ++i) w[i] = boxes[box].pair(4 * k + i);
 #pragma unroll
       for (int j = 0; j < kEights; ++j)
-        warp_mma<typename Config::Element>(parts[box] + 4 * j, w, rows[j] + 2 * k);
+        warp_mma<typename Config::Element>((kGroupK ? of_group : sums)[box] + 4 * j, w,
+                                           rows[j] + 2 * k);
+      if constexpr (kGroupK > 0) {
+        if (16 * (k + 1) % kGroupK > 0) continue;
+        const float scales[] = {boxes[box].group_scale(16 * k / kGroupK, 0),
+                                boxes[box].group_scale(16 * k / kGroupK, 1)};
+#pragma unroll
+        for (int i = 0; i < 4 * kEights; ++i) {
+          sums[box][i] = fmaf(of_group[box][i], scales[i / 2 % 2], sums[box][i]);
+          of_group[box][i] = 0.f;
+        }
+      }
     }
   }
 };

@@ -19,51 +19,65 @@ struct HopperFormat<T, GroupedInt4> : Dequantizing<T, GroupedInt4> {
   using Order = GroupedInt4::Order;
   static constexpr int kScaleBytes = kGroupScalesAt + 4 * kGroupScaleBytes;
 
+  template <bool kIsSync, int kGroupK, bool kHasZeroPoints>
+  using Fastest = OfVariant<
+      std::conditional_t<
+          std::is_same_v<T, bfloat16> && !kHasZeroPoints, SymmetricFragments,
+          std::conditional_t<kIsSync, UnscaledFragments<T, kGroupK>, Fragments<T, GroupedInt4>>>,
+      kGroupK, kHasZeroPoints>;
+
   // With few rows, dequantising is the limit, so each variant has code of its own.
   template <bool kIsSync, class F>
   __device__ __forceinline__ static void with_fragments(Variant variant, F&& f) {
-    using Any = Fragments<T, GroupedInt4>;
-    using Symmetric = std::conditional_t<std::is_same_v<T, bfloat16>, SymmetricFragments, Any>;
-    using WholeStep = std::conditional_t<kIsSync, WholeStepFragments<T>, Any>;
     if (!variant.has_zero_points) {
-      if (variant.group_k == 32) return f(OfVariant<Symmetric, 32, false>{});
-      return f(OfVariant<Symmetric, 64, false>{});
+      if (variant.group_k == 32) return f(Fastest<kIsSync, 32, false>{});
+      return f(Fastest<kIsSync, 64, false>{});
     }
-    if (variant.group_k == 32) return f(OfVariant<Any, 32, true>{});
-    if (variant.group_k == 64) return f(OfVariant<Any, 64, true>{});
-    f(OfVariant<WholeStep, 128, true>{});
+    if (variant.group_k == 32) return f(Fastest<kIsSync, 32, true>{});
+    if (variant.group_k == 64) return f(Fastest<kIsSync, 64, true>{});
+    f(Fastest<kIsSync, 128, true>{});
   }
 
+  // Each of the producer's instructions delays two consumer warps, so a step computes little.
   template <int kBoxes, int kLines>
   class WeightCopy {
     static_assert(kBoxes == Order::kTileBoxes && kLines * kLine <= kScaleBlock);
-    static constexpr int kLineOfBoxes = kBoxes * Order::kBoxBytes;
+    static constexpr int kValueBytes = kLines * kBoxes * Order::kBoxBytes;
 
    public:
-    __device__ __forceinline__ explicit WeightCopy(const WeightTile& tile)
-        : order_(tile.shape, tile.weights.variant) {
-      const int64_t in_stack = int64_t{tile.expert} * order_.tiles() + tile.n_tile;
-      values_ = static_cast<const uint8_t*>(tile.weights.values) + in_stack * order_.tile_bytes();
-      scales_ = static_cast<const T*>(tile.weights.scales) + in_stack * order_.tile_scales();
+    __device__ __forceinline__ explicit WeightCopy(const WeightTile& tile) {
+      const Order order(tile.shape, tile.weights.variant);
+      const int64_t in_stack = int64_t{tile.expert} * order.tiles() + tile.n_tile;
+      values_ = static_cast<const char*>(tile.weights.values) + in_stack * order.tile_bytes();
+      scales_ = reinterpret_cast<const char*>(static_cast<const T*>(tile.weights.scales) +
+                                              in_stack * order.tile_scales());
+      block_bytes_ = order.block_bytes(),
+      block_scale_bytes_ = order.block_groups() * kGroupScaleBytes;
+      line_groups_ = order.group_of(kLine);
+      const int groups = order.group_of(kLines * kLine - 1) + 1;
+      scale_bytes_ = groups * kGroupScaleBytes,
+      zero_bytes_ = order.trailer_bytes ? groups * kZeroRowBytes : 0;
     }
 
     __device__ __forceinline__ void load(unsigned first_line, uint8_t* boxes, uint8_t* scales,
                                          Barrier& full, int other_bytes, uint64_t hint) const {
-      const unsigned k = first_line * kLine, rows = order_.group_of(kLines * kLine - 1) + 1;
-      const int zero_bytes = order_.trailer_bytes ? rows * kZeroRowBytes : 0;
-      full.arrive_and_expect_tx(kLines * kLineOfBoxes + rows * kGroupScaleBytes + zero_bytes +
-                                other_bytes);
-      load_bytes(boxes, values_ + order_.line_start(k), kLines * kLineOfBoxes, full, hint);
-      if (zero_bytes) load_bytes(scales, values_ + order_.zero_row(k), zero_bytes, full, hint);
-      load_bytes(scales + kGroupScalesAt,
-                 scales_ + int64_t{order_.group_of(k)} * Order::kTileColumns,
-                 rows * kGroupScaleBytes, full, hint);
+      const unsigned block = first_line / 2, line = kLines == 1 ? first_line % 2 : 0;
+      const char* values = values_ + uint64_t{block} * block_bytes_;
+      full.arrive_and_expect_tx(kValueBytes + scale_bytes_ + zero_bytes_ + other_bytes);
+      load_bytes(boxes, values + line * kValueBytes, kValueBytes, full, hint);
+      if (zero_bytes_) {
+        load_bytes(scales, values + Order::kBlockBytes + line * line_groups_ * kZeroRowBytes,
+                   zero_bytes_, full, hint);
+      }
+      load_bytes(
+          scales + kGroupScalesAt,
+          scales_ + uint64_t{block} * block_scale_bytes_ + line * line_groups_ * kGroupScaleBytes,
+          scale_bytes_, full, hint);
     }
 
    private:
-    Order order_;
-    const uint8_t* values_;
-    const T* scales_;
+    const char *values_, *scales_;
+    unsigned block_bytes_, block_scale_bytes_, line_groups_, scale_bytes_, zero_bytes_;
   };
 };
 
