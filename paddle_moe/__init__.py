@@ -13,7 +13,7 @@ except ModuleNotFoundError as error:
         name="paddle",
     ) from None
 
-from . import distributed, integrations, ops
+from . import checkpoints, distributed, integrations, ops
 from .build import BuildError
 from .build._library import load_ops
 from .layers import (
@@ -39,6 +39,7 @@ __all__ = [
     "Router",
     "ShardedExperts",
     "SharedExpert",
+    "checkpoints",
     "distributed",
     "integrations",
     "load_ops",

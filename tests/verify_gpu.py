@@ -23,7 +23,8 @@ WORKLOAD = "tests/kernels/test_kernel_families.py"
 SANITIZER_TOOLS = ["memcheck", "racecheck", "synccheck"]
 # These need downloads or other packages.
 LEFT_OUT = ["examples/test_granite.py", "checkpoints/test_checkpoints_families.py"]
-LEFT_OUT += ["checkpoints/test_checkpoints_hub.py", "paddleformers_integration"]
+LEFT_OUT += ["checkpoints/test_checkpoints_hub.py", "checkpoints/test_checkpoints_libraries.py"]
+LEFT_OUT += ["paddleformers_integration"]
 BACK_ENDS = ["gpu", "sm80", "sm86", "portable"]
 OTHER_PARTS = ["ops/test_random.py", "concurrency/test_replays.py"]
 # Each part's arguments for pytest, and whether several processes may share it. The replays measure

@@ -66,7 +66,6 @@ def parse_shape(text: str) -> Shape | None:
 
 def _from_config(config: Config, dtype: str, shared_width: int) -> Model:
     family = find_family(config)
-    config.defaults = family.defaults
     arguments = family.arguments(config)
     shape = Shape(*(arguments.pop(name) for name in _SIZES))
     config.integer("num_experts_per_tok", most=MAX_CHOICES)

@@ -64,6 +64,11 @@ def over_storage(storage: Any) -> Tensor:
     return tensor
 
 
+def entry_of(tensor: Tensor, index: int) -> Tensor:
+    """tensor[index : index + 1], in the same memory."""
+    return tensor._slice(index, index + 1)
+
+
 def moved(tensor: Tensor, place: Any) -> Tensor:
     """The tensor itself if it is there already, or else a copy."""
     return tensor if tensor.place._equals(place) else tensor._copy_to(place, True)

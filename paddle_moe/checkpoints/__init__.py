@@ -1,5 +1,6 @@
-"""Reads one MoE layer of a Hugging Face checkpoint into NumPy, for `MoELayer.from_pretrained`."""
+"""Reads the MoE blocks of Hugging Face checkpoints, and writes them back."""
 
 from ._read import read_layer
+from ._save import save_layers
 
-__all__ = ["read_layer"]
+__all__ = ["read_layer", "save_layers"]

@@ -1,141 +1,42 @@
-"""What each model type calls its tensors, and what its config means, as transformers has it."""
+"""The model types that we read. Their defaults are those of transformers."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from ..ops._activations import Activation
-from ..ops._arguments import MAX_EXPERTS
+from . import _layouts as layouts
+from . import _options as options
 from ._config import Config
-from ._pieces import Layout, Storage
-
-_ACTIVATIONS = {
-    "silu": "swiglu",
-    "swish": "swiglu",
-    "gelu": "geglu",
-    "gelu_pytorch_tanh": "geglu_tanh",
-}
-
-
-def _sizes(config: Config, width_key: str) -> dict[str, Any]:
-    experts = config.integer("num_experts", most=MAX_EXPERTS)
-    return {
-        "hidden_size": config.integer("hidden_size"),
-        "intermediate_size": config.integer(width_key),
-        "num_experts": experts,
-        "top_k": config.integer("num_experts_per_tok", most=experts),
-    }
-
-
-def _experts(config: Config, width_key: str) -> dict[str, Any]:
-    return _sizes(config, width_key) | {"activation": config.choice("hidden_act", _ACTIVATIONS)}
-
-
-def _shared_width(config: Config, count_key: str) -> int:
-    count = 0 if config.get(count_key) is None else config.integer(count_key, least=0)
-    return count * config.integer("moe_intermediate_size")
-
-
-def _mixtral(config: Config) -> dict[str, Any]:
-    return _experts(config, "intermediate_size") | {"renormalize": True}
-
-
-def _olmoe(config: Config) -> dict[str, Any]:
-    return _experts(config, "intermediate_size") | {"renormalize": config.flag("norm_topk_prob")}
-
-
-def _qwen3(config: Config) -> dict[str, Any]:
-    renormalize = config.flag("norm_topk_prob")
-    return _experts(config, "moe_intermediate_size") | {"renormalize": renormalize}
-
-
-def _qwen2(config: Config) -> dict[str, Any]:
-    width = config.integer("shared_expert_intermediate_size", least=0)
-    return _qwen3(config) | {"shared_intermediate_size": width, "shared_gate": width > 0}
-
-
-def _deepseek(config: Config) -> dict[str, Any]:
-    # transformers ignores these three, but the code that DeepSeek ships obeys them.
-    config.require("scoring_func", "sigmoid")
-    config.require("topk_method", "noaux_tc")
-    config.require("moe_layer_freq", 1)
-    groups = config.integer("n_group")
-    if config.integer("num_experts") % groups:
-        raise config.error("n_group", "a divisor of the number of experts")
-    return _experts(config, "moe_intermediate_size") | {
-        "scoring": "sigmoid",
-        "selection_bias": True,
-        "num_groups": groups,
-        "top_groups": config.integer("topk_group", most=groups),
-        "renormalize": config.flag("norm_topk_prob"),
-        "scale": config.number("routed_scaling_factor"),
-        "shared_intermediate_size": _shared_width(config, "n_shared_experts"),
-    }
-
-
-def _ernie(config: Config) -> dict[str, Any]:
-    config.require("moe_gate_act", "softmax")
-    if config.flag("use_bias"):
-        raise config.error("use_bias", "false, because a shared expert has no biases")
-    if config.number("moe_norm_min") > 1e-12:
-        raise config.error("moe_norm_min", "at most 1e-12, because the weights' sum has no floor")
-    return _experts(config, "moe_intermediate_size") | {
-        "selection_bias": True,
-        "renormalize": True,
-        "shared_intermediate_size": _shared_width(config, "moe_num_shared_experts"),
-    }
-
-
-def _gpt_oss(config: Config) -> dict[str, Any]:
-    # Like transformers, this does not read hidden_act.
-    alpha, limit = config.positive("swiglu_alpha"), config.positive("swiglu_limit")
-    activation = Activation("clamped_swiglu", alpha=alpha, limit=limit)
-    return _sizes(config, "intermediate_size") | {
-        "activation": activation.name if activation == Activation(activation.name) else activation,
-        "bias": True,
-        "router_bias": True,
-        "renormalize": True,
-    }
-
-
-def _all_layers(config: Config, layers: range) -> list[int]:
-    return list(layers)
-
-
-def _qwen_layers(config: Config, layers: range) -> list[int]:
-    if config.integer("num_experts", least=0) == 0:
-        return []
-    step, dense = config.integer("decoder_sparse_step"), set(config.integers("mlp_only_layers"))
-    return [i for i in layers if (i + 1) % step == 0 and i not in dense]
-
-
-def _deepseek_layers(config: Config, layers: range) -> list[int]:
-    return list(layers[config.integer("first_k_dense_replace", least=0) :])
-
-
-def _ernie_layers(config: Config, layers: range) -> list[int]:
-    step = config.integer("moe_layer_interval")
-    first = config.integer("moe_layer_start_index", least=0)
-    last = config.integer("moe_layer_end_index", least=-1)
-    return [i for i in layers[first : None if last == -1 else last + 1] if (i + 1) % step == 0]
+from ._layouts import Layout
 
 
 @dataclass(frozen=True)
 class Family:
     arguments: Callable[[Config], dict[str, Any]]  # MoELayer's, without the dtypes
     moe_layers: Callable[[Config, range], list[int]]
-    # As published, then as transformers 5 holds it in memory and, on request, saves it.
     layouts: tuple[Layout, ...]
     defaults: Mapping[str, Any]
+    layer_kinds: Callable[[Config], list[str]] | None = None  # if these count the layers
+    usual_mtp_layers: int = 0  # if the config does not say
+    layers_per_prediction: int = 1
 
-    def layout_of(self, names: set[str]) -> Layout:
-        """The layout that most of a layer's tensor names belong to; the published one on a tie."""
-        return max(self.layouts, key=lambda layout: len(names & layout.landmarks()))
+    def layer_count(self, config: Config, most: int) -> int:
+        if self.layer_kinds:
+            return len(self.layer_kinds(config))
+        return config.integer("num_hidden_layers", most=most)
+
+    def mtp_layers(self, config: Config) -> int:
+        """Those for multi-token prediction, which follow the others."""
+        key = "num_nextn_predict_layers"
+        count = self.usual_mtp_layers if config.get(key) is None else config.integer(key, least=0)
+        return count * self.layers_per_prediction
 
 
-def _defaults(layers: int, hidden: int, experts: int, top_k: int, **rest: Any) -> dict[str, Any]:
+def _defaults(
+    layers: int, hidden: int, experts: int, top_k: int | None, **rest: Any
+) -> dict[str, Any]:
     return {
         "num_hidden_layers": layers,
         "hidden_size": hidden,
@@ -146,97 +47,165 @@ def _defaults(layers: int, hidden: int, experts: int, top_k: int, **rest: Any) -
     }
 
 
-_SEPARATE = Layout(Storage.SEPARATE, ("gate_proj", "up_proj", "down_proj"))
-_STACKED = Layout(Storage.STACKED, ("experts.gate_up_proj", "experts.down_proj"))
-_PLAIN = (_SEPARATE, _STACKED)
-_QWEN = tuple(replace(layout, shared="shared_expert") for layout in _PLAIN)
-_GRANITE = (
-    Layout(
-        Storage.STACKED,
-        ("input_linear.weight", "output_linear.weight"),
-        block="block_sparse_moe.",
-        router="router.layer",
-    ),
-    replace(_STACKED, block="block_sparse_moe.", router="router"),
-)
-_MIXTRAL = (Layout(Storage.SEPARATE, ("w1", "w3", "w2"), block="block_sparse_moe."), _STACKED)
-_ERNIE = tuple(
-    replace(layout, selection_bias=f"{owner}.e_score_correction_bias")
-    for owner in ("moe_statics", "gate.moe_statics")
-    for layout in _PLAIN
-)
-_GPT_OSS = (replace(_STACKED, storage=Storage.INTERLEAVED, router="router"),)
+def _like_deepseek(
+    sizes: tuple[int, int, int, int], width: int, dense: int, groups: tuple[int, int], scale: float
+) -> Family:
+    routing: dict[str, Any] = {
+        "n_group": groups[0],
+        "topk_group": groups[1],
+        "routed_scaling_factor": scale,
+    }
+    defaults = _defaults(
+        *sizes, moe_intermediate_size=width, first_k_dense_replace=dense, **routing
+    )
+    defaults |= {"n_shared_experts": 1, "norm_topk_prob": True}
+    return Family(options.deepseek, options.listed_layers, layouts.PLAIN, defaults)
+
 
 _QWEN_DEFAULTS = {"decoder_sparse_step": 1, "norm_topk_prob": False}
-_DEEPSEEK_DEFAULTS = {"n_shared_experts": 1, "norm_topk_prob": True}
 
 _FAMILIES = {
     "granitemoe": Family(
-        _mixtral, _all_layers, _GRANITE, _defaults(32, 4096, 8, 2, intermediate_size=11008)
+        options.mixtral,
+        options.all_layers,
+        layouts.GRANITE,
+        _defaults(32, 4096, 8, 2, intermediate_size=11008),
     ),
     "mixtral": Family(
-        _mixtral, _all_layers, _MIXTRAL, _defaults(32, 4096, 8, 2, intermediate_size=14336)
+        options.mixtral,
+        options.all_layers,
+        layouts.MIXTRAL,
+        _defaults(32, 4096, 8, 2, intermediate_size=14336),
     ),
     "olmoe": Family(
-        _olmoe,
-        _all_layers,
-        _PLAIN,
+        options.olmoe,
+        options.all_layers,
+        layouts.PLAIN,
         _defaults(16, 2048, 64, 8, intermediate_size=2048, norm_topk_prob=False),
     ),
     "qwen3_moe": Family(
-        _qwen3,
-        _qwen_layers,
-        _PLAIN,
+        options.qwen3,
+        options.qwen_layers,
+        layouts.PLAIN,
         _QWEN_DEFAULTS | _defaults(24, 2048, 128, 8, moe_intermediate_size=768),
     ),
     "qwen2_moe": Family(
-        _qwen2,
-        _qwen_layers,
-        _QWEN,
+        options.qwen2,
+        options.qwen_layers,
+        layouts.QWEN,
         _QWEN_DEFAULTS
         | _defaults(24, 2048, 60, 4, moe_intermediate_size=1408)
         | {"shared_expert_intermediate_size": 5632},
     ),
     "qwen3_next": Family(
-        _qwen2,
-        _qwen_layers,
-        _QWEN,
+        options.qwen2,
+        options.qwen_layers,
+        layouts.QWEN,
         _QWEN_DEFAULTS
         | _defaults(48, 2048, 512, 10, moe_intermediate_size=512)
         | {"shared_expert_intermediate_size": 512, "norm_topk_prob": True},
+        usual_mtp_layers=1,
     ),
-    "deepseek_v3": Family(
-        _deepseek,
-        _deepseek_layers,
-        _PLAIN,
-        _DEEPSEEK_DEFAULTS
-        | _defaults(61, 7168, 256, 8, moe_intermediate_size=2048, first_k_dense_replace=3)
-        | {"n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5},
+    "qwen3_vl_moe": Family(
+        options.qwen3_vl,
+        options.qwen_layers,
+        layouts.QWEN_EITHER_WAY,
+        _defaults(24, 2048, 60, 4, moe_intermediate_size=1408, decoder_sparse_step=1),
     ),
-    "glm4_moe": Family(
-        _deepseek,
-        _deepseek_layers,
-        _PLAIN,
-        _DEEPSEEK_DEFAULTS
-        | _defaults(46, 4096, 128, 8, moe_intermediate_size=1408, first_k_dense_replace=1)
-        | {"n_group": 1, "topk_group": 1, "routed_scaling_factor": 1.0},
+    "qwen3_5_moe": Family(
+        options.qwen3_5,
+        options.all_layers,
+        layouts.QWEN_EITHER_WAY,
+        _defaults(40, 2048, 256, 8, moe_intermediate_size=512, shared_expert_intermediate_size=512),
+    ),
+    "deepseek_v2": Family(
+        options.deepseek_v2,
+        options.deepseek_layers,
+        layouts.PLAIN,
+        _defaults(32, 4096, 64, None, moe_intermediate_size=1407, first_k_dense_replace=0)
+        | {"n_shared_experts": 2, "routed_scaling_factor": 1.0, "topk_method": "greedy"},
+    ),
+    "deepseek_v3": _like_deepseek((61, 7168, 256, 8), 2048, dense=3, groups=(8, 4), scale=2.5),
+    "deepseek_v32": _like_deepseek((61, 7168, 256, 8), 2048, dense=3, groups=(8, 4), scale=2.5),
+    "glm4_moe": _like_deepseek((46, 4096, 128, 8), 1408, dense=1, groups=(1, 1), scale=1.0),
+    "glm4_moe_lite": _like_deepseek((47, 2048, 64, 4), 1536, dense=1, groups=(1, 1), scale=1.8),
+    "glm_moe_dsa": _like_deepseek((78, 6144, 256, 8), 2048, dense=3, groups=(1, 1), scale=2.5),
+    # transformers has no such type, so these are the published model's values.
+    "kimi_k2": _like_deepseek((61, 7168, 384, 8), 2048, dense=1, groups=(1, 1), scale=2.827),
+    "deepseek_v4": Family(
+        options.deepseek_v4,
+        options.all_layers,
+        layouts.DEEPSEEK_V4,
+        _defaults(43, 4096, 256, 6, moe_intermediate_size=2048, n_shared_experts=1)
+        | {"routed_scaling_factor": 1.5, "scoring_func": "sqrtsoftplus", "swiglu_limit": 10.0}
+        | {"num_hash_layers": 3, "vocab_size": 129280},
+    ),
+    "minimax_m2": Family(
+        options.minimax,
+        options.all_layers,
+        layouts.MINIMAX,
+        _defaults(62, 3072, 256, 8, intermediate_size=1536),
+    ),
+    "hunyuan_v1_moe": Family(
+        options.hunyuan,
+        options.hunyuan_layers,
+        layouts.HUNYUAN,
+        _defaults(32, 4096, 1, 1, intermediate_size=11008),
+    ),
+    "granitemoehybrid": Family(
+        options.granite_hybrid,
+        options.layers_if_experts,
+        layouts.GRANITE,
+        _defaults(32, 4096, 8, 2, intermediate_size=11008, shared_intermediate_size=1024),
+    ),
+    "llama4": Family(
+        options.llama4,
+        options.llama4_layers,
+        layouts.LLAMA4,
+        _defaults(48, 5120, 16, 1, intermediate_size=8192, interleave_moe_layer_step=1),
+    ),
+    "nemotron_h": Family(
+        options.nemotron,
+        options.nemotron_layers,
+        layouts.NEMOTRON,
+        {"hidden_size": 4096, "num_experts": 8, "num_experts_per_tok": 2, "mlp_hidden_act": "relu2"}
+        | {"moe_intermediate_size": 7688, "moe_shared_expert_intermediate_size": 7688}
+        | {"n_group": 1, "topk_group": 1, "routed_scaling_factor": 1.0, "norm_topk_prob": True},
+        layer_kinds=options.nemotron_kinds,
+        layers_per_prediction=2,
     ),
     "ernie4_5_moe": Family(
-        _ernie,
-        _ernie_layers,
-        _ERNIE,
+        options.ernie,
+        options.ernie_layers,
+        layouts.ERNIE,
         _defaults(28, 2560, 64, 6, moe_intermediate_size=1536, moe_num_shared_experts=2)
         | {"moe_layer_start_index": 1, "moe_layer_end_index": -1, "moe_layer_interval": 1}
         | {"moe_norm_min": 1e-12},
     ),
     "gpt_oss": Family(
-        _gpt_oss,
-        _all_layers,
-        _GPT_OSS,
+        options.gpt_oss,
+        options.all_layers,
+        layouts.GPT_OSS,
         _defaults(36, 2880, 128, 4, intermediate_size=2880, swiglu_alpha=1.702, swiglu_limit=7.0),
     ),
 }
+_FAMILIES |= {
+    "kimi_k25": _FAMILIES["kimi_k2"],
+    **{f"{name}_text": _FAMILIES[name] for name in ("qwen3_5_moe", "qwen3_vl_moe", "llama4")},
+}
 
 
-def find_family(config: Config) -> Family:
-    return config.choice("model_type", _FAMILIES)
+def find_family(config: Config, model_type: str | None = None) -> Family:
+    """It also gives the config the family's defaults."""
+    names = ", ".join(sorted(_FAMILIES))
+    if model_type is None:
+        types = [str(each) for each in (config.get("model_type"), config.outer_type)]
+        if (model_type := next(filter(_FAMILIES.__contains__, types), None)) is None:
+            error = config.error("model_type", f"one of {names}")
+            raise ValueError(
+                f"{error}. If its blocks are like one of these, pass that as model_type"
+            )
+    elif not isinstance(model_type, str) or model_type not in _FAMILIES:
+        raise ValueError(f"model_type must be one of {names}; got {model_type!r}")
+    config.defaults = _FAMILIES[model_type].defaults
+    return _FAMILIES[model_type]

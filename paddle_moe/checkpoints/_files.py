@@ -24,6 +24,12 @@ class Folder:
             raise FileNotFoundError(f"{self.path} has no {name}")
         return self.path / name
 
+    def whole(self, leave_out: list[str], keep: list[str]) -> Path:
+        """A folder with the files of `keep`, and all others that match no pattern."""
+        for name in keep:
+            self.fetch(name)
+        return self.path
+
 
 class Repository:
     """Downloads each file into the Hub's cache when it is first asked for."""
@@ -55,6 +61,13 @@ class Repository:
         if re.fullmatch("[0-9a-f]{40}", path.parent.name):
             self.revision = path.parent.name
         return path
+
+    def whole(self, leave_out: list[str], keep: list[str]) -> Path:
+        from huggingface_hub import snapshot_download
+
+        for name in keep:
+            self.fetch(name)
+        return Path(snapshot_download(self.name, revision=self.revision, ignore_patterns=leave_out))
 
 
 def open_files(location: str | os.PathLike[str], revision: str | None) -> Folder | Repository:

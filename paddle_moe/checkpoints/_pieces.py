@@ -1,144 +1,199 @@
-"""Which stored tensor goes where in a layer's arrays."""
+"""Which stored tensor is which part of a layer's arrays. Reading and saving both follow this."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy import ndarray
 
-from ._tensors import Tensors
+from ..ops import QuantizedWeight
+from ..ops._activations import as_activation
+from ._layouts import Layout, Order
+from ._tensors import FLOAT_CODES
 
-_SHARED_MATRICES = ("gate_proj", "up_proj", "down_proj")
 SHARED_GATE = "shared_expert_gate.weight"
 SELECTION_BIAS = "router.selection_bias"
 
 
-class Storage(Enum):
-    SEPARATE = auto()  # for each expert: gate [I, H], up [I, H], down [H, I]
-    STACKED = auto()  # [E, 2I, H] with the gate half first, and [E, H, I]
-    INTERLEAVED = auto()  # [E, H, 2I] with gate and up alternating, and [E, I, H]; with biases
+class Coding(NamedTuple):
+    """From a stored tensor to its part of an array, and back. Either may raise ValueError."""
+
+    read: Callable[[ndarray], ndarray] = np.asarray
+    write: Callable[[ndarray], ndarray] = np.asarray
+
+    def then(self, other: Coding) -> Coding:
+        return Coding(lambda a: other.read(self.read(a)), lambda a: self.write(other.write(a)))
 
 
-@dataclass(frozen=True)
-class Layout:
-    """A block's tensor names. All but `block` are relative to it."""
-
-    storage: Storage
-    matrices: tuple[str, ...]  # in the order that Storage lists them
-    block: str = "mlp."
-    router: str = "gate"
-    selection_bias: str = "gate.e_score_correction_bias"
-    shared: str = "shared_experts"
-
-    def landmarks(self) -> set[str]:
-        """Names that tell one layout from another."""
-        separate = self.storage is Storage.SEPARATE
-        matrices = [f"experts.0.{name}.weight" if separate else name for name in self.matrices]
-        return {self.block + n for n in (*matrices, f"{self.router}.weight", self.selection_bias)}
+TRANSPOSED = Coding(np.transpose, np.transpose)
+# On the last axis, gate and up alternate in the stored tensor.
+GATE_FIRST = Coding(
+    lambda a: np.concatenate([a[..., 0::2], a[..., 1::2]], -1),
+    lambda a: np.stack(np.split(a, 2, -1), -1).reshape(a.shape),
+)
 
 
 @dataclass(frozen=True)
 class Piece:
-    """target[where] = arrange(source), or arrange(source[row]).
+    """target[index][where] = coding.read(source), or coding.read(source[row]).
 
-    With `run`, the target is cut into runs of the piece's size instead, and it fills that one.
+    A piece with no target is only checked, by its coding, and is never changed.
     """
 
     source: str
     source_shape: tuple[int, ...]
-    target: str
-    target_shape: tuple[int, ...]
+    target: str | None
+    target_shape: tuple[int, ...] = ()
+    index: tuple[int, ...] = ()  # of the expert, if the target is a stack
     where: Any = ...
-    arrange: Callable[[np.ndarray], np.ndarray] = np.asarray
+    coding: Coding = Coding()
     row: int | None = None
-    run: int | None = None
     dtype: str | None = None  # the target's, if it does not follow the layer's
+    stored_as: tuple[str, ...] = FLOAT_CODES
 
 
 @dataclass(frozen=True)
-class Quantization:
-    """How the checkpoints of one `quant_method` are recognised and read."""
+class Matrix:
+    """One expert's w_in or w_out, or half of its w_in, as it would be stored unquantised."""
 
-    name: str  # for messages
-    suffix: str  # of a tensor that only such checkpoints have
-    # For each key of `quantization_config`: its value if it is absent, and the one that we support.
-    settings: Mapping[str, tuple[Any, Any]]
-    # Takes the tensors, the block's prefix, its layout, and the pieces of an unquantised layer.
-    # Returns those pieces, with values and scales in place of each quantised matrix.
-    replace_matrices: Callable[[Tensors, str, Layout, list[Piece]], list[Piece]]
+    name: str
+    order: Order
+    stack: tuple[int, ...]  # the stored tensor's axis for experts, if it has one
+    row: int | None
+    target: str
+    target_shape: tuple[int, ...]
+    index: tuple[int, ...]
+    gated: bool  # whether the target has two halves
+    half: int | None  # which of them this is, unless it is the whole
+
+    @property
+    def inputs(self) -> int:
+        return self.target_shape[-2]
+
+    @property
+    def outputs(self) -> int:
+        return self.target_shape[-1] // (1 if self.half is None else 2)
+
+    @property
+    def module(self) -> str:
+        return self.name.removesuffix(".weight")
+
+    def as_stored(self, outputs: int, inputs: int) -> tuple[int, int]:
+        return (outputs, inputs) if self.order is Order.OUT_IN else (inputs, outputs)
+
+    def unquantized(self) -> Piece:
+        coding = TRANSPOSED if self.order is Order.OUT_IN else self.gate_first()
+        shape = *self.stack, *self.as_stored(self.outputs, self.inputs)
+        where = ..., self._share(self.target_shape[-1])
+        return Piece(
+            self.name, shape, self.target, self.target_shape, self.index, where, coding, self.row
+        )
+
+    def gate_first(self) -> Coding:
+        return GATE_FIRST if self.order is Order.INTERLEAVED and self.gated else Coding()
+
+    def quantized(
+        self,
+        format: str,
+        part: str,
+        source: str,
+        shape: tuple[int, ...],
+        coding: Coding,
+        columns: slice = slice(None),
+        **kinds: Any,
+    ) -> Piece:
+        """A piece of the stored form's "values" or "scales". Those have rows for the outputs."""
+        shapes = QuantizedWeight.stored_shapes(format, self.target_shape, gated=self.gated)
+        whole = getattr(shapes, part)
+        target = f"{self.target}.{part}", whole, self.index, (self._share(whole[-2]), columns)
+        return Piece(source, (*self.stack, *shape), *target, coding, self.row, **kinds)
+
+    def _share(self, size: int) -> slice:
+        return (
+            slice(None)
+            if self.half is None
+            else slice(self.half * size // 2, (self.half + 1) * size // 2)
+        )
 
 
-def list_pieces(layout: Layout, arguments: Mapping[str, Any], held: range) -> list[Piece]:
-    """`arguments` are MoELayer's, and `held` the experts in its arrays."""
-    experts, hidden = arguments["num_experts"], arguments["hidden_size"]
-    intermediate = arguments["intermediate_size"]
-    pieces: list[Piece] = []
+def list_matrices(
+    layer: str, layout: Layout, arguments: Mapping[str, Any], held: range
+) -> dict[str, list[Matrix]]:
+    """By sublayer. `arguments` are MoELayer's, and `held` the experts in its arrays."""
+    hidden, gated = arguments["hidden_size"], as_activation(arguments["activation"]).gated
+
+    def of_expert(
+        sublayer: str,
+        names: list[str],
+        order: Order,
+        width: int,
+        expert: int | None,
+        is_stacked: bool,
+    ) -> Iterator[Matrix]:
+        count, index = ((), ()) if expert is None else ((len(held),), (held.index(expert),))
+        stack, row = ((arguments["num_experts"],), expert) if is_stacked else ((), None)
+        *firsts, last = names
+        if len(firsts) == 2 and not gated:
+            raise ValueError(
+                f"{firsts[0]} is a gate, so the activation must be gated, got "
+                f"{arguments['activation']}"
+            )
+        for half, name in enumerate(firsts):
+            w_in = f"{sublayer}.w_in", (*count, hidden, width * (1 + gated)), index
+            yield Matrix(name, order, stack, row, *w_in, gated, half if len(firsts) == 2 else None)
+        w_out = f"{sublayer}.w_out", (*count, width, hidden), index
+        yield Matrix(last, order, stack, row, *w_out, False, None)
+
+    found: dict[str, list[Matrix]] = {"experts": []}
     for expert in held:
-        pieces += _expert(layout, expert, experts, held, hidden, intermediate)
-
-    shape = (experts, hidden)
-    pieces.append(Piece(f"{layout.router}.weight", shape, "router.weight", shape))
-    if arguments.get("router_bias"):
-        pieces.append(Piece(f"{layout.router}.bias", (experts,), "router.bias", (experts,)))
-    if arguments.get("selection_bias"):
-        source, vector = layout.selection_bias, (experts,)
-        pieces.append(Piece(source, vector, SELECTION_BIAS, vector, dtype="float32"))
-
+        names = [layer + layout.block + name.format(expert) for name in layout.experts]
+        is_stacked, width = "{}" not in layout.experts[0], arguments["intermediate_size"]
+        found["experts"] += of_expert("experts", names, layout.order, width, expert, is_stacked)
     if width := arguments.get("shared_intermediate_size"):
-        names = [f"{layout.shared}.{name}.weight" for name in _SHARED_MATRICES]
-        pieces += _gate_up_down(names, "shared_expert", (), (), hidden, width)
+        names = [layer + (layout.shared_block or layout.block) + name for name in layout.shared]
+        found["shared_expert"] = [
+            *of_expert("shared_expert", names, layout.dense_order, width, None, False)
+        ]
+    return found
+
+
+def bias_pieces(matrices: list[Matrix]) -> Iterator[Piece]:
+    for each in matrices:
+        source, target = f"{each.name}_bias", each.target.replace(".w_", ".b_")
+        shape, whole = (*each.stack, each.outputs), (each.target_shape[0], each.outputs)
+        yield Piece(source, shape, target, whole, each.index, ..., each.gate_first(), each.row)
+
+
+def routing_pieces(block: str, layout: Layout, arguments: Mapping[str, Any]) -> Iterator[Piece]:
+    experts, hidden = shape = arguments["num_experts"], arguments["hidden_size"]
+    router, vector = block + layout.router, (experts,)
+    if layout.dense_order is Order.OUT_IN:
+        yield Piece(f"{router}.weight", shape, "router.weight", shape)
+    else:
+        yield Piece(f"{router}.weight", shape[::-1], "router.weight", shape, coding=TRANSPOSED)
+    if arguments.get("router_bias"):
+        yield Piece(f"{router}.bias", vector, "router.bias", vector)
+    if arguments.get("selection_bias"):
+        yield Piece(block + layout.selection_bias, vector, SELECTION_BIAS, vector, dtype="float32")
     if arguments.get("shared_gate"):
-        pieces.append(Piece(SHARED_GATE, (1, hidden), "shared_expert.gate", (1, hidden)))
-    return pieces
+        yield Piece(block + SHARED_GATE, (1, hidden), "shared_expert.gate", (1, hidden))
+    if vocabulary := arguments.get("hash_vocab_size"):
 
+        def checked(ids: ndarray) -> ndarray:
+            if ids.min() < 0 or ids.max() >= experts:
+                raise ValueError(f"must have ids from 0 to {experts - 1}")
+            return ids
 
-def _expert(
-    layout: Layout, expert: int, experts: int, held: range, hidden: int, intermediate: int
-) -> Iterator[Piece]:
-    count, place = len(held), held.index(expert)
-
-    def from_stack(source: str, stored: tuple, target: str, shape: tuple, arrange: Any) -> Piece:
-        return Piece(source, (experts, *stored), target, (count, *shape), place, arrange, expert)
-
-    w_in, w_out = (hidden, 2 * intermediate), (intermediate, hidden)
-    match layout.storage:
-        case Storage.SEPARATE:
-            names = [f"experts.{expert}.{name}.weight" for name in layout.matrices]
-            yield from _gate_up_down(names, "experts", (count,), (place,), hidden, intermediate)
-        case Storage.STACKED:
-            gate_up, down = layout.matrices
-            yield from_stack(gate_up, w_in[::-1], "experts.w_in", w_in, np.transpose)
-            yield from_stack(down, w_out[::-1], "experts.w_out", w_out, np.transpose)
-        case Storage.INTERLEAVED:
-            gate_up, down = layout.matrices
-            yield from_stack(gate_up, w_in, "experts.w_in", w_in, _gate_first)
-            yield from_stack(down, w_out, "experts.w_out", w_out, np.asarray)
-            yield from_stack(f"{gate_up}_bias", w_in[1:], "experts.b_in", w_in[1:], _gate_first)
-            yield from_stack(f"{down}_bias", w_out[1:], "experts.b_out", w_out[1:], np.asarray)
-
-
-def _gate_up_down(
-    names: list[str],
-    sublayer: str,
-    stack: tuple[int, ...],
-    index: tuple[int, ...],
-    hidden: int,
-    intermediate: int,
-) -> Iterator[Piece]:
-    gate, up, down = names
-    w_in = f"{sublayer}.w_in", (*stack, hidden, 2 * intermediate)
-    w_out = f"{sublayer}.w_out", (*stack, intermediate, hidden)
-    yield Piece(
-        gate, (intermediate, hidden), *w_in, (*index, ..., slice(0, intermediate)), np.transpose
-    )
-    yield Piece(
-        up, (intermediate, hidden), *w_in, (*index, ..., slice(intermediate, None)), np.transpose
-    )
-    yield Piece(down, (hidden, intermediate), *w_out, (*index, ...), np.transpose)
-
-
-def _gate_first(interleaved: np.ndarray) -> np.ndarray:
-    return np.concatenate([interleaved[..., 0::2], interleaved[..., 1::2]], axis=-1)
+        table = vocabulary, arguments["top_k"]
+        yield Piece(
+            f"{router}.tid2eid",
+            table,
+            "router.hash_table",
+            table,
+            coding=Coding(checked, checked),
+            dtype="int64",
+            stored_as=("I64", "I32"),
+        )

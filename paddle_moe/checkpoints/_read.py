@@ -6,19 +6,17 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from numpy import ndarray
 
 from .._dtypes import FLOATS
-from ..ops._arguments import any_int, int_in_range
-from ._assemble import assemble
-from ._config import Config
-from ._families import Family, find_family
+from .._formats import FORMATS
+from ..ops._arguments import any_int
+from ._block import Block, Checkpoint
 from ._files import open_files
-from ._pieces import list_pieces
-from ._quantized import declared_quantization, refuse_undeclared_tensors
-from ._tensors import Tensors
+from ._tensors import cast, naming
 
-_MAX_LAYERS = 10_000  # far more than any model has, and few enough to list
+_BAND = 64
 
 
 def read_layer(
@@ -29,60 +27,72 @@ def read_layer(
     router_dtype: str | None = None,
     revision: str | None = None,
     held: Callable[[int], range] = range,
+    model_type: str | None = None,
+    **layer_options: Any,
 ) -> tuple[dict[str, Any], dict[str, ndarray]]:
     """Returns `MoELayer`'s arguments, and its arrays by state-dict name.
 
     `held` maps the number of experts to those that are read. No other expert's file is opened.
     """
     layer_index = any_int("layer_index", layer_index)
-    files = open_files(folder_or_hub_name, revision)
-    config = Config(files.fetch("config.json"))
-    family = find_family(config)
-    config.defaults = family.defaults
-    quantization = declared_quantization(config)
-    _check_layer_index(layer_index, family, config)
-    arguments = family.arguments(config)
-
-    tensors = Tensors(files)
-    # A model saved without its head has no "model." in its names.
-    headless = any(name.startswith("layers.") for name in tensors.names)
-    prefix = f"{'' if headless else 'model.'}layers.{layer_index}."
-    stored = {name.removeprefix(prefix) for name in tensors.names if name.startswith(prefix)}
-    layout = family.layout_of(stored)
-    block = prefix + layout.block
-    in_block = [name for name in tensors.names if name.startswith(block)]
-    refuse_undeclared_tensors(in_block, quantization)
-
-    count = arguments["num_experts"]
-    experts = held(count)
-    pieces = list_pieces(layout, arguments, experts)
-    if quantization:
-        pieces = quantization.replace_matrices(tensors, block, layout, pieces)
-    others = tuple(f"{block}experts.{e}." for e in range(count) if e not in experts)
-    arrays, arguments["dtype"] = assemble(
-        tensors, block, pieces, dtype, router_dtype, _declared_dtype(config), others
-    )
-    arguments["router_dtype"] = arrays["router.weight"].dtype.name
-    return arguments, arrays
+    checkpoint = Checkpoint(open_files(folder_or_hub_name, revision), model_type)
+    block = checkpoint.block(layer_index, layer_options, held)
+    dtype, router_dtype = _dtypes(checkpoint, block, dtype, router_dtype)
+    arrays = {
+        f"{sublayer}.quant_format": np.array([FORMATS[format].code], np.int32)
+        for sublayer, format in block.formats.items()
+    }
+    for piece in block.pieces:
+        with naming(piece.source):
+            values = piece.coding.read(checkpoint.tensors[piece.source].read(piece.row))
+            if piece.target is None:
+                continue
+            if piece.target not in arrays:
+                follows = router_dtype if piece.target.startswith("router.") else dtype
+                arrays[piece.target] = np.empty(piece.target_shape, piece.dtype or follows)
+            target = arrays[piece.target][piece.index][piece.where]
+            _copy(cast(values, target.dtype), target)
+    return block.arguments | {"dtype": dtype, "router_dtype": router_dtype}, arrays
 
 
-def _declared_dtype(config: Config) -> str:
-    declared = str(config.get("dtype") or config.get("torch_dtype"))  # transformers 5, or 4
-    return declared if declared in FLOATS else "bfloat16"
+def _dtypes(
+    checkpoint: Checkpoint, block: Block, asked: str | None, router: str | None
+) -> tuple[str, str]:
+    """Those of the experts and of the router."""
+    in_experts: dict[str, str] = {}  # a tensor's name for each dtype
+    in_router, in_scales = set(), set()
+    for piece in block.pieces:
+        if piece.target is None or piece.dtype is not None:
+            continue
+        stored = checkpoint.tensors[piece.source].dtype.name
+        if piece.target.startswith("router."):
+            in_router.add(stored)
+        elif piece.target.endswith(".scales"):
+            in_scales.add(stored)
+        else:
+            in_experts.setdefault(stored, piece.source)
+    if asked is None and len(in_experts) > 1:
+        found = " and ".join(f"{name} is {dtype}" for dtype, name in in_experts.items())
+        raise ValueError(f"the experts need one dtype, but {found}: pass dtype")
+    declared = str(checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype"))
+    fallback = declared if declared in FLOATS else "bfloat16"
+    experts = asked or next(iter(in_experts), in_scales.pop() if len(in_scales) == 1 else fallback)
+    if router not in (None, "float32", experts):
+        raise ValueError(f"router_dtype must be float32 or {experts}, got {router}")
+    if router is None and asked is None:
+        router = experts if in_router == {experts} else "float32"  # which holds any router exactly
+    elif router is None:
+        # A router that was saved wider than the experts needs that width: rounding it sends some
+        # tokens to other experts.
+        narrower = bool(block.formats) or in_experts.keys() != {"float32"}
+        router = "float32" if "float32" in in_router and narrower else experts
+    return experts, router
 
 
-def _check_layer_index(index: int, family: Family, config: Config) -> None:
-    count = config.integer("num_hidden_layers", most=_MAX_LAYERS)
-    int_in_range("layer_index", index, 0, count - 1)
-    sparse = family.moe_layers(config, range(count))
-    if index not in sparse:
-        raise ValueError(f"layer {index} is dense; the MoE layers are: {_as_runs(sparse)}")
-
-
-def _as_runs(indices: list[int]) -> str:
-    """[1, 3, 4, 5] is "1, 3 to 5"."""
-    present = set(indices)
-    firsts = [i for i in indices if i - 1 not in present]
-    lasts = [i for i in indices if i + 1 not in present]
-    runs = [str(a) if a == b else f"{a} to {b}" for a, b in zip(firsts, lasts, strict=True)]
-    return ", ".join(runs) or "none"
+def _copy(values: ndarray, target: ndarray) -> None:
+    if values.flags.c_contiguous:
+        target[...] = values
+        return
+    # NumPy does not tile a transposition; narrow bands keep it in the cache.
+    for start in range(0, values.shape[-1], _BAND):
+        target[..., start : start + _BAND] = values[..., start : start + _BAND]

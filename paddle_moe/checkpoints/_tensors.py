@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,35 +17,60 @@ from ._files import Folder, Repository, read_json_object
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-_FLOAT_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-FP8, BYTES = "F8_E4M3", "U8"
+FLOAT_CODES, FP8, E8M0 = ("F32", "F16", "BF16"), "F8_E4M3", "F8_E8M0"
+_DTYPES = {
+    **dict(zip(FLOAT_CODES, FLOATS.values(), strict=True)),
+    **dict.fromkeys((FP8, E8M0, "U8", "I8"), np.uint8),  # We only move their bits.
+    "I32": np.int32,
+    "I64": np.int64,
+}
+
+
+@contextlib.contextmanager
+def naming(tensor: str) -> Iterator[None]:
+    """The messages of `cast` and of the codings go on from a tensor's name."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{tensor} {error}") from None
+
+
+def cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        result = values.astype(dtype, copy=False)
+    if dtype == np.float16 and result is not values and np.isfinite(values[np.isinf(result)]).any():
+        raise ValueError("has values too large for float16: use bfloat16 or float32")
+    return result
 
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """Its methods take the whole tensor, or one index of its first axis."""
+
     name: str
     path: Path
     offset: int
     shape: tuple[int, ...]
-    dtype_code: str
+    code: str  # of its dtype, in safetensors
 
     @property
-    def dtype(self) -> str:
-        if self.dtype_code not in _FLOAT_NAMES:
-            raise ValueError(
-                f"{self.name} is stored as {self.dtype_code}; only float32, float16 and bfloat16 "
-                "can be read, and quantised experts' matrices if config.json declares them"
-            )
-        return _FLOAT_NAMES[self.dtype_code]
+    def dtype(self) -> np.dtype:
+        return np.dtype(_DTYPES[self.code])
 
     def read(self, row: int | None = None) -> np.ndarray:
-        """The whole tensor, or one index of its first axis. FP8 comes as uint8."""
-        dtype = np.dtype(np.uint8 if self.dtype_code in (FP8, BYTES) else FLOATS[self.dtype])
-        shape = self.shape if row is None else self.shape[1:]
-        size = math.prod(shape)
-        offset = self.offset + (row or 0) * size * dtype.itemsize
+        shape, offset = self._locate(row)
         # safetensors would map the file, and its pages would stay resident as a second copy.
-        return np.fromfile(self.path, dtype, size, offset=offset).reshape(shape)
+        return np.fromfile(self.path, self.dtype, math.prod(shape), offset=offset).reshape(shape)
+
+    def write(self, values: np.ndarray, row: int | None = None) -> None:
+        shape, offset = self._locate(row)
+        with self.path.open("r+b") as file:
+            file.seek(offset)
+            file.write(cast(values, self.dtype).reshape(shape).tobytes())
+
+    def _locate(self, row: int | None) -> tuple[tuple[int, ...], int]:
+        shape = self.shape if row is None else self.shape[1:]
+        return shape, self.offset + (row or 0) * math.prod(shape) * self.dtype.itemsize
 
 
 class Tensors:
@@ -58,6 +85,12 @@ class Tensors:
         except FileNotFoundError as no_single:
             self._shards = _read_index(_fetch_index(files, no_single))
         self.names = list(self._shards)
+
+    def shards(self) -> list[str]:
+        return sorted(set(self._shards.values()))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._shards
 
     def __getitem__(self, name: str) -> StoredTensor:
         if name not in self._shards:

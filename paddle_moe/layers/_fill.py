@@ -9,12 +9,11 @@ from paddle.nn import Layer
 from .._dtypes import FLOATS, to_tensor
 from .._formats import FORMATS
 from .._paddle.tensors import awaits_initializer, drop_initializer, share_memory
-from ..ops import QuantizedWeight
 from ._quantized import empty_weight, freeze, load_weight
 
 
 def fill_state(layer: Layer, arrays: dict[str, np.ndarray]) -> None:
-    """Takes over `arrays`, which are contiguous and named as in the state dict, and empties it.
+    """Takes over `arrays`, which are contiguous and named as in the state dict.
 
     A matrix that comes as values and scales is quantised, and makes this an inference layer.
     """
@@ -37,19 +36,11 @@ def _fill_quantized(layer: Layer, name: str, arrays: dict[str, np.ndarray]) -> N
     block = getattr(layer, sublayer)
     shape, gated = getattr(block, matrix).shape, block._is_gated(matrix)
     stored = [arrays.pop(f"{name}.{part}") for part in ("values", "scales")]
-    weight = empty_weight(_format_of(name, stored, shape, gated), shape, gated)
+    code = arrays[f"{sublayer}.quant_format"].item()
+    format = next(each.name for each in FORMATS.values() if each.code == code)
+    weight = empty_weight(format, shape, gated, stored[1].dtype)
     load_weight(weight, *map(_on_current_device, stored))
     block._replace(matrix, weight)
-
-
-def _format_of(name: str, stored: list[np.ndarray], shape: list[int], gated: bool) -> str:
-    """The first format whose stored form has the dtypes and shapes of these values and scales."""
-    found = [(each.dtype.name, each.shape) for each in stored]
-    for format in FORMATS.values():
-        shapes = QuantizedWeight.stored_shapes(format.name, shape, gated=gated)
-        if found == [(format.values_dtype, shapes.values), (format.scales_dtype, shapes.scales)]:
-            return format.name
-    raise ValueError(f"{name} is in no known format: its values and scales are {found}")
 
 
 def _on_current_device(array: np.ndarray) -> paddle.Tensor:

@@ -5,6 +5,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 from typing import Any
 
@@ -166,19 +167,25 @@ class MoELayer(WithDelegatedOptions):
         *,
         revision: str | None = None,
         expert_group: Any = None,
+        model_type: str | None = None,
+        **layer_options: Any,
     ) -> MoELayer:
         """Loads one MoE block of a Hugging Face safetensors checkpoint onto the current device.
 
         Args:
             folder_or_hub_name: of a Hub repository, only the shards with this block are downloaded.
-            layer_index: counts from 0, dense layers included.
+            layer_index: counts from 0, dense layers included. Those for multi-token prediction
+                come last.
             dtype: None keeps the stored one. A quantised checkpoint gives a layer like the result
                 of `quantize`, whose activations have `dtype`.
             router_dtype: float32 or the layer's dtype. By default, a router that is stored in
                 float32 beside narrower experts stays in float32.
             revision: a branch, tag or commit of a Hub repository.
             expert_group: read and hold only this rank's experts.
+            model_type: read the checkpoint as one of this family, whatever its config says.
+            layer_options: arguments of the constructor, which override those from the config.
         """
+        inspect.signature(cls).bind_partial(**layer_options)  # before anything is downloaded
         dtype = None if dtype is None else float_name(dtype)
         router_dtype = None if router_dtype is None else float_name(router_dtype, "router_dtype")
 
@@ -192,6 +199,8 @@ class MoELayer(WithDelegatedOptions):
             router_dtype=router_dtype,
             revision=revision,
             held=held,
+            model_type=model_type,
+            **layer_options,
         )
         if expert_group is not None:  # a subclass need not take it otherwise
             arguments["expert_group"] = expert_group

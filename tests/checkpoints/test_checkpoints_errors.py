@@ -51,7 +51,7 @@ QWEN = {"model_type": "qwen3_moe"}
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "llama"}, 'one of deepseek_v3, .*, qwen3_next, got "llama"'),
+        ({"model_type": "llama"}, 'one of deepseek_v2, .*, qwen3_vl_moe_text, got "llama"'),
         ({"model_type": ["mixtral"]}, "model_type must be one of"),
         (
             {"hidden_act": "relu"},

@@ -151,7 +151,11 @@ ROUTER = f"{BLOCK}gate.weight"
     [
         (f"{UP}_scale_inv", None, f"has no tensor {UP}_scale_inv"),
         (f"{UP}_scale_inv", np.ones((2, 1), "f4"), r"_inv must have shape \[2, 2\] .* \[2, 1\]"),
-        (f"{UP}_scale_inv", np.ones((2, 2), "u1"), "_scale_inv is stored as U8"),
+        (
+            f"{UP}_scale_inv",
+            np.ones((2, 2), "u1"),
+            "_scale_inv must be stored as F32 or .*, got U8",
+        ),
         (UP, np.ones((INNER, HIDDEN), "f4"), f"is in FP8, but {UP} is F32"),
         (UP, np.ones((INNER, HIDDEN), ml_dtypes.float8_e5m2), f"but {UP} is F8_E5M2"),
         (
@@ -159,7 +163,11 @@ ROUTER = f"{BLOCK}gate.weight"
             np.ones((EXPERTS, HIDDEN), ml_dtypes.float8_e4m3fn),
             "weight is stored as F8_E4M3",
         ),
-        (f"{ROUTER}_scale_inv", np.ones((1, 2), "f4"), "_scale_inv that config.json has no use"),
+        (
+            f"{ROUTER}_scale_inv",
+            np.ones((1, 2), "f4"),
+            "_scale_inv: the router must not be quantised",
+        ),
     ],
 )
 def test_bad_tensor(name, array, message, tmp_path):

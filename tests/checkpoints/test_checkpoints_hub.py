@@ -12,6 +12,7 @@ from support.checkpoints import INDEX, deepseek_state, deepseek_tensors, write_c
 
 from paddle_moe import MoELayer
 from paddle_moe._dtypes import to_numpy
+from paddle_moe.checkpoints import save_layers
 
 COMMIT = "0123456789" * 4
 
@@ -102,3 +103,16 @@ def test_hub_failure(failure, error, message, hub):
     hub.failure = failure
     with pytest.raises(error, match=message):
         MoELayer.from_pretrained("maker/model", 1)
+
+
+def test_saving_downloads_the_rest_of_that_commit(hub, monkeypatch):
+    def snapshot(repository, revision, ignore_patterns):
+        assert (repository, revision) == ("maker/model", COMMIT) and "*.gguf" in ignore_patterns
+        return str(hub.snapshot)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot)
+    layer = MoELayer.from_pretrained("maker/model", 2)
+    copy = save_layers({1: layer}, "maker/model", "copy", revision="v2")
+    assert {name for name, _ in hub.downloads} == {path.name for path in copy.iterdir()}
+    saved = MoELayer.from_pretrained(copy, 1).experts.w_in
+    np.testing.assert_array_equal(to_numpy(saved), to_numpy(layer.experts.w_in))

@@ -166,7 +166,10 @@ def test_bad_tensors(random, tmp_path, name, change, message):
     [
         ({"quantization_config": None}, "MXFP4 that config.json does not describe"),
         ({"hidden_size": 100}, "100 inputs by config.json, .* a multiple of 32"),
-        (deepseek_config(first_k_dense_replace=0, n_routed_experts=EXPERTS), "only for gpt_oss"),
+        (
+            deepseek_config(first_k_dense_replace=0, n_routed_experts=EXPERTS, swiglu_limit=None),
+            "only for gpt_oss",
+        ),
     ],
 )
 def test_bad_configs(random, tmp_path, changes, message):

@@ -3,7 +3,7 @@
 import numpy as np
 import paddle
 import pytest
-from support import assert_rows_close, normal
+from support import assert_rows_close, assert_same_state, call, normal
 from tiny_models import (
     CHOICES,
     EXPERTS,
@@ -13,13 +13,15 @@ from tiny_models import (
     largest_difference,
     last_block,
     loss_of,
+    model_class,
     patched_model,
     snapshot,
     tiny_model,
 )
 
-from paddle_moe import reference, reference_gradients
+from paddle_moe import MoELayer, reference, reference_gradients
 from paddle_moe._dtypes import to_tensor
+from paddle_moe.checkpoints import save_layers
 from paddle_moe.integrations.paddleformers import patch
 
 ERNIE = "ernie4_5_moe"
@@ -187,3 +189,26 @@ def test_token_types_are_refused(random):
     block, _ = block_and_state()
     with pytest.raises(ValueError, match="token_type_ids must be None"):
         block(to_tensor(normal(random, "float32", 1, 3, HIDDEN)), paddle.zeros([1, 4], "int64"))
+
+
+def test_a_checkpoint_in_paddles_layout_loads_and_saves_back(tmp_path, random):
+    old, trained = tiny_model(ERNIE), tiny_model(ERNIE, seed=1)
+    for name, model in (("old", old), ("trained", trained)):
+        model.save_pretrained(
+            str(tmp_path / name),
+            save_checkpoint_format="",
+            save_to_hf=False,
+            safe_serialization=True,
+        )
+    layer = MoELayer.from_pretrained(tmp_path / "trained", 2)
+
+    copy = save_layers({2: layer}, tmp_path / "old", tmp_path / "copy")
+    loaded = model_class(ERNIE).from_pretrained(
+        str(copy), load_checkpoint_format="", convert_from_hf=False
+    )
+    last_block(old).set_state_dict(last_block(trained).state_dict())
+    assert_same_state(snapshot(loaded), snapshot(old))
+
+    patch(trained)
+    x = normal(random, "float32", 38, HIDDEN)
+    assert_rows_close(call(layer, x), last_block(trained)(to_tensor(x))[0].numpy())

@@ -65,7 +65,7 @@ def test_a_setting_that_the_options_match_is_not_listed(tmp_path):
 
 @pytest.mark.parametrize("family", _FAMILIES)
 def test_every_family_is_read(tmp_path, family):
-    write(tmp_path, {"model_type": family, "hidden_size": 72})
+    write(tmp_path, {"model_type": family, "hidden_size": 72, "num_experts_per_tok": 1})
     shape = find_model(str(tmp_path), "bfloat16", 0).shape
     assert (shape.hidden, shape.experts) == (72, _FAMILIES[family].defaults["num_experts"])
 
