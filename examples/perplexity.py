@@ -21,6 +21,8 @@ from paddle_moe import MoELayer
 import paddle
 
 FORMATS = ["fp8", "int8", "int4", "mxfp4", "bf12"]
+VARIANTS = ["int4_g64", "int4_g32", "int4_g128_zp", "int4_g64_zp", "int4_g32_zp"]
+VARIANTS += ["fp8_per_output", "fp8_ue8m0"]
 
 
 def predict(model: Granite, tokens: list[int], window: int) -> tuple[np.ndarray, np.ndarray]:
@@ -61,7 +63,7 @@ def main() -> None:
     parser.add_argument("--window", type=int, default=1024, help="tokens in a forward pass")
     parser.add_argument("--model", default=MODEL, help="a folder or a Hugging Face name")
     parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
-    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
+    parser.add_argument("--formats", nargs="+", choices=FORMATS + VARIANTS, default=FORMATS)
     args = parser.parse_args()
     if args.window < 1:
         parser.error(f"--window must be at least 1, got {args.window}")
@@ -77,22 +79,22 @@ def main() -> None:
     model = Granite(folder, args.dtype)
     unquantized = model.moe
     print(f"{len(tokens) - 1} predictions, in windows of {args.window}")
-    print(f"{'experts':<10}{'perplexity':>12}{'same best token':>18}")
+    print(f"{'experts':<16}{'perplexity':>12}{'same best token':>18}")
     losses, first_guesses = predict(model, tokens, args.window)
-    print(f"{args.dtype:<10}{np.exp(losses.mean()):>12.3f}", flush=True)
+    print(f"{args.dtype:<16}{np.exp(losses.mean()):>12.3f}", flush=True)
     for format in args.formats:
         note = ""
         if format != "bf12":
             model.moe = [layer.quantize(format) for layer in unquantized]
         elif args.dtype == "float16":
-            print(f"{format:<10}is not for float16")
+            print(f"{format:<16}is not for float16")
             continue
         else:
             model.moe, changed = in_bf12(folder, len(unquantized), args.dtype)
             note = f"  ({changed:.4%} of the weights change)"
         losses, guesses = predict(model, tokens, args.window)
         same = np.mean(guesses == first_guesses)
-        print(f"{format:<10}{np.exp(losses.mean()):>12.3f}{same:>18.1%}{note}", flush=True)
+        print(f"{format:<16}{np.exp(losses.mean()):>12.3f}{same:>18.1%}{note}", flush=True)
 
 
 if __name__ == "__main__":

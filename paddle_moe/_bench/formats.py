@@ -19,9 +19,10 @@ def matrix_bytes(format: str | None, itemsize: int, inputs: int, outputs: int) -
         return inputs * outputs * itemsize
     found = FORMATS[format]
     values, scales = map(math.prod, found.stored_shapes(Sizes(inputs, outputs, halves=1)))
-    return values * np.dtype(found.values_dtype).itemsize + scales * (
-        np.dtype(found.scales_dtype).itemsize if found.scales_dtype else itemsize
-    )
+    if format.endswith("_zp"):
+        values -= scales // 2  # The stored form has a byte for a zero point, and the kernels half.
+    scale_size = np.dtype(found.scales_dtype).itemsize if found.scales_dtype else itemsize
+    return values * np.dtype(found.values_dtype).itemsize + scales * scale_size
 
 
 def row_rounding(format: str | None) -> Callable[[np.ndarray], np.ndarray] | None:

@@ -79,7 +79,9 @@ OTHERS = {
     "fused_ec_moe": (lambda: FusedEcMoe(H, I, E, "gelu"), {**BATCH, "gate": (None, None, E)}),
 }
 CASES = [*QUANTIZABLE, *OTHERS, "bfloat16-bf12"]
-CASES += [f"{name}-{each}" for name in QUANTIZABLE for each in FORMATS if each != "bf12"]
+# The other formats have the same ops as one of these, and "stack" exports them all.
+KINDS = "fp8", "int8", "int4", "mxfp4", "int4_g32_zp"
+CASES += [f"{name}-{each}" for name in QUANTIZABLE for each in KINDS]
 each_case = pytest.mark.parametrize("case", CASES)
 
 

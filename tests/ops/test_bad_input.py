@@ -51,8 +51,11 @@ def test_fused_experts(device, random, change, message):
         ({"logits": zeros(3, 8, dtype=int)}, "logits must be float32 .* got int64"),
         ({"logits": [[1.0, 2.0]]}, "logits must be a paddle.Tensor, got list"),
         ({"logits": None}, "logits must be a paddle.Tensor, got NoneType"),
-        ({"scoring": "tanh"}, "scoring must be one of softmax, sigmoid; got 'tanh'"),
-        ({"scoring": zeros(8)}, "scoring must be one of softmax, sigmoid; got Tensor"),
+        ({"scoring": "tanh"}, "scoring must be one of softmax, sigmoid, sqrt_softplus; got 'tanh'"),
+        (
+            {"scoring": zeros(8)},
+            "scoring must be one of softmax, sigmoid, sqrt_softplus; got Tensor",
+        ),
         ({"renormalize": "false"}, "renormalize must be True or False, got 'false'"),
         ({"mask": zeros(0, dtype=bool)}, r"mask must .* got .*\[0\]"),
         ({"group_score": "sum"}, "group_score must be one of top2, max"),

@@ -30,7 +30,7 @@ from support.layers import (
     new_layer,
     quantized_layer,
 )
-from support.quantized import FORMATS, each_format, token_dtype, weight_dtype
+from support.quantized import FORMATS, GROUPED_FORMATS, each_format, token_dtype, weight_dtype
 
 from paddle_moe import ExpertChoiceLayer, Experts, MoELayer, SharedExpert, ops, reference
 from paddle_moe._dtypes import to_numpy, to_tensor
@@ -179,8 +179,10 @@ def test_casting_leaves_values_and_scales_exact(random, format, cast):
     before = {name: array for name, array in state_of(small).items() if ".w_" in name}
     cast(paddle.nn.Sequential(small), token_dtype(format, "float16"))
     assert len(before) == 8
-    assert_same_state({name: state_of(small)[name] for name in before}, before)
     dtype = to_numpy(small.experts.b_in).dtype.name
+    if format in GROUPED_FORMATS:  # Only these have scales in the layer's dtype.
+        before |= {name: a.astype(dtype) for name, a in before.items() if name.endswith("scales")}
+    assert_same_state({name: state_of(small)[name] for name in before}, before)
     assert call(small, normal(random, dtype, 3, HIDDEN)).dtype == dtype
 
 

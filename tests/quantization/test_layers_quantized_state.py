@@ -35,9 +35,7 @@ def test_the_state_dict_holds_the_stored_form(device, random, format):
     expected = {name: array for name, array in state.items() if ".w_" not in name}
     for block in ("experts", "shared_expert"):
         expected[f"{block}.quant_version"] = np.int32([1])
-        expected[f"{block}.quant_format"] = np.int32(
-            [{"fp8": 1, "int8": 2, "int4": 3, "mxfp4": 4, "bf12": 5}[format]]
-        )
+        expected[f"{block}.quant_format"] = np.int32(VERSION_1[format]["quant_format"])
         for name in (f"{block}.w_in", f"{block}.w_out"):
             stored = reference.quantize_weight(state[name], format, gated=name.endswith("w_in"))
             expected[f"{name}.values"], expected[f"{name}.scales"] = stored
@@ -88,7 +86,7 @@ LAST = "1.shared_expert."
     [
         ("quant_version", lambda a: a + 1, ValueError, "is 2, but .* reads only version 1"),
         ("quant_format", lambda a: a + 1, ValueError, "says int4, but the layer is in int8"),
-        ("quant_format", lambda a: a + 7, ValueError, "says the unknown format 9"),
+        ("quant_format", lambda a: a + 97, ValueError, "says the unknown format 99"),
         ("w_out.values", lambda a: a.T, ValueError, r"must be uint8 of shape \[136, 56\]"),
         ("w_out.scales", lambda a: a[1:], ValueError, r"must be float32 of shape \[136, 1\]"),
         ("w_out.scales", lambda a: a.astype("f2"), ValueError, "must be float32 .*, got float16"),
@@ -180,6 +178,13 @@ VERSION_1 = {
         "w_in.scales": [[[2], [4]]],
         "w_out.values": [[[0x80, 0x07], [0x80, 0x0F], [0x80, 0x07]]],
         "w_out.scales": [[[2], [1], [0.5]]],
+    },
+    "int4_g32_zp": {
+        "quant_format": [8],
+        "w_in.values": [[[0xA0, 0x05, 0xFE], [0x35, 0x02, 0x03]]],
+        "w_in.scales": [[[0.5], [3]]],
+        "w_out.values": [[[0x00, 0xF8], [0x06, 0x07], [0x01, 0x00]]],
+        "w_out.scales": [[[0.25], [1], [0.5]]],
     },
 }
 

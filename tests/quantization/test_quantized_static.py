@@ -65,7 +65,7 @@ def test_inferred_shapes_and_dtypes_of_weights(static_data, format):
         ((weight.values, weight.scales), QuantizedWeight.kernel_shapes(format, shape, gated=True)),
         (weight.stored(), QuantizedWeight.stored_shapes(format, shape, gated=True)),
     ]:
-        scales = "uint8" if format == "mxfp4" else "float32"
+        scales = {"mxfp4": "uint8", "int4_g32_zp": "float16"}.get(format, "float32")
         assert described(*tensors) == [("uint8", *shapes.values), (scales, *shapes.scales)]
     assert described(weight.dequantize("float16")) == [("float16", *shape)]
 

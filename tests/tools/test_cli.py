@@ -80,6 +80,10 @@ def test_bench_counts_each_formats_bytes_and_limit(device, tmp_path, capsys, op)
         "int4": values / 2 + 4 * values / 128,
         "mxfp4": values / 2 + values / 32,
         "bf12": 1.5 * values + 4 * (2 * 128 + 256),
+        **{f"int4_g{size}": values / 2 + 2 * values / size for size in (32, 64)},
+        **{f"int4_g{size}_zp": values / 2 + 2.5 * values / size for size in (32, 64, 128)},
+        "fp8_per_output": values + 4 * (2 * 128 + 256),
+        "fp8_ue8m0": values + 4 * 6,
     }
     cases = [(format, tokens) for format in expert_bytes for tokens in (1, 19)]
     assert [(r["format"], r["tokens"]) for r in results] == cases
@@ -88,7 +92,8 @@ def test_bench_counts_each_formats_bytes_and_limit(device, tmp_path, capsys, op)
         [2, used[1]] * len(expert_bytes)
     )  # every format gets the same routings
     for r in results:
-        assert r["share_of_limit"] == pytest.approx(r["tflops"] / (1 + (r["format"] == "fp8")))
+        is_fp8 = str(r["format"]).startswith("fp8")
+        assert r["share_of_limit"] == pytest.approx(r["tflops"] / (1 + is_fp8))
     assert "unquantised µs" in capsys.readouterr().out
 
 
