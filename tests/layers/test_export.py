@@ -12,11 +12,10 @@ from paddle.static import InputSpec
 from support import ROOT, assert_same_bits, call, normal, random_routing, randomize, run_python
 from support.backward import EVERYTHING, by_sot
 from support.export import export, predict, predicted
-from support.quantized import weight_dtype
+from support.quantized import FORMATS, weight_dtype
 
 from paddle_moe import ExpertChoiceLayer, Experts, FusedEcMoe, MoELayer, Router, SharedExpert
 from paddle_moe._dtypes import FLOATS
-from paddle_moe._formats import FORMATS
 from paddle_moe.build import build_library
 from paddle_moe.build._stamp import SOURCES
 from paddle_moe.build._toolchain import find_cxx
@@ -79,9 +78,7 @@ OTHERS = {
     "fused_ec_moe": (lambda: FusedEcMoe(H, I, E, "gelu"), {**BATCH, "gate": (None, None, E)}),
 }
 CASES = [*QUANTIZABLE, *OTHERS, "bfloat16-bf12"]
-# The other formats have the same ops as one of these, and "stack" exports them all.
-KINDS = "fp8", "int8", "int4", "mxfp4", "int4_g32_zp"
-CASES += [f"{name}-{each}" for name in QUANTIZABLE for each in KINDS]
+CASES += [f"{name}-{each}" for name in QUANTIZABLE for each in FORMATS if each != "bf12"]
 each_case = pytest.mark.parametrize("case", CASES)
 
 
