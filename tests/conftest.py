@@ -23,7 +23,7 @@ ANY_PADDLE |= {"decode", "grad_properties", "grad_reference", "losses", "propert
 ANY_PADDLE |= {"activation_forms", "faults", "float32_router", "fused_experts", "grad_experts"}
 ANY_PADDLE |= {"backend_choice", "bench_models", "bench_timing"}
 ANY_PADDLE |= {"checkpoints_options", "checkpoints_published", "dispatched_fp8"}
-ANY_PADDLE |= {"checkpoints_gptq_awq", "format_variants"}
+ANY_PADDLE |= {"checkpoints_gptq_awq", "checkpoints_save", "format_variants"}
 ANY_PADDLE |= {"grad_gemms", "many_rows", "quantized_experts", "router_gemm"}
 
 settings.register_profile(

@@ -71,10 +71,8 @@ def refuse_unread_keys(
         is_off = not any(value) if isinstance(value, list) else not value
         if value is None or (is_off and option != "renormalize") or option in overridden:
             continue
-        if option and value in (
-            options[option],
-            options["scoring"],
-        ):  # The router has an "act" too.
+        # A router's "act" is its scoring.
+        if option and value in (options[option], options["scoring"]):
             continue
         remedy = f": pass {option} yourself, to say what it means" if option else ""
         raise ValueError(

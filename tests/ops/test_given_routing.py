@@ -194,11 +194,7 @@ def test_given_ids_are_traced_with_their_gradients(random, to_static):
     expected = reference_gradients.moe_layer(
         dy, **arguments, state=state, top_k=3, weight_on_input=True, **MATHS
     )
-
-    @to_static
-    def traced(x, expert_ids):
-        return layer(x, expert_ids=expert_ids)
-
+    traced = to_static(layer.forward)
     assert_gradients_close(backward(traced, dy, arguments, layer=layer), expected, "float32")
 
 

@@ -27,8 +27,7 @@ def refusal(method: object, evidence: str) -> ValueError:
     return ValueError(
         f"the checkpoint is quantised with {method} (see {evidence}); only these can be read: "
         "float32, float16, bfloat16, FP8 in blocks or for each output, MXFP4, and int4 in groups "
-        "of "
-        "32, 64 or 128 from GPTQ, AWQ or compressed-tensors"
+        "of 32, 64 or 128 from GPTQ, AWQ or compressed-tensors"
     )
 
 
