@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import paddle
 from paddle.base.dygraph.base import _convert_into_variable
 from paddle.jit.sot.psdb import in_sot
 from paddle.jit.sot.utils import no_eval_frame
 
-__all__ = ["always_eager", "detached", "in_pir_mode", "in_sot", "untraced"]
+__all__ = ["always_eager", "detached", "in_pir_mode", "in_sot", "keeps_defaults", "untraced"]
 
 # Paddle 3's graphs are PIR. Those of Paddle 2.6 are programs of `Variable`s.
 in_pir_mode = paddle.framework.in_pir_mode
 _marker: Any = getattr(paddle.jit, "marker", None)
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def _hidden_from_sot(function: Any) -> Any:
@@ -30,6 +32,14 @@ def untraced(function: Any) -> Any:
         return _marker.unified(function)
     # Paddle 2.6's SOT ignores `not_to_static`, and miscompiles starred and keyword-only arguments.
     return paddle.jit.not_to_static(_hidden_from_sot(function))
+
+
+def keeps_defaults(function: _Function) -> _Function:
+    """Marks a function with keyword-only defaults, which Paddle 3.0's AST tracer would drop.
+
+    That tracer then runs it as it is, but SOT still traces it.
+    """
+    return paddle.jit.not_to_static(function)
 
 
 def always_eager(function: Any) -> Any:

@@ -16,7 +16,7 @@ from .._dtypes import FLOATS, DTypeLike, float_name, to_numpy, to_tensor
 from .._paddle.layer import Slot, StateDict, StateRequest, skippable
 from .._paddle.stack import inside_backward
 from .._paddle.tensors import is_filled
-from .._paddle.tracing import always_eager, untraced
+from .._paddle.tracing import always_eager, keeps_defaults, untraced
 from .._paddle.training import keeps_float32
 from ..ops._arguments import MAX_EXPERTS, flag, int_in_range, non_negative_float, positive_int
 from ..ops._options import option_numbers
@@ -201,6 +201,7 @@ class Router(WithOptions):
             return weights, expert_ids, logits
         return weights, expert_ids
 
+    @keeps_defaults
     def loss(
         self,
         logits: Tensor,

@@ -7,13 +7,14 @@ from typing import Any
 from paddle import Tensor
 
 from .._dtypes import DTypeLike
-from .._paddle.tracing import untraced
+from .._paddle.tracing import keeps_defaults, untraced
 from ._activations import ActivationLike
 from ._arguments import Counts, counts_tensor
 from ._dispatch import call_experts, call_op
 from ._matrices import ExpertMatrix, QuantizedMatrix, fp8_out_dtype, fp8_pair
 
 
+@keeps_defaults
 def fused_experts(
     x: Tensor | tuple[Tensor, Tensor],
     expert_ids: Tensor,
@@ -92,6 +93,7 @@ def grouped_gemm(
     return call_op("grouped_gemm", inputs, {"trans_b": trans_b, "activation": activation})[0]
 
 
+@keeps_defaults
 def shared_expert(
     x: Tensor,
     w_in: ExpertMatrix,

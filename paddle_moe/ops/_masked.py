@@ -7,7 +7,7 @@ from typing import Any
 from paddle import Tensor
 
 from .._dtypes import DTypeLike
-from .._paddle.tracing import untraced
+from .._paddle.tracing import keeps_defaults, untraced
 from ._activations import ActivationLike
 from ._arguments import Counts, counts_tensor, flag
 from ._dispatch import call_op
@@ -43,6 +43,7 @@ def quantize_rows(x: Tensor, *, ue8m0: bool = False) -> tuple[Tensor, Tensor]:
     return values, scales
 
 
+@keeps_defaults
 def masked_grouped_gemm(
     x: Tensor | tuple[Tensor, Tensor],
     w: ExpertMatrix | tuple[Tensor, Tensor],

@@ -10,7 +10,7 @@ from paddle import Tensor
 from .._dtypes import DTypeLike, float_name
 from .._formats import Shapes, Sizes, format_named, variant_of
 from .._paddle.tensors import check_tensor
-from .._paddle.tracing import untraced
+from .._paddle.tracing import keeps_defaults, untraced
 from ._arguments import MAX_EXPERTS, flag, positive_int
 from ._dispatch import call_op
 from ._matrices import QuantizedMatrix
@@ -33,6 +33,7 @@ class QuantizedWeight(QuantizedMatrix):
         return f"QuantizedWeight({self.format!r}, shape={list(self.shape)}, gated={self.gated})"
 
     @staticmethod
+    @keeps_defaults
     def from_stored(
         values: Tensor, scales: Tensor, format: str, shape: Sequence[int], *, gated: bool = False
     ) -> QuantizedWeight:
@@ -58,18 +59,21 @@ class QuantizedWeight(QuantizedMatrix):
         return _convert(op, inputs, self.format, self.shape, self.gated, settings)
 
     @staticmethod
+    @keeps_defaults
     def stored_shapes(format: str, shape: Sequence[int], *, gated: bool = False) -> Shapes:
         """The shapes of what `stored` returns."""
         stack, sizes = _checked_sizes(shape, gated)
         return Shapes(*(stack + each for each in format_named(format).stored_shapes(sizes)))
 
     @staticmethod
+    @keeps_defaults
     def kernel_shapes(format: str, shape: Sequence[int], *, gated: bool = False) -> Shapes:
         """The shapes of `values` and `scales`."""
         stack, sizes = _checked_sizes(shape, gated)
         return Shapes(*(stack + each for each in format_named(format).kernel_shapes(sizes)))
 
 
+@keeps_defaults
 def quantize_weight(
     w: Tensor,
     format: str,

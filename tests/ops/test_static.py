@@ -1,12 +1,14 @@
 """The ops in static graphs: shape and dtype inference, and gradients."""
 
 import functools
+import inspect
 
 import paddle
 import pytest
+from paddle.jit.dy2static.convert_call_func import convert_call
 from support import assert_same_bits, gradients, normal
 
-from paddle_moe import ops
+from paddle_moe import Router, ops
 
 
 @pytest.mark.parametrize("tokens", [-1, 5])
@@ -62,3 +64,28 @@ def test_permute_gradients_under_to_static(random):
     )
     for actual, expected in zip(static, eager, strict=True):
         assert_same_bits(actual, expected)
+
+
+def test_keyword_only_arguments_may_be_left_out_under_to_static(random):
+    def block(x, w_in, w_out):
+        weights, ids = ops.route(x[:, :3], 2)
+        rows, counts, _ = ops.moe_deepgemm_permute(x, ids, 3, 7)
+        return (
+            ops.fused_experts(x, ids, weights, w_in, w_out, recompute=True),
+            ops.shared_expert(x, w_in[0], w_out[0]),
+            ops.masked_grouped_gemm(rows, w_in, counts)[:, 0],
+        )
+
+    shapes = (7, 16), (3, 16, 32), (3, 16, 16)
+    inputs = [paddle.to_tensor(normal(random, "float32", *shape)) for shape in shapes]
+    static = paddle.jit.to_static(block, full_graph=True)
+    for actual, expected in zip(static(*inputs), block(*inputs), strict=True):
+        assert_same_bits(actual.numpy(), expected.numpy())
+
+
+def test_to_static_keeps_every_default():
+    weight = ops.QuantizedWeight
+    functions = [getattr(ops, name) for name in ops.__all__]
+    functions += weight.from_stored, weight.stored_shapes, weight.kernel_shapes, Router.loss
+    for function in filter(inspect.isfunction, functions):
+        assert convert_call(function).__kwdefaults__ == function.__kwdefaults__, function
