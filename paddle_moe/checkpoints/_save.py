@@ -24,7 +24,7 @@ from ._unread_keys import LAYER_DEFAULTS
 
 # Beside the shards that are rewritten, these would still hold the old weights.
 _SUFFIXES = "safetensors", "pt", "pth", "gguf", "h5", "msgpack", "onnx", "pdparams"
-_OTHER_WEIGHTS = ["pytorch_model*.bin*", *(f"*.{suffix}" for suffix in _SUFFIXES)]
+_OTHER_WEIGHTS = ["*model*.bin*", *(f"*.{suffix}" for suffix in _SUFFIXES)]
 _OPTIONS = "top_k", "activation", *LAYER_DEFAULTS
 _SIZES = "hidden_size", "intermediate_size", "num_experts", "shared_intermediate_size"
 _PARTS = "bias", "router_bias", "selection_bias", "shared_gate", "hash_vocab_size"

@@ -56,6 +56,8 @@ def test_only_the_shards_of_the_given_layers_change(device, random, source, tmp_
 
 def test_other_files_of_weights_are_left_out(random, source, tmp_path):
     stale = "pytorch_model.bin", "consolidated.safetensors", "original/model.pth", ".git/HEAD"
+    stale += "metal/model.bin", "pytorch_model.bin.index.json"
+    (source / "training_args.bin").write_text("kept")
     expected = contents(source).keys()
     for name in stale:
         (source / name).parent.mkdir(exist_ok=True)
