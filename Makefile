@@ -23,8 +23,8 @@ FORMERS_VENV := .venv/paddleformers-$(shell echo '$(PYTHON)' | cksum | cut -d' '
 OLDEST_VENV := .venv/oldest-$(shell echo '$(PYTHON)' | cksum | cut -d' ' -f1)
 # Together these call every op and use every dependency.
 OLDEST_TESTS = $(wildcard $(patsubst %,tests/*/test_%.py,chart checkpoints* direct_call \
-	error_messages faults grad_layers kernel_families layers* processes properties quantized_weight \
-	static stored training *_example))
+	dispatched_fp8 error_messages faults given_routing grad_layers kernel_families layers* processes \
+	properties quantized_weight static stored training *_example))
 PYTEST = -m pytest --numprocesses $(JOBS) --maxprocesses 8 --dist loadgroup
 NATIVE_SOURCES = $(shell find custom_ops -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 

@@ -8,7 +8,6 @@ from support.catalogue import TRAINABLE, draw
 
 from paddle_moe import MoELayer, ops
 from paddle_moe._dtypes import to_tensor
-from paddle_moe._paddle import IS_PADDLE_2
 
 REFUSED = {"expected_exception": ValueError, "match": "no second derivatives"}
 
@@ -57,6 +56,9 @@ def through_sharded_experts(group):
         gradient.sum().backward()
 
 
-@pytest.mark.skipif(IS_PADDLE_2, reason="its paddle.grad crashes in the ranks' exchange")
+@pytest.mark.skipif(
+    paddle.__version__.startswith(("2.", "3.0.")),
+    reason="this Paddle's paddle.grad crashes in the ranks' exchange",
+)
 def test_it_is_refused_across_ranks(on_ranks):
     on_ranks(2, through_sharded_experts)

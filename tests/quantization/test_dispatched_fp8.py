@@ -101,7 +101,7 @@ def masked_case(random, format, dtype, activation, counts=(19, 0, 140, 1), input
 
 def check_masked(y, format, x, counts, bias, w, activation):
     used = np.arange(x.shape[1]) < counts[:, None]
-    x = np.where(used[..., None], x, 0).astype(x.dtype)
+    x = np.where(used[..., None], x, np.zeros_like(x))
     if format in FP8_FORMATS:
         x = reference.dequantize_rows(*reference.quantize_rows(x, ue8m0=format == "fp8_ue8m0"))
     expected = reference.masked_grouped_gemm(x, w, counts, bias=bias, activation=activation)
