@@ -78,6 +78,7 @@ def test_keyword_only_arguments_may_be_left_out_under_to_static(random):
 
     shapes = (7, 16), (3, 16, 32), (3, 16, 16)
     inputs = [paddle.to_tensor(normal(random, "float32", *shape)) for shape in shapes]
+    inputs[0].stop_gradient = False  # Paddle 2.6 always builds a backward pass.
     static = paddle.jit.to_static(block, full_graph=True)
     for actual, expected in zip(static(*inputs), block(*inputs), strict=True):
         assert_same_bits(actual.numpy(), expected.numpy())
