@@ -6,6 +6,7 @@
 
 #include "binding/checks.h"
 #include "kernels/common/backend.h"
+#include "kernels/cpu/matmul.h"
 #include "paddle/phi/common/memory_utils.h"
 
 // Paddle exports this but has no header for it.
@@ -90,12 +91,13 @@ void* stream_of(const Tensor& tensor);  // in stream.cc
 class Device {
  public:
   // The device of `tensor`, which is made current for as long as this lives.
-  Device(const char* name, const Tensor& tensor) : name_(name), place_(place_of(name, tensor)) {
+  Device(const char* name, const Tensor& tensor, bool is_batch_invariant = false)
+      : name_(name), place_(place_of(name, tensor)), is_batch_invariant_(is_batch_invariant) {
     if (place_.GetType() == phi::AllocationType::CPU) return;
     if constexpr (kBuiltForGpu) {
       if (is_gpu()) {
         check(enter_gpu(place_.GetDeviceId(), &gpu_, &previous_gpu_));
-        gpu_.stream = stream_of(tensor);
+        gpu_.stream = stream_of(tensor), gpu_.is_batch_invariant = is_batch_invariant;
         return;
       }
     }
@@ -114,7 +116,12 @@ class Device {
   const phi::Place& place() const { return place_; }
   bool is_gpu() const { return place_.GetType() == phi::AllocationType::GPU; }
 
-  Target target() const { return is_gpu() ? Target(gpu_) : Target(Cpu{paddle_matmul}); }
+  bool is_batch_invariant() const { return is_batch_invariant_; }
+
+  Target target() const {
+    if (is_gpu()) return gpu_;
+    return Cpu{is_batch_invariant_ ? cpu::matmul_in_order : paddle_matmul};
+  }
 
   void check_here(const char* name, const Tensor& tensor) const {
     if (place_of(name, tensor) != place_) {
@@ -181,6 +188,7 @@ class Device {
 
   const char* name_;
   phi::Place place_;
+  bool is_batch_invariant_;
   Gpu gpu_{};
   int previous_gpu_ = 0;
 };
@@ -190,6 +198,16 @@ inline void check_like_x(const Device& device, const char* name, const Tensor& t
   device.check_here(name, tensor);
   check_dtype(name, tensor, {x.dtype()}, " like x");
 }
+
+// Whether an input's gradient is wanted, and where a matrix's goes.
+struct Request {
+  Request(bool wanted = false) : is_wanted(wanted) {}
+  operator bool() const { return is_wanted; }
+
+  bool is_wanted;
+  const Tensor* main_grad = nullptr;  // float32; if given, it takes the place of a new tensor
+  bool adds = false;                  // to what main_grad holds
+};
 
 // An output's gradient needs a check too, because the caller of backward() may have made it.
 inline void check_gradient(const Device& device, const Tensor& dy, const Shape& shape,

@@ -140,9 +140,19 @@ std::vector<T> infer(Function function, const std::vector<T>& inputs,
 
 // For each input of a trainable variant, whether its gradient is wanted.
 template <template <class> class Inputs, class Options>
-Inputs<bool> wanted_gradients(const Options& options) {
+Inputs<Request> wanted_gradients(const Options& options) {
   const int unwanted = options.absent | options.frozen;
-  return by_name<Inputs<bool>>([&](int place) { return !(unwanted >> place & 1); });
+  return by_name<Inputs<Request>>([&](int place) { return Request(!(unwanted >> place & 1)); });
+}
+
+// A backward that can write to main_grad takes the wanted gradients as a third parameter.
+template <template <class> class Inputs, class Backward, class GradInputs, class Options>
+Tensors call_backward(Backward backward, const GradInputs& in, const Options& options) {
+  if constexpr (std::is_invocable_v<Backward, GradInputs, Options>) {
+    return backward(in, options);
+  } else {
+    return backward(in, options, wanted_gradients<Inputs>(options));
+  }
 }
 
 // Paddle's dispatch brings output tensors to fill. A direct call brings undefined ones, which can
@@ -223,12 +233,12 @@ struct Registration {
 #define OPTIONAL(name) name
 #define GRAD(name) d_##name
 
-// T is Tensor, Shape or DataType, or bool for wanted_gradients().
-#define MOE_NAMED_INPUTS(Struct, names, ...)                          \
-  template <class T>                                                  \
-  struct Struct {                                                     \
-    static constexpr NameList kNames{names};                          \
-    std::conditional_t<std::is_scalar_v<T>, T, const T&> __VA_ARGS__; \
+// T is Tensor, Shape or DataType, or Request for wanted_gradients().
+#define MOE_NAMED_INPUTS(Struct, names, ...)                                      \
+  template <class T>                                                              \
+  struct Struct {                                                                 \
+    static constexpr NameList kNames{names};                                      \
+    std::conditional_t<std::is_trivially_copyable_v<T>, T, const T&> __VA_ARGS__; \
   }
 
 #define MOE_INPUTS(...)                                \
@@ -258,7 +268,7 @@ struct Registration {
         static constexpr NameList kOutputs{#__VA_ARGS__};                                    \
         const Options options(context->Attrs());                                             \
         const auto in = named_tensors<GradInputs<Tensor>, Inputs<Tensor>>(context, options); \
-        Tensors gradients = backward(in, options);                                           \
+        Tensors gradients = call_backward<Inputs>(backward, in, options);                    \
         if (kIsTrainable<Options>)                                                           \
           add_stand_ins(*context->AllMutableInput(), in.kNames, &gradients, kOutputs);       \
         set_outputs(context, std::move(gradients));                                          \

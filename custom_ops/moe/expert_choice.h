@@ -90,7 +90,7 @@ struct ExpertChoice {
     check_gradient(device, dy, x.shape(), x.dtype());
     const ExpertChoiceParams choice = checked_choice(device);
     const Choices choices = select(device, choice);
-    RoutedBackward routed(device, x, dy, choices, experts, pre_activation, limits(choice), wants);
+    RoutedBackward routed(device, x, dy, choices, experts, {pre_activation}, limits(choice), wants);
     routed.finish(residual ? dy : kAbsent);
     ExpertGradients d = routed.grads;
     if (wants.weights)

@@ -2,14 +2,40 @@
 // shared experts. With few tokens, the decode kernels do all three.
 #pragma once
 
+#include <utility>
+
 #include "moe/feed_forward.h"
 
 namespace paddle_moe {
 
+// Where a forward puts what the backward needs. All are null if it saves nothing.
+struct ToSave {
+  Tensor* routed = nullptr;     // the pre-activation
+  Tensor* projected = nullptr;  // x's projection by the adapter of w_in
+  Tensor* shared = nullptr;     // the shared expert's pre-activation
+};
+
+// Each GEMM waits for its projection, so these launches do not overlap.
+inline Tensor run_adapted_gemms(const Device& device, const Experts& experts, const Tensor& x,
+                                const Rows& rows, ToSave saved) {
+  const auto allocate = [&](int width) {
+    return device.empty({rows.segments.rows, width}, x.dtype());
+  };
+  const Tensor activated = allocate(experts.intermediate()), outputs = allocate(experts.hidden());
+  const RowsOf inputs = input_rows(device, x, rows, experts.intermediate());
+  GemmParams first = experts.first_gemm(inputs, rows, activated);
+  if (saved.routed) first.pre_activation = address(*saved.routed = allocate(experts.columns()));
+  const Tensor projected = run_adapted(device, first, experts.w_in, inputs);
+  if (saved.projected) *saved.projected = projected;
+  run_adapted(device, experts.second_gemm(activated, rows, outputs), experts.w_out, {activated});
+  return outputs;
+}
+
 // Both GEMMs. Returns [rows,H].
 inline Tensor run_gemms(const Device& device, const Experts& experts, const Tokens& tokens,
-                        const Rows& rows, Tensor* pre_activation) {
-  ExpertGemms gemms(device, experts, tokens, rows, pre_activation);
+                        const Rows& rows, ToSave saved) {
+  if (experts.has_adapters()) return run_adapted_gemms(device, experts, tokens.x, rows, saved);
+  ExpertGemms gemms(device, experts, tokens, rows, saved.routed);
   if (rows.segments.rows == 0) return gemms.outputs;
   gemms.first.finished_rows = rows.finished_rows;
   gemms.second.follow(gemms.first);
@@ -17,12 +43,6 @@ inline Tensor run_gemms(const Device& device, const Experts& experts, const Toke
   check(run(gemms.second, device.target()));
   return gemms.outputs;
 }
-
-// Where a forward puts what the backward needs. Both are null if it saves nothing.
-struct PreActivations {
-  Tensor* routed = nullptr;
-  Tensor* shared = nullptr;
-};
 
 // An expert that every token uses. Its gate is a router of one expert, with a sigmoid.
 struct SharedExpert {
@@ -42,7 +62,7 @@ struct SharedExpert {
 
   Addend run(const Device& device, const Tensor& x, Tensor* pre_activation) const {
     if (x.numel() == 0) return {};
-    return {run_gemms(device, matrices, {x}, {every_token(x)}, pre_activation),
+    return {run_gemms(device, matrices, {x}, {every_token(x)}, {pre_activation}),
             gate_logits(device, x)};
   }
 
@@ -50,7 +70,7 @@ struct SharedExpert {
   // writes. Each then begins on the SMs that the one before leaves idle. Returns the routed
   // experts' outputs, and puts its own in `outputs`.
   Tensor run_beside(const Device& device, const Experts& experts, const Tensor& x, const Rows& rows,
-                    PreActivations saved, Tensor* outputs) const {
+                    ToSave saved, Tensor* outputs) const {
     Rows tokens{every_token(x)};
     tokens.tile_counters = rows.tile_counter(2);
     ExpertGemms routed(device, experts, {x}, rows, saved.routed);
@@ -84,15 +104,17 @@ struct SharedExpert {
 // Plan, expert GEMMs and combine. Returns y. A shared expert takes the place of `addend`.
 inline Tensor run_routed(const Device& device, const Tokens& tokens, const Choices& choices,
                          const Experts& experts, const RowLimits& limits, Addend addend,
-                         PreActivations saved, const SharedExpert* shared = nullptr) {
+                         ToSave saved, const SharedExpert* shared = nullptr) {
   const Tensor& x = tokens.x;
   if (x.numel() == 0) return device.empty_like(x);
+  if (shared && experts.has_adapters())
+    addend = std::exchange(shared, nullptr)->run(device, x, saved.shared);
   if (shared) addend.gate_logits = shared->gate_logits(device, x);
   const ExpertPlan plan(device, choices, experts.count(), limits,
                         experts.weight_on_input ? Weighing::kInputs : Weighing::kNone);
   const Tensor outputs =
       shared ? shared->run_beside(device, experts, x, plan.rows, saved, &addend.rows)
-             : run_gemms(device, experts, tokens, plan.rows, saved.routed);
+             : run_gemms(device, experts, tokens, plan.rows, saved);
   CombineParams sum{floats(outputs), plan.rows.map};
   if (!experts.weight_on_input) sum.weights = floats(choices.weights);
   sum.discards_rows = keeps_outputs(device, experts, x, plan.rows);
@@ -106,9 +128,11 @@ inline DecodeParams decode_params(const Tensor& x, int top_k, const Experts& exp
   return params;
 }
 
-// Decode reads one row for each token, so it can weight the input only of a single choice.
+// Decode reads one row for each token, so it can weight the input only of a single choice. Its
+// splits of K depend on the batch.
 inline bool suits_decode(const Device& device, const DecodeParams& params, const Experts& experts) {
-  return (!experts.weight_on_input || params.top_k == 1) && suits(params, device.target());
+  return !device.is_batch_invariant() && !experts.has_adapters() &&
+         (!experts.weight_on_input || params.top_k == 1) && suits(params, device.target());
 }
 
 // Returns y. It allocates the scratch, unless that is given.
@@ -147,8 +171,10 @@ inline Tensor decode_choices(const Device& device, const Tensor& x, const Choice
 // All of fused_experts, in any format.
 inline Tensor check_and_run_routed(const Device& device, const Tokens& tokens,
                                    const Choices& choices, const Experts& experts,
-                                   float capacity_factor, Tensor* pre_activation = nullptr) {
+                                   float capacity_factor, ToSave saved = {}) {
   const Tensor& x = tokens.x;
+  const RowLimits limits{capacity_factor};
+  limits.check(device);
   check_floats("x", x);
   const int count = check_matrix("x", x).rows;
   const int most_choices = lesser(experts.check_stacked(device, x), kMaxChoices);
@@ -156,9 +182,9 @@ inline Tensor check_and_run_routed(const Device& device, const Tokens& tokens,
   check_pair_weights(device, "weights", choices.weights, choices.expert_ids.shape());
   DecodeParams decode = decode_params(x, last_size(choices.expert_ids), experts);
   decode.routed_quantized_x = tokens.quantized;
-  if (!pre_activation && capacity_factor <= 0 && suits_decode(device, decode, experts))
+  if (!saved.routed && capacity_factor <= 0 && suits_decode(device, decode, experts))
     return decode_choices(device, x, choices, experts, decode);
-  return run_routed(device, tokens, choices, experts, {capacity_factor}, {}, {pre_activation});
+  return run_routed(device, tokens, choices, experts, limits, {}, saved);
 }
 
 }  // namespace paddle_moe

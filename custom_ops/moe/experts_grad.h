@@ -2,124 +2,14 @@
 // the same rows.
 #pragma once
 
-#include <optional>
 #include <utility>
 
 #include "kernels/rows/pair_grad.h"
 #include "moe/experts.h"
+#include "moe/feed_forward_grad.h"
 #include "moe/routing_grad.h"
 
 namespace paddle_moe {
-
-// Which gradients to compute. `weights` means the routing weights, or a shared expert's gate.
-struct Wanted {
-  bool x, weights, w_in, w_out, b_in, b_out;
-};
-
-// Those that were not wanted are undefined.
-struct ExpertGradients {
-  Tensor x, weights, w_in, w_out, b_in, b_out;
-};
-
-// The backward of run_gemms(). Each long launch may begin while the one before ends. That depends
-// on the order of the launches, and on how long each tensor lives: see kernels/common/launch.cuh.
-class GemmsBackward {
- public:
-  // Computes every gradient but that of w_in. If the rows have a plan, x's gradient is still
-  // [rows,H]. The routing weights' gradient is in parts [any,rows], and lacks the share of b_out.
-  // If `pre_activation` is undefined, it is computed again.
-  GemmsBackward(const Device& device, const Experts& experts, const Tensor& x, const Tensor& dy,
-                const Tensor& pre_activation, const Rows& rows, const Wanted& wants,
-                ExpertGradients* grads)
-      : device_(device), w_in_(experts.w_in.values), rows_(rows) {
-    const Segments& segments = rows.segments;
-    if (wants.b_out)
-      grads->b_out =
-          bias_gradient(device, experts.w_out.bias, {dy, rows.tokens}, segments, rows.weights);
-    if (!(wants.x || wants.weights || wants.w_in || wants.w_out || wants.b_in)) return;
-    if (segments.counts && (wants.w_in || wants.w_out)) order_.emplace(device, segments);
-    if (wants.w_in || !pre_activation.defined())
-      x_ = input_rows(device, x, rows, experts.intermediate());
-    const RowsOf dy_rows = rows_for_gemm(device, dy, rows, experts.intermediate());
-
-    // The saved pre-activation must stay intact, for a second backward through the same graph.
-    dz_ = device.empty({segments.rows, experts.columns()}, x.dtype());
-    if (!pre_activation.defined()) recompute(experts);
-    Tensor activated = device.empty({segments.rows, experts.intermediate()}, x.dtype());
-    if (wants.x)
-      grads->x =
-          device.empty(segments.counts ? Shape{segments.rows, last_size(x)} : x.shape(), x.dtype());
-    if (wants.w_out) grads->w_out = device.empty_like(experts.w_out.values);
-
-    // These three overlap, so all that they write is allocated first: see launch.cuh.
-    const GemmParams made_dz = through_activation(
-        experts, dy_rows, pre_activation.defined() ? pre_activation : dz_, activated, wants, grads);
-    if (wants.x)
-      input_gradient(device, grads->x, dz_, w_in_, false, segments, rows.tile_counter(2), made_dz);
-    if (wants.w_out) {
-      weight_gradient(device, grads->w_out, activated, dy_rows, segments, true,
-                      schedule(3, wants.x && segments.rows > 0));
-    }
-    if (wants.b_in) grads->b_in = bias_gradient(device, experts.w_in.bias, {dz_}, segments);
-  }
-
-  // Call this only if it was wanted. It is a step of its own so that it can be the last long
-  // launch.
-  Tensor w_in_gradient() const {
-    Tensor dw = device_.empty_like(w_in_);
-    weight_gradient(device_, dw, dz_, x_, rows_.segments, false, schedule(4, false));
-    return dw;
-  }
-
- private:
-  void recompute(const Experts& experts) {
-    GemmParams first = experts.first_gemm(x_, rows_, dz_);
-    first.activation = Activation{}, first.shape_n = experts.columns();
-    if (rows_.segments.rows > 0) device_.launch(first);
-  }
-
-  // Writes dz, the weighted activation and the parts of the weights' gradient. Returns the GEMM
-  // that it ran.
-  GemmParams through_activation(const Experts& experts, const RowsOf& dy, const Tensor& z,
-                                Tensor& activated, const Wanted& wants,
-                                ExpertGradients* grads) const {
-    const int rows = rows_.segments.rows;
-    ActivationGradParams through{floats(z),
-                                 address(activated),
-                                 rows_.weights,
-                                 experts.activation,
-                                 address(dz_),
-                                 wants.w_out ? address(activated) : nullptr,
-                                 nullptr,
-                                 rows,
-                                 experts.intermediate()};
-    if (wants.weights) {
-      grads->weights = device_.empty({through.dot_parts(), rows}, DataType::FLOAT32);
-      through.dots = float32s(grads->weights);
-    }
-    GemmParams gemm{floats(dy.matrix), dy.row_tokens,
-                    unquantized(floats(experts.w_out.values), true)};
-    gemm.out = writable(activated);
-    gemm.segments = rows_.segments;
-    gemm.tile_counter = rows_.tile_counter(1);
-    gemm.shape_k = dy.width(), gemm.shape_n = experts.intermediate();
-    gemm.finished_rows = wants.x ? rows_.finished_rows : nullptr;
-    if (rows > 0) device_.launch(IntermediateGradParams{gemm, through});
-    return gemm;
-  }
-
-  WeightGradSchedule schedule(int counter, bool starts_early) const {
-    if (!order_) return {};
-    return {order_->experts(), rows_.tile_counter(counter), starts_early};
-  }
-
-  const Device& device_;
-  const Tensor w_in_;
-  const Rows rows_;
-  std::optional<ExpertOrder> order_;
-  RowsOf x_;
-  Tensor dz_;
-};
 
 // Sums the parts that GemmsBackward gives into a tensor like `weights`.
 inline Tensor weights_gradient(const Device& device, const Tensor& weights, const Tensor& parts,
@@ -139,14 +29,13 @@ inline Tensor weights_gradient(const Device& device, const Tensor& weights, cons
 class RoutedBackward {
  public:
   RoutedBackward(const Device& device, const Tensor& x, const Tensor& dy, const Choices& choices,
-                 const Experts& experts, const Tensor& pre_activation, const RowLimits& limits,
+                 const Experts& experts, const Saved& saved, const RowLimits& limits,
                  const Wanted& wants)
       : device_(device),
         x_(x),
         plan_(device, choices, experts.count(), limits,
               experts.weight_on_input ? Weighing::kInputs : Weighing::kRows),
-        gemms_(device, experts, x, dy, pre_activation, plan_.rows, of_gemms(experts, wants),
-               &grads),
+        gemms_(device, experts, x, dy, saved, plan_.rows, of_gemms(experts, wants), &grads),
         wants_w_in_(wants.w_in) {
     const Tensor dx_rows = std::exchange(grads.x, Tensor());
     if (wants.x) dx_rows_ = dx_rows;
@@ -182,7 +71,7 @@ class RoutedBackward {
  private:
   // A weight on the input gets its gradient from that of the weighted row.
   static Wanted of_gemms(const Experts& experts, Wanted wants) {
-    if (experts.weight_on_input) wants.x |= std::exchange(wants.weights, false);
+    if (experts.weight_on_input) wants.x |= std::exchange(wants.weights, {}).is_wanted;
     return wants;
   }
 
@@ -209,7 +98,8 @@ inline ExpertGradients shared_gradients(const Device& device, const SharedExpert
   Rows rows{every_token(x)};
   const auto row_gradients = [&](const Wanted& wanted) {
     ExpertGradients grads;
-    const GemmsBackward gemms(device, expert.matrices, x, dy, pre_activation, rows, wanted, &grads);
+    const GemmsBackward gemms(device, expert.matrices, x, dy, {pre_activation}, rows, wanted,
+                              &grads);
     if (wanted.w_in) grads.w_in = gemms.w_in_gradient();
     return grads;
   };

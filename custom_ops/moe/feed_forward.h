@@ -2,8 +2,7 @@
 #pragma once
 
 #include "kernels/decode/decode.h"
-#include "moe/plan.h"
-#include "moe/quantize.h"
+#include "moe/adapters.h"
 
 namespace paddle_moe {
 
@@ -27,6 +26,7 @@ struct Experts {
             weight_on_input};
   }
 
+  bool has_adapters() const { return w_in.adapter.exists() || w_out.adapter.exists(); }
   int halves() const { return is_gated(activation) ? 2 : 1; }
 
   // These hold once the checks have passed.
@@ -50,6 +50,8 @@ struct Experts {
                         : check_unquantized(device, x, experts);
     check_bias(device, "b_in", w_in.bias, x, std::max(experts, 1), columns());
     check_bias(device, "b_out", w_out.bias, x, std::max(experts, 1), hidden());
+    w_in.check_adapter(device, x, experts, "lora_in_a", "lora_in_b");
+    w_out.check_adapter(device, x, experts, "lora_out_a", "lora_out_b");
   }
 
   GemmParams first_gemm(const RowsOf& x, const Rows& rows, const Tensor& out) const {
@@ -106,7 +108,8 @@ inline bool keeps_outputs(const Device& device, const Experts& experts, const Te
   const int64_t column_bytes = int64_t{rows.segments.rows} * size_of(floats(x).dtype);
   const int64_t bytes = column_bytes * experts.hidden();
   const bool fit = bytes + column_bytes * experts.intermediate() <= 25 << 20;
-  return rows.tokens && bytes >= 6 << 20 && (fit || rows.segments.mean_rows() <= 96) &&
+  return rows.tokens && !experts.has_adapters() && bytes >= 6 << 20 &&
+         (fit || rows.segments.mean_rows() <= 96) &&
          bytes / rows.segments.rows % kCacheLineBytes == 0 && allows_hopper(device.target());
 }
 

@@ -27,18 +27,31 @@ struct WeightGradSchedule {
   const Segment* order = nullptr;
   int32_t* tile_counter = nullptr;
   bool starts_early = false;
+  bool is_low_rank = false;
 };
 
-// Writes dw, whose matrices are [sorted,gathered] if `sorted_first`, or the reverse.
-inline void weight_gradient(const Device& device, Tensor& dw, const Tensor& sorted,
-                            const RowsOf& gathered, const Segments& segments, bool sorted_first,
-                            const WeightGradSchedule& schedule = {}) {
-  WeightGradParams params{floats(sorted),   RowsOf{sorted}.width(), floats(gathered.matrix),
-                          gathered.width(), gathered.row_tokens,    segments,
-                          writable(dw),     sorted_first,           nullptr,
-                          schedule.order,   schedule.tile_counter,  schedule.starts_early};
+// Where a weight's gradient goes.
+struct Destination {
+  Tensor tensor;
+  bool adds = false;
+};
+
+inline Destination destination(const Device& device, const Tensor& weight, const Request& request) {
+  return {request.main_grad ? *request.main_grad : device.empty_like(weight), request.adds};
+}
+
+// Writes and returns dw, whose matrices are [sorted,gathered] if `sorted_first`, or the reverse.
+inline Tensor weight_gradient(const Device& device, const Destination& dw, const Tensor& sorted,
+                              const RowsOf& gathered, const Segments& segments, bool sorted_first,
+                              const WeightGradSchedule& schedule = {}) {
+  WeightGradParams params{floats(sorted),      RowsOf{sorted}.width(), floats(gathered.matrix),
+                          gathered.width(),    gathered.row_tokens,    segments,
+                          writable(dw.tensor), sorted_first,           nullptr,
+                          schedule.order,      schedule.tile_counter,  schedule.starts_early};
+  params.adds = dw.adds, params.is_low_rank = schedule.is_low_rank;
   const auto scratch = device.provide_scratch(&params);
   device.launch(params);
+  return dw.tensor;
 }
 
 inline Tensor bias_gradient(const Device& device, const Tensor& bias, const RowsOf& dz,
@@ -49,23 +62,21 @@ inline Tensor bias_gradient(const Device& device, const Tensor& bias, const Rows
   return dbias;
 }
 
-// Writes dz · wᵀ to dx. `trans_b` is the forward's. `source` is the launch before, if it made dz.
+// dx = dz · wᵀ, where the caller still has to add w.
+inline GemmParams input_gradient_gemm(const Tensor& dx, const Tensor& dz, const Segments& segments,
+                                      int32_t* tile_counter) {
+  GemmParams gemm{floats(dz)};
+  gemm.out = writable(dx), gemm.segments = segments, gemm.tile_counter = tile_counter;
+  gemm.shape_k = RowsOf{dz}.width(), gemm.shape_n = RowsOf{dx}.width();
+  return gemm;
+}
+
+// Writes dz · wᵀ to dx. `trans_b` is the forward's.
 inline void input_gradient(const Device& device, Tensor& dx, const Tensor& dz, const Tensor& w,
-                           bool trans_b, const Segments& segments, int32_t* tile_counter,
-                           const GemmParams& source = {}) {
-  if (segments.rows == 0) return;
-  GemmParams params{floats(dz),
-                    nullptr,
-                    unquantized(floats(w), !trans_b),
-                    {},
-                    Activation{},
-                    writable(dx),
-                    segments,
-                    tile_counter,
-                    RowsOf{dz}.width(),
-                    RowsOf{dx}.width()};
-  params.follow(source);
-  device.launch(params);
+                           bool trans_b, const Segments& segments, int32_t* tile_counter) {
+  GemmParams gemm = input_gradient_gemm(dx, dz, segments, tile_counter);
+  gemm.w = unquantized(floats(w), !trans_b);
+  if (segments.rows > 0) device.launch(gemm);
 }
 
 }  // namespace paddle_moe

@@ -117,7 +117,7 @@ struct GroupedGemm {
     if (wants_w) {
       const ExpertOrder order(device, rows.segments);
       d.w = device.empty_like(w);
-      weight_gradient(device, d.w, dz, {x}, rows.segments, trans_b,
+      weight_gradient(device, {d.w}, dz, {x}, rows.segments, trans_b,
                       {order.experts(), order.tile_counter()});
     }
     if (wants_bias) d.bias = bias_gradient(device, bias, {dz}, rows.segments);

@@ -23,7 +23,7 @@ struct Layer {
 
   // Returns y, and unless `only_y` also the logits, the weights and the expert ids.
   Tensors run(const Device& device, const Tensor& x, const Steering& steering, bool only_y,
-              PreActivations saved = {}) const {
+              ToSave saved = {}) const {
     const Selection selection{routing, steering.selection_bias, steering.mask, steering.given_ids};
     check(device, x, selection);
     const std::optional<DecodeParams> decode = saved.routed ? std::nullopt : for_decode(device, x);
@@ -48,6 +48,7 @@ struct Layer {
 
  private:
   void check(const Device& device, const Tensor& x, const Selection& selection) const {
+    limits.check(device);
     check_floats("x", x);
     const int tokens = check_matrix("x", x).rows;
     // x is checked against the experts first, so that the message blames x and not the router.

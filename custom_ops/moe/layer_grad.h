@@ -10,14 +10,15 @@ namespace paddle_moe {
 struct SavedByLayer {
   const Tensor& logits;
   Choices choices;
-  const Tensor& pre_activation;
+  Saved routed;
   const Tensor& shared_pre_activation;
 };
 
 // `routed.x` and `shared.x` are both for x. The layer itself decides on `routed.weights`.
 struct WantedOfLayer {
   Wanted routed, shared;
-  bool router_weight, router_bias;
+  Request router_weight;
+  bool router_bias;
 };
 
 // Those that were not wanted are undefined. `routed.x` is all of x's gradient.
@@ -41,8 +42,8 @@ inline LayerGradients layer_gradients(const Device& device, const Layer& layer, 
   if (layer.has_shared())
     d.shared =
         shared_gradients(device, layer.shared, x, dy, saved.shared_pre_activation, wants.shared);
-  RoutedBackward routed(device, x, dy, saved.choices, layer.experts, saved.pre_activation,
-                        layer.limits, wants.routed);
+  RoutedBackward routed(device, x, dy, saved.choices, layer.experts, saved.routed, layer.limits,
+                        wants.routed);
   if (wants.routed.weights) {
     const Tensor dlogits =
         logits_gradient(device, saved.logits, saved.choices.expert_ids, routed.grads.weights,

@@ -85,6 +85,15 @@ struct QuantizedShapes {
   QuantizedLayout layout;
 };
 
+// LoRA: an expert's matrix acts as w + scale · a · b.
+struct Adapter {
+  Tensor a, b;  // [E,in,rank] and [E,rank,out]; both are undefined if there is none
+  float scale = 0;
+
+  bool exists() const { return a.defined() || b.defined(); }
+  int rank() const { return last_size(a); }
+};
+
 // One matrix of each expert, with its bias.
 struct ExpertMatrix {
   const Tensor& values;  // [E,in,out] or [in,out] if unquantised, and otherwise in kernel order
@@ -94,6 +103,8 @@ struct ExpertMatrix {
   Format format = Format::kUnquantized;
   Tensor scales = {};
   MatrixShape shape = {};
+
+  Adapter adapter = {};
 
   // The same matrix, where the values are in a quantised format. Scales that follow x are cast if
   // they have another dtype. What cannot be cast is left for the checks to refuse.
@@ -124,6 +135,20 @@ struct ExpertMatrix {
     if (!is_for_bfloat16(format)) return;
     check_dtype("x", x, {DataType::BFLOAT16, DataType::FLOAT32},
                 ", since the experts' format is for bfloat16 models");
+  }
+
+  void check_adapter(const Device& device, const Tensor& x, int experts, const char* a_name,
+                     const char* b_name) const {
+    if (!adapter.exists()) return;
+    if (!adapter.a.defined() || !adapter.b.defined())
+      refuse("an adapter needs both ", a_name, " and ", b_name);
+    check_like_x(device, a_name, adapter.a, x);
+    check_like_x(device, b_name, adapter.b, x);
+    check_weight_rank(a_name, adapter.a, 3, "[E, in, rank]");
+    check_shape(a_name, adapter.a, {experts, inputs(), adapter.rank()}, "[E, in, rank]");
+    check_shape(b_name, adapter.b, {experts, adapter.rank(), outputs()}, "[E, rank, out]");
+    if (!std::isfinite(adapter.scale))
+      refuse("the adapters' scale must be finite, got ", adapter.scale);
   }
 
   void check_quantized(const Device& device, int experts, const char* values_name,

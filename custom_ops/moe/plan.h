@@ -24,6 +24,13 @@ inline int capacity_of(double factor, int count, int experts) {
 struct RowLimits {
   float capacity_factor = 0;  // if positive, an expert keeps only its first capacity_of() pairs
   int most_rows = INT32_MAX;  // a known bound on the pairs that have an expert
+
+  void check(const Device& device) const {
+    if (capacity_factor > 0 && device.is_batch_invariant()) {
+      refuse("batch_invariant cannot be used with capacity_factor, since the other tokens then ",
+             "decide whether a pair is dropped");
+    }
+  }
 };
 
 // What the GEMMs need of a plan. A dense GEMM has only `segments`.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/formats/quantized_rows.h"
+#include "kernels/gemm/gemm.h"
 #include "moe/matrix.h"
 
 namespace paddle_moe {
@@ -106,11 +107,12 @@ class WeightConversion {
     return {stored.values, stored.scales};
   }
 
-  // From kernel order to floats.
-  Tensor dequantize(const Tensor& values, const Tensor& scales, DataType dtype) const {
+  // From kernel order to floats. An expert whose entry in `counts` is 0 is left unwritten.
+  Tensor dequantize(const Tensor& values, const Tensor& scales, DataType dtype,
+                    const int32_t* counts = nullptr) const {
     shapes_.check_kernel_order(device_, "values", values, "scales", scales);
     const Tensor w = device_.empty(shapes_.unquantized().shape(), dtype);
-    convert(Conversion::kDequantize, w, {}, {values, scales});
+    convert(Conversion::kDequantize, w, {}, {values, scales}, counts);
     return w;
   }
 
@@ -129,8 +131,8 @@ class WeightConversion {
             device_.empty(scales.shape(), shapes_.scale_dtype(source.dtype()))};
   }
 
-  void convert(Conversion conversion, const Tensor& w, const Arrays& stored,
-               const Arrays& ordered) const {
+  void convert(Conversion conversion, const Tensor& w, const Arrays& stored, const Arrays& ordered,
+               const int32_t* counts = nullptr) const {
     ConversionParams params{conversion,
                             shapes_.format,
                             std::max(shapes_.stack, 1),
@@ -138,7 +140,8 @@ class WeightConversion {
                             w.defined() ? writable(w) : MutableFloats{},
                             stored.pointers(),
                             ordered.pointers(),
-                            floats((stored.values.defined() ? stored : ordered).scales).dtype};
+                            floats((stored.values.defined() ? stored : ordered).scales).dtype,
+                            counts};
     const auto scratch = device_.provide_scratch(&params);
     device_.launch(params);
   }
@@ -158,5 +161,15 @@ class WeightConversion {
   const Device& device_;
   const QuantizedShapes shapes_;
 };
+
+// The matrix as floats of `dtype`, for the experts that have rows. A quantised one gives a passing
+// copy, which the caller should free before it asks for another.
+inline Tensor as_floats(const Device& device, const ExpertMatrix& matrix, DataType dtype,
+                        const Segments& segments) {
+  if (!matrix.is_quantized()) return matrix.values;
+  const int stack = segments.counts ? segments.experts : kUnstacked;
+  return WeightConversion(device, {matrix.format, stack, matrix.shape})
+      .dequantize(matrix.values, matrix.scales, dtype, segments.counts);
+}
 
 }  // namespace paddle_moe

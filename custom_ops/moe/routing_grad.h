@@ -36,7 +36,7 @@ struct ScoringGradients {
 // dlogits has the weight's dtype.
 inline ScoringGradients scoring_gradients(const Device& device, const Scoring& scoring,
                                           const Tensor& x, const Tensor& dlogits, bool wants_x,
-                                          bool wants_weight, bool wants_bias) {
+                                          Request wants_weight, bool wants_bias) {
   const Segments segments = every_token(x);
   ScoringGradients grads;
   if (wants_x) {
@@ -44,8 +44,8 @@ inline ScoringGradients scoring_gradients(const Device& device, const Scoring& s
     input_gradient(device, grads.x, dlogits, scoring.weight, true, segments, nullptr);
   }
   if (wants_weight) {
-    grads.weight = device.empty_like(scoring.weight);
-    weight_gradient(device, grads.weight, dlogits, {x}, segments, true);
+    const Destination dw = destination(device, scoring.weight, wants_weight);
+    grads.weight = weight_gradient(device, dw, dlogits, {x}, segments, true);
   }
   if (wants_bias) grads.bias = bias_gradient(device, scoring.bias, {dlogits}, segments);
   return grads;

@@ -2,7 +2,7 @@
 // any op's Inputs and Options, since a name has one meaning in every op.
 #pragma once
 
-#include "binding/signature.h"
+#include "binding/main_grad.h"
 #include "moe/experts_grad.h"
 #include "ops/options.h"
 
@@ -68,6 +68,23 @@ Experts with_format_of(const Device& device, const Experts& experts, const Input
                            options.intermediate_size, in.w_in_scales, in.w_out_scales);
 }
 
+// An extended op's matrices are quantised if they have scales.
+template <class Inputs, class Options>
+Experts with_any_format(const Device& device, const Experts& experts, const Inputs& in,
+                        const Options& options) {
+  if (in.w_in_scales.defined() != in.w_out_scales.defined())
+    refuse("quantised experts need the scales of both w_in and w_out");
+  return in.w_in_scales.defined() ? with_format_of(device, experts, in, options) : experts;
+}
+
+template <class Inputs, class Options>
+Experts extended_experts_of(const Device& device, const Inputs& in, const Options& options) {
+  Experts experts = with_any_format(device, routed_experts_of(in, options), in, options);
+  experts.w_in.adapter = {in.lora_in_a, in.lora_in_b, options.lora_scale};
+  experts.w_out.adapter = {in.lora_out_a, in.lora_out_b, options.lora_scale};
+  return experts;
+}
+
 template <class Options>
 QuantizedShapes weight_shapes(const Options& options) {
   const int halves = options.gated ? 2 : 1;
@@ -85,8 +102,8 @@ constexpr auto like_x = [](const auto& in) {
 
 // The backward of every quantised op. With no gradient op, Paddle would silently give no gradient.
 constexpr auto refuse_gradient = [](const auto&, const auto&) -> Tensors {
-  refuse("quantised experts are for inference and have no gradient: train the unquantised ones, ",
-         "or detach the result");
+  refuse("this call on quantised inputs has no gradient: detach its result, or give x unquantised ",
+         "to a call in which it wants one");
 };
 
 // A trainable variant returns the pre-activation z as a further output, unless the backward is to
@@ -101,6 +118,12 @@ const Tensor& if_saved(const Tensor& z, const Options& options) {
   return options.recompute ? kAbsent : z;
 }
 
+// The quantised kernels save nothing, and only calls without adapters take them.
+template <class Options>
+bool saves_rows(const Experts& experts, const Options& options) {
+  return !options.recompute && (!experts.w_in.is_quantized() || experts.has_adapters());
+}
+
 // The number of rows depends on the routing's size and on the options.
 inline Shape pre_activation_shape(const Shape& w_in) { return {-1, last_axis(w_in)}; }
 
@@ -110,6 +133,9 @@ inline Tensor or_one_row(const Device& device, const Tensor& z, const Tensor& x,
   if (z.defined() && z.numel() > 0) return z;
   return device.empty({1, w_in.defined() ? last_size(w_in) : 1}, x.dtype());
 }
+
+// An extended op's matrices may be in kernel order, so what it saves has a width of any size.
+inline const Shape kSavedShape{-1, -1};
 
 // The inference for a trainable variant whose outputs are y and z.
 constexpr auto shapes_of_y_and_z = [](const auto& in) {
@@ -121,6 +147,14 @@ constexpr auto dtypes_of_y_and_z = [](const auto& in) { return DataTypes{in.x, i
 template <class Flags>
 Wanted wanted_of_experts(const Flags& wants, bool routing_weights) {
   return {wants.x, routing_weights, wants.w_in, wants.w_out, wants.b_in, wants.b_out};
+}
+
+template <class Flags>
+Wanted wanted_with_adapters(const Flags& wants, bool routing_weights) {
+  Wanted wanted = wanted_of_experts(wants, routing_weights);
+  wanted.lora_in = {wants.lora_in_a, wants.lora_in_b};
+  wanted.lora_out = {wants.lora_out_a, wants.lora_out_b};
+  return wanted;
 }
 
 }  // namespace paddle_moe

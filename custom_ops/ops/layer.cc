@@ -21,7 +21,8 @@ Layer layer_of(const AnyInputs& in, const AnyOptions& options) {
 template <class AnyInputs, class AnyOptions>
 Tensors run(const AnyInputs& in, const AnyOptions& options, const Tensor& given_ids) {
   return layer_of(in, options)
-      .run(Device("x", in.x), in.x, {in.selection_bias, in.mask, given_ids}, options.only_y);
+      .run(Device("x", in.x, options.batch_invariant), in.x,
+           {in.selection_bias, in.mask, given_ids}, options.only_y);
 }
 
 Tensors forward(const Inputs<Tensor>& in, const Options& options) {
@@ -49,11 +50,12 @@ MOE_INPUTS(x, router_weight, w_in, w_out, router_bias, OPTIONAL(selection_bias),
 
 template <class AnyInputs, class AnyOptions>
 Tensors run(const AnyInputs& in, const AnyOptions& options, const Tensor& given_ids) {
-  const Device device("x", in.x);
+  const Device device("x", in.x, options.batch_invariant);
   Tensor z, shared_z;
-  Tensors outputs = layer::layer_of(in, options)
-                        .run(device, in.x, {in.selection_bias, in.mask, given_ids},
-                             /*only_y=*/false, {to_save(&z, options), to_save(&shared_z, options)});
+  Tensors outputs =
+      layer::layer_of(in, options)
+          .run(device, in.x, {in.selection_bias, in.mask, given_ids},
+               /*only_y=*/false, {to_save(&z, options), nullptr, to_save(&shared_z, options)});
   outputs.push_back(or_one_row(device, z, in.x, in.w_in));
   outputs.push_back(or_one_row(device, shared_z, in.x, in.shared_w_in));
   return outputs;
@@ -81,19 +83,28 @@ MOE_OP(trainable_layer, y, logits, weights, expert_ids, z, shared_z);
 MOE_GRAD_INPUTS(x, router_weight, w_in, w_out, router_bias, b_in, b_out, shared_w_in, shared_w_out,
                 shared_gate, logits, weights, expert_ids, z, shared_z, GRAD(y), GRAD(logits));
 
+template <class Flags>
+WantedOfLayer wanted_of_layer(const Flags& wants, const Wanted& of_routed) {
+  const Wanted of_shared{wants.x, wants.shared_gate, wants.shared_w_in, wants.shared_w_out};
+  return {of_routed, of_shared, wants.router_weight, wants.router_bias};
+}
+
+Tensors in_order(const LayerGradients& gradients) {
+  const auto& [routed, shared, router] = gradients;
+  return {routed.x,    router.weight, routed.w_in, routed.w_out, router.bias,
+          routed.b_in, routed.b_out,  shared.w_in, shared.w_out, shared.weights};
+}
+
 constexpr auto backward = [](const GradInputs<Tensor>& in, const auto& options) -> Tensors {
   const Device device("x", in.x);
   const auto wants = wanted_gradients<Inputs>(options);
-  const Wanted of_shared{wants.x, wants.shared_gate, wants.shared_w_in, wants.shared_w_out};
   const SavedByLayer saved{in.logits,
                            {in.weights, in.expert_ids},
-                           if_saved(in.z, options),
+                           {if_saved(in.z, options)},
                            if_saved(in.shared_z, options)};
-  const auto [routed, shared, router] = layer_gradients(
-      device, layer::layer_of(in, options), in.x, saved, in.d_y, in.d_logits,
-      {wanted_of_experts(wants, false), of_shared, wants.router_weight, wants.router_bias});
-  return {routed.x,    router.weight, routed.w_in, routed.w_out, router.bias,
-          routed.b_in, routed.b_out,  shared.w_in, shared.w_out, shared.weights};
+  return in_order(layer_gradients(device, layer::layer_of(in, options), in.x, saved, in.d_y,
+                                  in.d_logits,
+                                  wanted_of_layer(wants, wanted_of_experts(wants, false))));
 };
 
 MOE_GRAD_OP(trainable_layer, x, router_weight, w_in, w_out, router_bias, b_in, b_out, shared_w_in,
@@ -125,7 +136,7 @@ Experts with_shared_format(const Device& device, const Experts& shared, const An
 
 template <class AnyInputs, class AnyOptions>
 Tensors run(const AnyInputs& in, const AnyOptions& options, const Tensor& given_ids) {
-  const Device device("x", in.x);
+  const Device device("x", in.x, options.batch_invariant);
   const Layer plain = layer::layer_of(in, options);
   const Layer quantized{
       plain.scoring,
@@ -206,3 +217,88 @@ MOE_OP(quantized_given_layer, y, logits, weights, expert_ids);
 MOE_GRAD_OP(quantized_given_layer, x, router_weight);
 
 }  // namespace paddle_moe::quantized_given_layer
+
+// The trainable variant that takes all of the above and adapters, and can write to main_grad. Its
+// last output is x · lora_in_a.
+namespace paddle_moe::extended_layer {
+
+MOE_INPUTS(x, router_weight, w_in, w_out, router_bias, OPTIONAL(selection_bias), OPTIONAL(mask),
+           b_in, b_out, shared_w_in, shared_w_out, shared_gate, OPTIONAL(given_ids), w_in_scales,
+           w_out_scales, shared_w_in_scales, shared_w_out_scales, lora_in_a, lora_in_b, lora_out_a,
+           lora_out_b);
+
+template <class AnyInputs>
+Layer layer_of(const Device& device, const AnyInputs& in, const Options& options) {
+  const Layer plain = layer::layer_of(in, options);
+  return {plain.scoring,
+          plain.routing,
+          plain.limits,
+          extended_experts_of(device, in, options),
+          {quantized_layer::with_shared_format(device, plain.shared.matrices, in, options),
+           in.shared_gate}};
+}
+
+// A call that saves nothing for the routed experts may take decode, which saves nothing at all.
+bool saves_shared_rows(const Layer& layer, const Options& options) {
+  return saves_rows(layer.experts, options) && saves_rows(layer.shared.matrices, options);
+}
+
+Tensors forward(const Inputs<Tensor>& in, const Options& options) {
+  const Device device("x", in.x, options.batch_invariant);
+  const Layer layer = layer_of(device, in, options);
+  Tensor z, shared_z, projected;
+  ToSave saved = saves_rows(layer.experts, options) ? ToSave{&z, &projected} : ToSave{};
+  if (saves_shared_rows(layer, options)) saved.shared = &shared_z;
+  Tensors outputs =
+      layer.run(device, in.x, {in.selection_bias, in.mask, in.given_ids}, /*only_y=*/false, saved);
+  for (const Tensor* rows : {&z, &shared_z, &projected})
+    outputs.push_back(or_one_row(device, *rows, in.x, kAbsent));
+  return outputs;
+}
+
+constexpr auto infer_shapes = [](const auto& in, const auto& options) {
+  Shapes shapes = layer::infer_shapes(in, options);
+  shapes.insert(shapes.end(), 3, kSavedShape);
+  return shapes;
+};
+
+constexpr auto infer_dtypes = [](const auto& in) {
+  DataTypes dtypes = layer::infer_dtypes(in);
+  dtypes.insert(dtypes.end(), 3, in.x);
+  return dtypes;
+};
+
+MOE_OP(extended_layer, y, logits, weights, expert_ids, z, shared_z, projected);
+
+MOE_GRAD_INPUTS(x, router_weight, w_in, w_out, router_bias, b_in, b_out, shared_w_in, shared_w_out,
+                shared_gate, w_in_scales, w_out_scales, shared_w_in_scales, shared_w_out_scales,
+                lora_in_a, lora_in_b, lora_out_a, lora_out_b, logits, weights, expert_ids, z,
+                shared_z, projected, GRAD(y), GRAD(logits));
+
+Tensors backward(const GradInputs<Tensor>& in, const Options& options,
+                 const Inputs<Request>& wants) {
+  const Device device("x", in.x);
+  const Layer layer = layer_of(device, in, options);
+  const SavedByLayer saved{in.logits,
+                           {in.weights, in.expert_ids},
+                           saves_rows(layer.experts, options) ? Saved{in.z, in.projected} : Saved{},
+                           saves_shared_rows(layer, options) ? in.shared_z : kAbsent};
+  const LayerGradients d =
+      layer_gradients(device, layer, in.x, saved, in.d_y, in.d_logits,
+                      trainable_layer::wanted_of_layer(wants, wanted_with_adapters(wants, false)));
+  Tensors gradients = trainable_layer::in_order(d);
+  const ExpertGradients& routed = d.routed;
+  gradients.insert(gradients.end(),
+                   {routed.lora_in.a, routed.lora_in.b, routed.lora_out.a, routed.lora_out.b});
+  return gradients;
+}
+
+constexpr NameList kMatrices{
+    "router_weight, w_in, w_out, shared_w_in, shared_w_out, shared_gate, lora_in_a, lora_in_b, "
+    "lora_out_a, lora_out_b"};
+
+MOE_GRAD_OP_WITH_MAIN_GRAD(extended_layer, x, router_weight, w_in, w_out, router_bias, b_in, b_out,
+                           shared_w_in, shared_w_out, shared_gate, lora_in_a, lora_in_b, lora_out_a,
+                           lora_out_b);
+
+}  // namespace paddle_moe::extended_layer

@@ -9,6 +9,7 @@
 //   activation         its place in kernels/common/activation.h
 //   activation_alpha   0 for 1.702
 //   activation_limit   0 for 7
+//   batch_invariant    a token's results have the same bits in any batch
 //   capacity           the tokens that an expert picks; if negative, capacity_factor decides
 //   capacity_factor    0 to drop no pair; in expert choice, 0 for a capacity of S / 16
 //   dtype              float32, float16 or bfloat16, from 0
@@ -16,8 +17,10 @@
 //   format             its place in kernels/formats/formats.h, from 1
 //   fp8_format         how to read rows of uint8: 1 for e4m3, 2 for e5m2
 //   group_score        0 to rate a group by its two best experts, 1 by its best
+//   lora_scale         what multiplies an adapter's a · b
 //   num_out_tokens     the rows of the result, if positive
 //   only_y             a direct call wants no other output
+//   overwritten        a bit for each input: see binding/main_grad.h
 //   recompute          the backward computes the pre-activations again, so none are saved
 //   scoring            softmax, sigmoid or sqrt_softplus, from 0
 //   ue8m0              the scales are powers of two
@@ -42,47 +45,67 @@ namespace paddle_moe {
 
 // The whole layer
 INT_OPTIONS(layer, activation, shared_activation, top_k, scoring, renormalize, num_groups,
-            top_groups, group_score, only_y, weight_on_input)
+            top_groups, group_score, only_y, weight_on_input, batch_invariant)
 FLOAT_OPTIONS(layer, scale, capacity_factor, activation_alpha, activation_limit,
               shared_activation_alpha, shared_activation_limit)
 INT_OPTIONS(trainable_layer, absent, frozen, recompute, activation, shared_activation, top_k,
-            scoring, renormalize, num_groups, top_groups, group_score, only_y, weight_on_input)
+            scoring, renormalize, num_groups, top_groups, group_score, only_y, weight_on_input,
+            batch_invariant)
 FLOAT_OPTIONS(trainable_layer, scale, capacity_factor, activation_alpha, activation_limit,
               shared_activation_alpha, shared_activation_limit)
 INT_OPTIONS(quantized_layer, format, hidden_size, intermediate_size, shared_format,
             shared_hidden_size, shared_intermediate_size, activation, shared_activation, top_k,
-            scoring, renormalize, num_groups, top_groups, group_score, only_y, weight_on_input)
+            scoring, renormalize, num_groups, top_groups, group_score, only_y, weight_on_input,
+            batch_invariant)
 FLOAT_OPTIONS(quantized_layer, scale, capacity_factor, activation_alpha, activation_limit,
               shared_activation_alpha, shared_activation_limit)
 INT_OPTIONS(given_layer, activation, shared_activation, top_k, scoring, renormalize, num_groups,
-            top_groups, group_score, only_y, weight_on_input)
+            top_groups, group_score, only_y, weight_on_input, batch_invariant)
 FLOAT_OPTIONS(given_layer, scale, capacity_factor, activation_alpha, activation_limit,
               shared_activation_alpha, shared_activation_limit)
 INT_OPTIONS(trainable_given_layer, absent, frozen, recompute, activation, shared_activation, top_k,
-            scoring, renormalize, num_groups, top_groups, group_score, only_y, weight_on_input)
+            scoring, renormalize, num_groups, top_groups, group_score, only_y, weight_on_input,
+            batch_invariant)
 FLOAT_OPTIONS(trainable_given_layer, scale, capacity_factor, activation_alpha, activation_limit,
               shared_activation_alpha, shared_activation_limit)
 INT_OPTIONS(quantized_given_layer, format, hidden_size, intermediate_size, shared_format,
             shared_hidden_size, shared_intermediate_size, activation, shared_activation, top_k,
-            scoring, renormalize, num_groups, top_groups, group_score, only_y, weight_on_input)
+            scoring, renormalize, num_groups, top_groups, group_score, only_y, weight_on_input,
+            batch_invariant)
 FLOAT_OPTIONS(quantized_given_layer, scale, capacity_factor, activation_alpha, activation_limit,
               shared_activation_alpha, shared_activation_limit)
+INT_OPTIONS(extended_layer, absent, frozen, recompute, overwritten, format, hidden_size,
+            intermediate_size, shared_format, shared_hidden_size, shared_intermediate_size,
+            activation, shared_activation, top_k, scoring, renormalize, num_groups, top_groups,
+            group_score, only_y, weight_on_input, batch_invariant)
+FLOAT_OPTIONS(extended_layer, scale, capacity_factor, activation_alpha, activation_limit,
+              shared_activation_alpha, shared_activation_limit, lora_scale)
 
 // Experts
-INT_OPTIONS(fused_experts, activation, weight_on_input)
+INT_OPTIONS(fused_experts, activation, weight_on_input, batch_invariant)
 FLOAT_OPTIONS(fused_experts, capacity_factor, activation_alpha, activation_limit)
-INT_OPTIONS(trainable_fused_experts, absent, frozen, recompute, activation, weight_on_input)
+INT_OPTIONS(trainable_fused_experts, absent, frozen, recompute, activation, weight_on_input,
+            batch_invariant)
 FLOAT_OPTIONS(trainable_fused_experts, capacity_factor, activation_alpha, activation_limit)
-INT_OPTIONS(quantized_experts, format, hidden_size, intermediate_size, activation, weight_on_input)
+INT_OPTIONS(quantized_experts, format, hidden_size, intermediate_size, activation, weight_on_input,
+            batch_invariant)
 FLOAT_OPTIONS(quantized_experts, capacity_factor, activation_alpha, activation_limit)
-INT_OPTIONS(fp8_experts, format, hidden_size, intermediate_size, activation, weight_on_input, dtype)
+INT_OPTIONS(fp8_experts, format, hidden_size, intermediate_size, activation, weight_on_input, dtype,
+            batch_invariant)
 FLOAT_OPTIONS(fp8_experts, capacity_factor, activation_alpha, activation_limit)
-INT_OPTIONS(shared_expert, activation)
+INT_OPTIONS(extended_experts, absent, frozen, recompute, overwritten, format, hidden_size,
+            intermediate_size, activation, weight_on_input, batch_invariant)
+FLOAT_OPTIONS(extended_experts, capacity_factor, activation_alpha, activation_limit, lora_scale)
+INT_OPTIONS(shared_expert, activation, batch_invariant)
 FLOAT_OPTIONS(shared_expert, activation_alpha, activation_limit)
-INT_OPTIONS(trainable_shared_expert, absent, frozen, recompute, activation)
+INT_OPTIONS(trainable_shared_expert, absent, frozen, recompute, activation, batch_invariant)
 FLOAT_OPTIONS(trainable_shared_expert, activation_alpha, activation_limit)
-INT_OPTIONS(quantized_shared_expert, format, hidden_size, intermediate_size, activation)
+INT_OPTIONS(quantized_shared_expert, format, hidden_size, intermediate_size, activation,
+            batch_invariant)
 FLOAT_OPTIONS(quantized_shared_expert, activation_alpha, activation_limit)
+INT_OPTIONS(extended_shared_expert, absent, frozen, recompute, overwritten, format, hidden_size,
+            intermediate_size, activation, batch_invariant)
+FLOAT_OPTIONS(extended_shared_expert, activation_alpha, activation_limit)
 
 // Expert choice
 INT_OPTIONS(expert_choice, activation, residual, capacity)
@@ -93,8 +116,9 @@ INT_OPTIONS(expert_choice_route, capacity)
 INT_OPTIONS(trainable_expert_choice_route, absent, frozen, recompute, capacity)
 
 // Routing and balancing
-INT_OPTIONS(router_gemm, float32_logits)
-INT_OPTIONS(trainable_router_gemm, absent, frozen, recompute, float32_logits)
+INT_OPTIONS(router_gemm, float32_logits, batch_invariant)
+INT_OPTIONS(trainable_router_gemm, absent, frozen, recompute, float32_logits, batch_invariant,
+            overwritten)
 INT_OPTIONS(route, top_k, scoring, renormalize, num_groups, top_groups, group_score)
 FLOAT_OPTIONS(route, scale)
 INT_OPTIONS(given_route, top_k, scoring, renormalize, num_groups, top_groups, group_score)

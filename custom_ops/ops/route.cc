@@ -13,7 +13,7 @@ DataType logits_dtype(DataType x, const AnyOptions& options) {
 
 constexpr auto forward = [](const auto& in, const auto& options) {
   const Tensor& x = in.hidden_states;
-  const Device device("hidden_states", x);
+  const Device device("hidden_states", x, options.batch_invariant);
   check_floats("hidden_states", x);
   check_matrix("hidden_states", x);
   const Scoring scoring{in.router_weights, in.bias};
@@ -43,12 +43,12 @@ MOE_OP(trainable_router_gemm, logits);
 
 MOE_GRAD_INPUTS(hidden_states, router_weights, bias, GRAD(logits));
 
-Tensors backward(const GradInputs<Tensor>& in, const Options& options) {
+Tensors backward(const GradInputs<Tensor>& in, const Options& options,
+                 const Inputs<Request>& wants) {
   const Tensor &x = in.hidden_states, &weight = in.router_weights, &dy = in.d_logits;
   const Device device("hidden_states", x);
   check_gradient(device, dy, with_last(x.shape(), weight.dims()[0]),
                  router_gemm::logits_dtype(x.dtype(), options));
-  const auto wants = wanted_gradients<Inputs>(options);
   const Tensor dlogits =
       dy.dtype() == weight.dtype() ? dy : sum_as(device, dy.shape(), weight.dtype(), dy);
   const ScoringGradients d = scoring_gradients(
@@ -56,7 +56,9 @@ Tensors backward(const GradInputs<Tensor>& in, const Options& options) {
   return {d.x, d.weight, d.bias};
 }
 
-MOE_GRAD_OP(trainable_router_gemm, hidden_states, router_weights, bias);
+constexpr NameList kMatrices{"router_weights"};
+
+MOE_GRAD_OP_WITH_MAIN_GRAD(trainable_router_gemm, hidden_states, router_weights, bias);
 
 }  // namespace paddle_moe::trainable_router_gemm
 

@@ -51,6 +51,12 @@ __device__ __forceinline__ void store(MutableFloats array, int64_t i, float valu
   }
 }
 
+// Only float32 is added to.
+__device__ __forceinline__ void store_or_add(MutableFloats array, int64_t i, float value,
+                                             bool adds) {
+  store(array, i, adds ? value + static_cast<float*>(array.data)[i] : value);
+}
+
 // kSize elements that move in as few instructions as possible.
 template <class T, int kSize>
 struct alignas(lesser<size_t>(sizeof(T) * kSize, 16)) Pack {

@@ -30,10 +30,11 @@ struct Gpu {
   int capability;  // 90 for Hopper
   int sm_count;
   int index;
-  int compiled_for;        // the capability of the code that runs, which may be older PTX
-  bool overlaps_launches;  // see launch.cuh
-  int shared_bytes;        // the most that a block may have
-  int sm80_compiled_for;   // like compiled_for, of the sm80 kernels; 0 if none can run
+  int compiled_for;         // the capability of the code that runs, which may be older PTX
+  bool overlaps_launches;   // see launch.cuh
+  int shared_bytes;         // the most that a block may have
+  int sm80_compiled_for;    // like compiled_for, of the sm80 kernels; 0 if none can run
+  bool is_batch_invariant;  // No order of sums may depend on the other tokens of the call.
 };
 
 // Either of the two, for kernels that have several back ends.

@@ -73,9 +73,10 @@ std::vector<float> weights_as_floats(const GemmParams& p, int expert, Columns co
   return w;
 }
 
-void multiply(const GemmParams& p, const Cpu& cpu, const Tile& tile, Columns columns) {
+// Returns x · w, [rows,halves,columns.size].
+std::vector<float> product(const GemmParams& p, const Cpu& cpu, const Tile& tile, Columns columns) {
   const int64_t width = columns.size * p.halves(), shape_k = p.shape_k;
-  std::vector<float> x(tile.rows * shape_k), acc(tile.rows * width), bias(width), converted;
+  std::vector<float> x(tile.rows * shape_k), acc(tile.rows * width), converted;
   for (int i = 0; i < tile.rows; ++i) {
     const int row = tile.first_row + i;
     read_token(p, p.row_tokens ? p.row_tokens[row] : row, &x[i * shape_k]);
@@ -86,7 +87,17 @@ void multiply(const GemmParams& p, const Cpu& cpu, const Tile& tile, Columns col
                        : converted.data();
   cpu.matmul(x.data(), w, acc.data(), tile.rows, width, shape_k,
              p.w.transposed || p.w.is_quantized());
+  return acc;
+}
 
+void multiply(const GemmParams& p, const Cpu& cpu, const Tile& tile, Columns columns) {
+  const int64_t width = columns.size * p.halves();
+  std::vector<float> acc = product(p, cpu, tile, columns), bias(width);
+  for (size_t i = 0; p.scale != 1.f && i < acc.size(); ++i) acc[i] *= p.scale;
+  if (p.adapter.rank) {
+    const std::vector<float> more = product(p.of_adapter(), cpu, tile, columns);
+    for (size_t i = 0; i < acc.size(); ++i) acc[i] += more[i];
+  }
   for (int64_t half = 0; p.bias.data && half < p.halves(); ++half) {
     read(p.bias, tile.expert * p.columns() + half * p.shape_n + columns.first, columns.size,
          &bias[half * columns.size]);

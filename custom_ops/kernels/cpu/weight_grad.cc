@@ -44,7 +44,10 @@ Status run(const WeightGradParams& p, const Cpu& cpu) {
       cpu.matmul(a.data(), b.data(), (done ? more : acc).data(), band, right.width, rows, false);
       for (size_t i = 0; done && i < acc.size(); ++i) acc[i] += more[i];
     }
-    cpu::write(acc.data(), acc.size(), p.out, expert * p.matrix_size() + first * right.width);
+    const int64_t at = expert * p.matrix_size() + first * right.width;
+    for (size_t i = 0; p.adds && i < acc.size(); ++i)
+      acc[i] += static_cast<float*>(p.out.data)[at + i];
+    cpu::write(acc.data(), acc.size(), p.out, at);
   });
 }
 

@@ -226,6 +226,7 @@ struct Decode {
 
   MOE_HOST_DEVICE void operator()(int64_t number) const {
     const WeightBlock b = p.at(number);
+    if (p.counts && p.counts[b.expert] == 0) return;
     const Group<F> group = p.ordered_group(b);
     const float factor = F::factor(group.scale);
     p.for_each_slice(b, [&](const Code<F>* codes, int first, int end) {

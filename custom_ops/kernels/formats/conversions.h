@@ -72,8 +72,9 @@ struct ConversionParams {
   MatrixShape shape;
   MutableFloats w;  // [E,K,columns]
   QuantizedArrays stored, ordered;
-  DType scale_dtype;        // with kScalesFollowX
-  void* scratch = nullptr;  // scratch_bytes()
+  DType scale_dtype;                // with kScalesFollowX
+  const int32_t* counts = nullptr;  // [E], optional; dequantising skips an expert whose count is 0
+  void* scratch = nullptr;          // scratch_bytes()
 };
 
 // The inputs of one column that a thread converts. No scale's group ends inside them.

@@ -19,6 +19,8 @@ struct Dequantizing {
       (F::kGroupK ? ceil_div(kStepK, Order::kScaleRowK) : 1) * kScaleRowBytes;
   static constexpr int kWeightBytes = kValueBytes + kScaleBytes;
   static constexpr bool kQuantizesInput = false;
+  // Then a tile's rows decide where a scale is applied, and so how the results are rounded.
+  static constexpr bool kMayScaleSteps = !Fragments::kHasOneScale && kLines == 2;
 
   class WeightCopy {
     static constexpr int kPassBytes = kThreads * kChunkBytes;
@@ -57,7 +59,7 @@ struct Dequantizing {
   // multiplies the weights, or with few rows each step's results, which are then fewer.
   template <class Warp, int kGroups>
   class Mma {
-    static constexpr bool kScalesSteps = !Fragments::kHasOneScale && kLines == 2 && kGroups <= 2;
+    static constexpr bool kScalesSteps = kMayScaleSteps && kGroups <= 2;
     static constexpr bool kScalesWeights = !Fragments::kHasOneScale && !kScalesSteps;
 
    public:

@@ -1,6 +1,7 @@
 // The GEMM kernels that each back end has, and the calls that they can run.
 #pragma once
 
+#include "kernels/common/backend.h"
 #include "kernels/formats/formats.h"
 #include "kernels/gemm/backward.h"
 
@@ -36,9 +37,9 @@ inline bool can_run(const GemmParams& p) {
 }
 
 inline bool can_run(const WeightGradParams& p) {
-  return !p.order && !p.row_tokens && p.sorted_first && p.sorted.dtype == DType::kFloat32 &&
-         size_of(p.gathered.dtype) == 2 && rows_aligned(p.sorted, p.sorted_width) &&
-         rows_aligned(p.gathered, p.gathered_width);
+  return !p.order && !p.row_tokens && !p.adds && p.sorted_first &&
+         p.sorted.dtype == DType::kFloat32 && size_of(p.gathered.dtype) == 2 &&
+         rows_aligned(p.sorted, p.sorted_width) && rows_aligned(p.gathered, p.gathered_width);
 }
 
 Status run_gemm(const GemmParams& params, const Gpu& gpu);
@@ -56,7 +57,9 @@ inline bool has_tuned_inputs(const GemmParams& p, DType dtype) {
 
 // Both tuned back ends take float16 and bfloat16 whose rows start on 16-byte boundaries.
 inline bool suits_tuned(const GemmParams& p) {
-  return has_tuned_inputs(p, p.out.dtype) && !p.split_k &&
+  const bool suits_adapter =
+      rows_aligned({p.adapter.x, p.x.dtype}, p.adapter.rank) && rows_aligned(p.adapter.w, 0);
+  return has_tuned_inputs(p, p.out.dtype) && suits_adapter && !p.split_k &&
          (!p.bias.data || p.bias.dtype == p.out.dtype) &&
          rows_aligned({p.out.data, p.out.dtype}, p.shape_n);
 }
@@ -68,8 +71,21 @@ inline bool suits_tuned(const IntermediateGradParams& p) {
 inline bool suits_tuned(const WeightGradParams& p) {
   return p.sorted.dtype != DType::kFloat32 && p.segments.rows > 0 &&
          p.matrix_size() * p.segments.experts < int64_t{1} << 36 &&  // Tiles count in 32 bits.
-         rows_aligned(p.sorted, p.sorted_width) && rows_aligned(p.gathered, p.gathered_width);
+         rows_aligned(p.sorted, p.sorted_width) && rows_aligned(p.gathered, p.gathered_width) &&
+         rows_aligned(p.out.data, 0);
 }
+
+// For an adapter's own GEMMs, which would fill only a sixteenth of a tuned back end's tile.
+namespace low_rank {
+
+inline bool runs_on(const Gpu& gpu) {
+  return tuned_backend(gpu) != Backend::kPortable && gpu.compiled_for >= 80;
+}
+
+Status run_projection(const GemmParams& params, const Gpu& gpu);
+Status run_weight_grad(const WeightGradParams& params, const Gpu& gpu);
+
+}  // namespace low_rank
 
 namespace sm90 {
 

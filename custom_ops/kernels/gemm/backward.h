@@ -39,7 +39,7 @@ struct WeightGradParams {
   int gathered_width = 0;
   const int32_t* row_tokens = nullptr;  // [rows]; if absent, row r reads gathered[r]
   Segments segments;
-  MutableFloats out;          // [E,gathered_width,sorted_width], of sorted's dtype
+  MutableFloats out;          // [E,gathered_width,sorted_width], of sorted's dtype or float32
   bool sorted_first = false;  // out is [E,sorted_width,gathered_width] instead
   void* scratch = nullptr;    // scratch_bytes()
 
@@ -49,6 +49,9 @@ struct WeightGradParams {
   int32_t* tile_counter = nullptr;  // zero
   bool starts_early = false;        // only with an order: see launch.cuh
   int split_rows = 0;
+
+  bool adds = false;         // to what a float32 `out` holds
+  bool is_low_rank = false;  // The sorted operand is an adapter's projection.
 
   MOE_HOST_DEVICE int64_t matrix_size() const { return int64_t{sorted_width} * gathered_width; }
 

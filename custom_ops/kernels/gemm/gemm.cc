@@ -48,6 +48,15 @@ Status run(const GemmParams& p, const Target& target) {
   return run_on(target, QuantizeRowsParams{out, p.quantized_out, p.segments.rows, p.shape_n});
 }
 
+Status run(const ProjectionParams& p, const Target& target) {
+  if constexpr (kBuiltForGpu) {
+    if (target.gpu && low_rank::runs_on(*target.gpu) && suits_tuned(p.gemm))
+      return low_rank::run_projection(p.gemm, *target.gpu);
+    if (target.gpu) return portable::run_gemm(p.gemm, *target.gpu);
+  }
+  return cpu::run_gemm(p.gemm, target.cpu);
+}
+
 Status run(const IntermediateGradParams& p, const Target& target) {
   const bool is_tuned = suits_tuned(p);
   [[maybe_unused]] const Backend backend = pick_backend(target, {is_tuned, is_tuned});

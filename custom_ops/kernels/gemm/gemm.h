@@ -23,6 +23,13 @@ struct Segments {
 
 constexpr int kSplitStep = 64;
 
+// K steps that follow a GEMM's own, and add x · w. Both have the dtype of the GEMM's x.
+struct AdapterSteps {
+  const void* x = nullptr;  // [rows,rank]
+  const void* w = nullptr;  // [E,rank,N], or [E,N,rank] if the GEMM's weights are transposed
+  int rank = 0;
+};
+
 // K is `shape_k`. N is `shape_n`, or twice that if the activation is gated, with the gate first.
 struct GemmParams {
   Floats x;                             // [any,K]
@@ -36,6 +43,8 @@ struct GemmParams {
   int shape_k = 0;
   int shape_n = 0;
   void* pre_activation = nullptr;  // [rows,N] of out's dtype, optional; w is not transposed
+  AdapterSteps adapter;            // only beside unquantised weights
+  float scale = 1.f;               // of x · w; only a projection may have another
 
   // Split-K, for a dense GEMM on any back end but Hopper's: the size of a split, which is a
   // multiple of kSplitStep. "Expert" s then multiplies every row by split s of the one matrix, into
@@ -71,6 +80,14 @@ struct GemmParams {
     shape_k = quantized_width(shape_k);
   }
 
+  // The adapter's steps as a GEMM of their own.
+  MOE_HOST_DEVICE GemmParams of_adapter() const {
+    GemmParams steps = *this;
+    steps.x.data = adapter.x, steps.row_tokens = nullptr, steps.w.values = adapter.w;
+    steps.shape_k = adapter.rank, steps.adapter = {};
+    return steps;
+  }
+
   MOE_HOST_DEVICE int halves() const { return is_gated(activation) ? 2 : 1; }
   MOE_HOST_DEVICE MatrixShape shape() const { return {shape_k, shape_n, halves()}; }
   MOE_HOST_DEVICE int64_t columns() const { return int64_t{shape_n} * halves(); }  // N
@@ -83,5 +100,12 @@ struct GemmParams {
 };
 
 Status run(const GemmParams& params, const Target& target);
+
+// A GEMM whose N is an adapter's rank, on unquantised weights and with no bias or activation.
+struct ProjectionParams {
+  GemmParams gemm;
+};
+
+Status run(const ProjectionParams& params, const Target& target);
 
 }  // namespace paddle_moe

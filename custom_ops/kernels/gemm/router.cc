@@ -24,8 +24,10 @@ GemmParams as_gemm(const ScoreParams& p) {
 GemmParams split_gemm(const ScoreParams& p, const Gpu& gpu) {
   constexpr int kMostSplits = 16, kLeastK = 256, kBlocksPerSm = 2;
   const int64_t tiles = int64_t{ceil_div(p.experts, 128)} * ceil_div(p.tokens, 64);
-  const int splits =
-      std::min<int64_t>({kBlocksPerSm * gpu.sm_count / tiles, p.hidden / kLeastK, kMostSplits});
+  const int splits = gpu.is_batch_invariant
+                         ? invariant_splits(p)
+                         : std::min<int64_t>({kBlocksPerSm * gpu.sm_count / tiles,
+                                              p.hidden / kLeastK, kMostSplits});
   GemmParams gemm = as_gemm(p);
   if (splits < 2) return gemm;
   gemm.out = {p.scratch, DType::kFloat32};
@@ -47,7 +49,7 @@ Status run(const ScoreParams& p, const Cpu& cpu) { return run(as_gemm(p), cpu); 
 Status run(const ScoreParams& p, const Gpu& gpu) {
   if constexpr (kBuiltForHopper) {
     if (uses_hopper(p, gpu)) {
-      const bool few = p.tokens <= sm90::kFewTokens;
+      const bool few = p.tokens <= sm90::kFewTokens && !gpu.is_batch_invariant;
       return few ? sm90::score_few_tokens(p, gpu) : sm90::score_many_tokens(p, gpu);
     }
   }

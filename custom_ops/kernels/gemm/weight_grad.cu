@@ -40,6 +40,7 @@ int split_rows(const WeightGradParams& p, const Gpu& gpu) {
 
 Status multiply(const WeightGradParams& p, const Gpu& gpu) {
   const bool is_tuned = suits_tuned(p);
+  if (p.is_low_rank && is_tuned && low_rank::runs_on(gpu)) return low_rank::run_weight_grad(p, gpu);
   const Backend backend = pick_backend(gpu, {is_tuned, is_tuned, mixed::can_run(p)});
   if constexpr (kBuiltForHopper) {
     if (backend == Backend::kSm90) return sm90::run_weight_grad(p, gpu);
@@ -56,10 +57,11 @@ Status multiply_dense(const WeightGradParams& whole, const Gpu& gpu) {
   p.split_rows = split_rows(p, gpu);
   if (!p.scratch) return multiply(p, gpu);
   p.segments.experts = ceil_div(p.segments.rows, p.split_rows);
-  p.out.data = p.scratch;
+  p.out.data = p.scratch, p.adds = false;
   if (const Status status = multiply(p, gpu); !status.ok()) return status;
   CombineParams sum{{p.scratch, p.out.dtype}, {{}, 1, p.segments.experts}};
   sum.out = whole.out;
+  sum.extra = whole.adds ? whole.out.data : nullptr;
   sum.width = p.matrix_size();
   return run(sum, gpu);
 }
@@ -74,7 +76,8 @@ Status run(const OrderParams& params, const Gpu& gpu) {
 size_t scratch_bytes(const WeightGradParams& p, const Gpu& gpu) {
   if (p.order) return 0;
   const int splits = ceil_div(p.segments.rows, split_rows(p, gpu));
-  return splits < 2 ? 0 : splits * p.matrix_size() * size_of(p.out.dtype);
+  const bool combine_adds = p.adds && p.sorted.dtype != p.gathered.dtype;  // gemm/mixed cannot.
+  return splits < 2 && !combine_adds ? 0 : splits * p.matrix_size() * size_of(p.out.dtype);
 }
 
 Status run(const WeightGradParams& params, const Gpu& gpu) {

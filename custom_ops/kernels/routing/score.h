@@ -21,6 +21,12 @@ struct ScoreParams {
   int experts;
 };
 
+// A batch-invariant call has these splits of K for any number of tokens. More would suit a few
+// tokens, and fewer would suit many.
+inline int invariant_splits(const ScoreParams& p) {
+  return p.hidden >= 2048 ? 4 : (p.hidden >= 1024 ? 2 : 1);
+}
+
 inline size_t scratch_bytes(const ScoreParams&, const Cpu&) { return 0; }
 size_t scratch_bytes(const ScoreParams& params, const Gpu& gpu);
 

@@ -41,7 +41,7 @@ __device__ inline void finish(const GemmParams& p, const Tile& tile, const Accum
     };
     const float gate_bias = bias(0), up_bias = function.kGated ? bias(1) : 0.f;
     for (int row = threadIdx.x / kTileN; row < tile.rows; row += kThreads / kTileN) {
-      const float gate = acc[row][column] + gate_bias;
+      const float gate = fmaf(acc[row][column], p.scale, gate_bias);
       const float up = function.kGated ? acc[row][column + kTileN] + up_bias : 0.f;
       const int64_t out_row = p.out_row(tile.expert, tile.first_row + row);
       store(p.out, out_row * p.shape_n + n, function.value(gate, up));

@@ -6,8 +6,8 @@ namespace paddle_moe::portable {
 namespace {
 
 template <class X, class W, bool kTransB>
-__device__ void multiply(const GemmParams& p, const Tile& tile,
-                         Operands<Operand<W>, kTransB>& operands, Accumulators& acc) {
+__device__ void add_steps(const GemmParams& p, const Tile& tile,
+                          Operands<Operand<W>, kTransB>& operands, Mma<Operand<W>, kTransB>& mma) {
   using Shared = Operands<Operand<W>, kTransB>;
   const W* w = static_cast<const W*>(p.w.values) + p.matrix(tile.expert) * p.columns() * p.shape_k;
   Prefetch<X, kTileRows, kTileK> next_x;
@@ -25,7 +25,6 @@ __device__ void multiply(const GemmParams& p, const Tile& tile,
     });
   };
 
-  Mma<Operand<W>, kTransB> mma;
   const int first_k = tile.expert * p.split_k;
   const int end_k = p.split_k ? min(first_k + p.split_k, p.shape_k) : p.shape_k;
   read(first_k);
@@ -37,7 +36,6 @@ __device__ void multiply(const GemmParams& p, const Tile& tile,
     mma.add(operands, tile.rows);
     __syncthreads();
   }
-  mma.write(acc);
 }
 
 template <class X, class W, bool kTransB>
@@ -46,7 +44,12 @@ __global__ __launch_bounds__(kThreads) void gemm_kernel(const GemmParams p, cons
   static_assert(sizeof(Shared) <= sizeof(Accumulators),
                 "the accumulators take the operands' place");
   compute_tiles(p, tiling, [&](const Tile& tile, Accumulators& acc) {
-    multiply<X, W, kTransB>(p, tile, reinterpret_cast<Shared&>(acc), acc);
+    Mma<Operand<W>, kTransB> mma;
+#pragma unroll 1
+    for (int pass = 0; pass <= (p.adapter.rank > 0); ++pass)
+      add_steps<X, W, kTransB>(pass ? p.of_adapter() : p, tile, reinterpret_cast<Shared&>(acc),
+                               mma);
+    mma.write(acc);
   });
 }
 

@@ -55,7 +55,7 @@ __device__ void finish(const WeightGradParams& p, int expert, Corner corner,
     const int64_t s = corner.sorted + row, g = corner.gathered + column;
     if (s >= p.sorted_width || g >= p.gathered_width) continue;
     const int64_t at = p.sorted_first ? s * p.gathered_width + g : g * p.sorted_width + s;
-    store(p.out, expert * p.matrix_size() + at, acc[row][column]);
+    store_or_add(p.out, expert * p.matrix_size() + at, acc[row][column], p.adds);
   }
 }
 

@@ -110,8 +110,10 @@ Status run_gemm(const GemmParams& params, const Gpu& gpu) {
       return launch_forward<NarrowFormat<T, Format>, Narrow>(params, gpu);
     } else {
       if constexpr (Format::kBits < 16) {
-        if (params.segments.mean_rows() <= kMostRows<NarrowFormat<T, Format>, Narrow>)
-          return launch_forward<NarrowFormat<T, Format>, Narrow>(params, gpu);
+        using OnNarrow = NarrowFormat<T, Format>;
+        const bool varies = gpu.is_batch_invariant && OnNarrow::kMayScaleSteps;
+        if (params.segments.mean_rows() <= kMostRows<OnNarrow, Narrow> && !varies)
+          return launch_forward<OnNarrow, Narrow>(params, gpu);
       }
       return launch_forward<AmpereFormat<T, Format>, Wide>(params, gpu);
     }

@@ -11,13 +11,17 @@ struct GroupedProblem {
   using Warp = Warp_;
   using TileCopies = Copies<typename Format::WeightCopy, RowCopy<Format, Warp::kMostRows>>;
   static constexpr int kRowStep = Warp::kRowStep;
+  static constexpr bool kIsUnquantized =
+      std::is_same_v<Format, AmpereFormat<typename Format::Element, Unquantized>> ||
+      std::is_same_v<Format, AmpereFormat<typename Format::Element, Transposed>>;
 
-  GemmParams gemm;
+  GemmParams gemm, adapter;
   Tiling tiling;
 
   // Tiles of half the rows leave room for more stages, and there are more of them to fill the card.
   GroupedProblem(const GemmParams& params, const Gpu& gpu)
       : gemm(params),
+        adapter(params.of_adapter()),
         tiling{kMostRows<Format, Warp>, kRowStep,
                ceil_div(params.shape_n, kBoxes * kLine / params.halves())} {
     const int rows = gemm.split_k ? gemm.segments.rows : gemm.segments.mean_rows();
@@ -28,13 +32,21 @@ struct GroupedProblem {
 
   long long most_tiles() const { return tiling.most_tiles(gemm.out_rows(), gemm.segments.experts); }
 
+  __device__ bool has_adapter() const { return kIsUnquantized && gemm.adapter.rank; }
   __device__ int32_t* tile_counter() const { return gemm.tile_counter; }
 
   __device__ __forceinline__ Tile find(Scheduler& scheduler, int number) const {
     return scheduler.find(gemm.segments, tiling, number);
   }
 
-  __device__ __forceinline__ TileCopies copies(const Tile& tile, int /*number*/) const {
+  __device__ __forceinline__ TileCopies copies(const Tile& tile, int /*number*/,
+                                               bool of_adapter) const {
+    if constexpr (kIsUnquantized) return copies_of(of_adapter ? adapter : gemm, tile);
+    return copies_of(gemm, tile);
+  }
+
+ private:
+  __device__ __forceinline__ static TileCopies copies_of(const GemmParams& gemm, const Tile& tile) {
     const int first_k = tile.expert * gemm.split_k;
     const int end_k = gemm.split_k ? min(first_k + gemm.split_k, gemm.shape_k) : gemm.shape_k;
     const auto row_of = [&](int row) {

@@ -6,6 +6,7 @@
 //   Format, Warp       how the weights are loaded and multiplied
 //   tiling, kRowStep   a tile's most rows; it costs as much as the next multiple of kRowStep
 //   find(), copies()   a tile by its number, and the copies of its steps
+//   has_adapter()      whether a tile has a second pass, with the copies of the adapter's steps
 //   finish()           the epilogue, which gets a Scratch in shared memory
 //   tile_counter()     from which blocks claim tiles; without one, they take tiles in turn
 #pragma once
@@ -33,27 +34,30 @@ __global__ __launch_bounds__(kThreads, kMostBlocksPerSm<Format, Warp>) void gemm
   Scheduler scheduler;
   typename Warp::Accumulators acc = {};
   Tile finished{-1};
+  bool is_second_pass = false;
   for (int next = blockIdx.x;; next = number) {
     // A tile's first steps are on their way during the epilogue of the tile before.
     const Tile tile = p.find(scheduler, next);
-    auto copies = p.copies(tile, next);
+    auto copies = p.copies(tile, next, is_second_pass);
     if (tile.expert >= 0) pipeline.fill_weights(copies.weights), pipeline.fill_rows(copies.rows);
-    if (finished.expert >= 0) p.finish(finished, acc, scratch);
-    if (tile.expert < 0) return;
-
+    if (!is_second_pass) {
+      if (finished.expert >= 0) p.finish(finished, acc, scratch);
+      if (tile.expert < 0) return;
 #pragma unroll
-    for (auto& of_fragment : acc) {
+      for (auto& of_fragment : acc) {
 #pragma unroll
-      for (float& each : of_fragment) each = 0.f;
+        for (float& each : of_fragment) each = 0.f;
+      }
     }
+    is_second_pass = p.has_adapter() && !is_second_pass;  // It now speaks of the next pass.
+    int32_t* counter = is_second_pass ? nullptr : p.tile_counter();
     with_mma_n<Problem::kRowStep, Problem::kRowStep, kMostRows<Format, Warp>>(
         tile.rows, [&](auto rows) {
           constexpr int kGroups = decltype(rows)::value / Warp::kRowStep * 2;
-          const int claimed =
-              multiply<Format, Warp, kGroups>(pipeline, copies, p.tile_counter(), acc);
-          if (p.tile_counter()) next = claimed;
+          const int claimed = multiply<Format, Warp, kGroups>(pipeline, copies, counter, acc);
+          if (counter) next = claimed;
         });
-    if (threadIdx.x == 0) number = next + gridDim.x;
+    if (threadIdx.x == 0) number = is_second_pass ? next : next + gridDim.x;
     pipeline.drain();
     finished = tile;
   }

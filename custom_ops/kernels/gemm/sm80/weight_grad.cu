@@ -2,57 +2,14 @@
 //
 // The operand that gives the result its columns takes the weights' place, and the other gives it
 // its rows. Either may be gathered, and both are read as they lie in memory.
+#include "kernels/common/l2.cuh"
 #include "kernels/formats/unquantized/sm80.cuh"
 #include "kernels/gemm/backends.h"
+#include "kernels/gemm/operand_copy.cuh"
 #include "kernels/gemm/sm80/kernel.cuh"
 
 namespace paddle_moe::sm80 {
 namespace {
-
-struct Operand {
-  const void* data;
-  int width;
-  const int32_t* row_tokens;  // optional
-};
-
-// Copies an operand's columns from `first` to `end`, for the rows of one expert.
-template <int kBoxCount>
-class OperandCopy {
-  using Copy = MnMajorCopy<kBoxCount>;
-
- public:
-  __device__ __forceinline__ OperandCopy(const Operand& operand, int first, int end, Segment rows)
-      : row_tokens_(operand.row_tokens),
-        row_bytes_(operand.width * kElementBytes),
-        next_row_(rows.start + Copy::k(threadIdx.x % Copy::kPasses)),
-        end_row_(rows.start + rows.count) {
-    const int column = first + Copy::box() * kLine + Copy::column();
-    columns_ = static_cast<const char*>(operand.data) + column * kElementBytes;
-    has_columns_ = column < end;
-    look_ahead();
-  }
-
-  __device__ __forceinline__ void load(uint32_t boxes) {
-    Copy::load(boxes, columns_, row_bytes_, [&](int pass) {
-      const int source = __shfl_sync(kWholeWarp, source_, pass, Copy::kRowThreads);
-      return SourceRow{source, source >= 0 && has_columns_};
-    });
-    look_ahead();
-  }
-
- private:
-  // The threads of a row share the work of finding the next step's rows, one pass each.
-  __device__ __forceinline__ void look_ahead() {
-    source_ = next_row_ < end_row_ ? next_row_ : -1;
-    if (row_tokens_ && next_row_ < end_row_) source_ = row_tokens_[next_row_];
-    next_row_ += kLine;
-  }
-
-  const int32_t* row_tokens_;
-  const char* columns_;
-  int row_bytes_, next_row_, end_row_, source_;
-  bool has_columns_;
-};
 
 template <class Format>
 struct RowOperandCopy : OperandCopy<Wide::kMostRows / kLine> {
@@ -85,6 +42,7 @@ struct WeightGradProblem {
     expert_tiles = tiling.tiles(rows.width);
   }
 
+  __device__ bool has_adapter() const { return false; }
   __device__ int32_t* tile_counter() const { return grad.tile_counter; }
 
   // Every expert has the same tiles, so this needs no scheduler.
@@ -94,7 +52,7 @@ struct WeightGradProblem {
 
   // An empty expert multiplies zeros once.
   __device__ __forceinline__ Copies<OperandCopy<kBoxes>, RowOperandCopy<Format>> copies(
-      const Tile& tile, int number) const {
+      const Tile& tile, int number, bool /*of_adapter*/) const {
     const Segment k_range = segment(number);
     return {{columns, tile.n_tile * kBoxes * kLine, columns.width, k_range},
             {rows, tile.first_row, tile.first_row + tile.rows, k_range},
@@ -105,11 +63,39 @@ struct WeightGradProblem {
                                          Scratch& transposer) const {
     const int n = tile.n_tile * kBoxes * kLine;
     const int64_t first_row = int64_t{tile.expert} * rows.width + tile.first_row;
+    if (grad.out.dtype == DType::kFloat32) {
+      float* out = static_cast<float*>(grad.out.data) + first_row * columns.width + n;
+      return finish_floats(acc, transposer, out, tile.rows, columns.width - n);
+    }
     T* out = static_cast<T*>(grad.out.data) + first_row * columns.width + n;
     transposer.store_plain(acc, out, columns.width, tile.rows, columns.width - n);
   }
 
  private:
+  // `out` is the tile's first element, and `width` counts from there.
+  __device__ __forceinline__ void finish_floats(const Wide::Accumulators& acc, Scratch& transposer,
+                                                float* out, int tile_rows, int width) const {
+    constexpr int kLineFloats = kLineBytes / sizeof(float),
+                  kRowLines = kBoxes * kLine / kLineFloats;
+    const int64_t stride = columns.width;
+    for (int i = threadIdx.x; grad.adds && i < tile_rows * kRowLines; i += kThreads) {
+      if (const int n = i % kRowLines * kLineFloats; n < width)
+        prefetch_line(out + i / kRowLines * stride + n);
+    }
+    transposer.for_each_band(acc, tile_rows, [&](int band, Results& results) {
+#pragma unroll
+      for (int box = 0; box < kConsumerBoxes; ++box) {
+        const int n = (Wide::first_box() + box) * kLine + Scratch::column();
+        if (Scratch::row(band) >= tile_rows || n >= width) continue;
+        auto& target = *reinterpret_cast<Pack<float, 8>*>(out + Scratch::row(band) * stride + n);
+        Pack<float, 8> sums = {};
+        if (grad.adds) sums = target;
+        for (int i = 0; i < 8; ++i) sums.values[i] += results[box][i];
+        target = sums;
+      }
+    });
+  }
+
   __device__ Segment segment(int number) const {
     const int index = number / expert_tiles;
     return index < grad.segments.experts ? grad.segment(index) : Segment{-1};

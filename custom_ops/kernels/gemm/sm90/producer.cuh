@@ -15,6 +15,7 @@ struct alignas(128) KernelParams {
   CUtensorMap x;         // unused when rows are gathered
   CUtensorMap folded_x;  // the same, with a box of just the folded rows
   CUtensorMap out;
+  CUtensorMap adapter_weights, adapter_x;
   GemmParams gemm;
   Tiling tiling;
   uint64_t weight_hint, out_hint;
@@ -24,6 +25,7 @@ struct alignas(128) KernelParams {
   int row_box;        // the rows of one TMA load
   int awaited_tiles;  // along N, in the GEMM before
   int k_steps;        // at least one for each consumer, whose output takes a step's stage
+  int own_steps;      // The adapter's follow them.
 };
 
 template <class Format, class Config>
@@ -54,7 +56,8 @@ struct GroupedProducer {
     p->out_hint = gemm.keeps_out ? kEvictLast : kEvictNormal;
     p->prefetched = first_weights(gemm);
     p->awaited_tiles = ceil_div(gemm.awaited_columns, kTileColumns);
-    p->k_steps = std::max(ceil_div(gemm.shape_k, Format::kLineK), +Config::kConsumers);
+    p->own_steps = std::max(ceil_div(gemm.shape_k, Format::kLineK), +Config::kConsumers);
+    p->k_steps = p->own_steps + ceil_div(gemm.adapter.rank, kLine);
     p->skips = has_even_steps && mean_rows > Config::kRows / 2 &&
                p->k_steps >= Config::Cursor::kLeastStepsToSkip;
     const int rows = gemm.segments.rows, n = gemm.shape_n;
@@ -65,7 +68,15 @@ struct GroupedProducer {
     return first_failure(
         {Format::describe(&p->weights, gemm.w, gemm.shape(), gemm.segments.experts),
          row_map(&p->out, gemm.out.data, rows, n, n, Config::kRowBox),
-         describe_x(&p->x, p->row_box), describe_x(&p->folded_x, Config::kFoldedRows)});
+         describe_x(&p->x, p->row_box), describe_x(&p->folded_x, Config::kFoldedRows),
+         gemm.adapter.rank ? describe_adapter(p, gemm.of_adapter()) : Status{}});
+  }
+
+  static Status describe_adapter(KernelParams* p, const GemmParams& steps) {
+    const int rank = steps.shape_k;
+    return first_failure(
+        {Format::describe(&p->adapter_weights, steps.w, steps.shape(), steps.segments.experts),
+         row_map(&p->adapter_x, steps.x.data, steps.segments.rows, rank, rank, p->row_box)});
   }
 
   // A cluster reads one of its operands from L2 only once, which pays in long tiles of large
@@ -157,7 +168,7 @@ struct GroupedProducer {
     // A single block of K still takes two steps, of which the second has only zeros.
     const uint32_t scale_stride = p.gemm.shape_k > kScaleBlock ? p.gemm.x_scales.block_stride : 0;
 #pragma unroll 1
-    for (int step = 0; step < p.k_steps; cursor.pass_step(step++, skips(tile))) {
+    for (int step = 0; step < p.own_steps; cursor.pass_step(step++, skips(tile))) {
       auto& stage = pipeline.await_empty(cursor);
       Barrier& full = pipeline.full[cursor.index()];
       weights.load(step, stage.bytes, stage.scales(), full, other_bytes, p.weight_hint);
@@ -182,6 +193,27 @@ struct GroupedProducer {
       if (loads_scales) load_bytes(stage.scales(), scales, scale_bytes, full, kEvictNormal);
       scales += scale_stride;
     }
+    if constexpr (Config::kIsPlain) load_adapter(tile, pipeline, cursor);
+  }
+
+  // The adapter's rows are sorted, so they come by TMA even if x's are gathered.
+  __device__ __forceinline__ void load_adapter(const Tile& tile, Pipeline<Config>& pipeline,
+                                               typename Config::Cursor& cursor) const {
+#pragma unroll 1
+    for (int step = p.own_steps; step < p.k_steps; cursor.pass_step(step++, skips(tile))) {
+      const typename Format::template WeightCopy<Config::kBoxes, 1> weights(
+          WeightTile{p.adapter_weights, p.gemm.w, p.gemm.shape(), tile.expert, tile.n_tile});
+      auto& stage = pipeline.await_empty(cursor);
+      Barrier& full = pipeline.full[cursor.index()];
+      const int line = step - p.own_steps, box = p.row_box;
+      weights.load(line, stage.bytes, nullptr, full, ((tile.rows + box - 1) & -box) * kLineBytes,
+                   kEvictNormal);
+#pragma unroll 1
+      for (int row = 0; row < tile.rows; row += box) {
+        load_rows(p.adapter_x, stage.rows()[row], line * kLine, tile.first_row + row,
+                  min(tile.rows - row, box), full);
+      }
+    }
   }
 
   // The gatherers' part: each row's token, straight from x, with eight threads to a line. They also
@@ -204,7 +236,7 @@ struct GroupedProducer {
     for (int i = 0; i < kPasses; ++i) tokens[i] = token_of(thread / 8, i * kPassRows);
     const int scaled_token = kQuantizedRows ? token_of(thread, 0) : 0;
 #pragma unroll 1
-    for (int step = 0; step < p.k_steps; cursor.pass_step(step++, skips(tile))) {
+    for (int step = 0; step < p.own_steps; cursor.pass_step(step++, skips(tile))) {
       // Past K it writes zeros. The weights are zero there, but 0 times a stale NaN is NaN.
       const int offset = step * kLineBytes + 16 * (thread % 8);
       const bool inside = offset < row_bytes;
@@ -227,6 +259,12 @@ struct GroupedProducer {
                                    stage.scales(), Config::kRows + thread / 8);
         }
       }
+      arrive_after_copies(pipeline.full[cursor.index()]);
+    }
+#pragma unroll 1
+    for (int step = p.own_steps; Config::kIsPlain && step < p.k_steps;
+         cursor.pass_step(step++, skips(tile))) {
+      pipeline.await_empty(cursor);
       arrive_after_copies(pipeline.full[cursor.index()]);
     }
   }

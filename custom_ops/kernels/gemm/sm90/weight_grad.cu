@@ -84,12 +84,13 @@ struct WeightGradProducer {
     return max(ceil_div(tile.k_range.count, kLine), +Config::kConsumers);
   }
   __device__ bool skips(const WeightGradTile& tile) const {
-    return tile.k_range.count > (Config::Cursor::kLeastStepsToSkip - 1) * kLine;
+    return p.grad.out.dtype != DType::kFloat32 &&
+           tile.k_range.count > (Config::Cursor::kLeastStepsToSkip - 1) * kLine;
   }
 
   __device__ void prefetch_descriptors() const {
     cute::prefetch_tma_descriptor(&p.sorted);
-    cute::prefetch_tma_descriptor(&p.out);
+    if (p.grad.out.dtype != DType::kFloat32) cute::prefetch_tma_descriptor(&p.out);
   }
 
   // Every expert has the same tiles, so this needs no scheduler.
@@ -164,24 +165,29 @@ struct WeightGradProducer {
   }
 };
 
+template <class Config>
+Status describe_operands(WeightGradKernelParams* p, const WeightGradParams& grad) {
+  p->grad = grad;
+  p->tiling = {Config::kRows, kLine, ceil_div(grad.sorted_width, Config::kBoxes * kLine)};
+  p->expert_tiles = p->tiling.tiles(grad.gathered_width);
+  const auto describe = [&](CUtensorMap* map, Floats operand, int columns) {
+    return row_map(map, operand.data, grad.segments.rows, columns, columns, kLine);
+  };
+  return first_failure(
+      {describe(&p->sorted, grad.sorted, grad.sorted_width),
+       grad.row_tokens ? Status{} : describe(&p->gathered, grad.gathered, grad.gathered_width)});
+}
+
 template <class Format, class Config>
 struct WeightGradEpilogue : NoEpilogueSteps {
   using Params = WeightGradKernelParams;
   using T = typename Format::Element;
 
   static Status describe(Params* p, const WeightGradParams& grad) {
-    p->grad = grad;
-    p->tiling = {Config::kRows, kLine, ceil_div(grad.sorted_width, Config::kBoxes * kLine)};
-    p->expert_tiles = p->tiling.tiles(grad.gathered_width);
     const uint64_t experts = grad.segments.experts, size = grad.matrix_size();
     const uint64_t width = grad.sorted_first ? grad.gathered_width : grad.sorted_width;
-    const auto describe_operand = [&](CUtensorMap* map, Floats operand, int columns) {
-      return row_map(map, operand.data, grad.segments.rows, columns, columns, kLine);
-    };
     return first_failure(
-        {describe_operand(&p->sorted, grad.sorted, grad.sorted_width),
-         grad.row_tokens ? Status{}
-                         : describe_operand(&p->gathered, grad.gathered, grad.gathered_width),
+        {describe_operands<Config>(p, grad),
          encode(&p->out, grad.out.data,
                 {{width, 1, kLine}, {size / width, width, kLine}, {experts, size, 1}})});
   }
@@ -235,14 +241,92 @@ struct WeightGradEpilogue : NoEpilogueSteps {
   }
 };
 
+// A float32 tile would fill all the stages, so it goes to memory straight from the registers, while
+// the next tile's steps arrive. L2 does the adding, and each element gets one add.
+template <class Format, class Config>
+struct MainGradEpilogue : NoEpilogueSteps {
+  using Params = WeightGradKernelParams;
+  static constexpr bool kUsesLastStages = false, kHasStorer = false;
+
+  static Status describe(Params* p, const WeightGradParams& grad) {
+    return describe_operands<Config>(p, grad);
+  }
+
+  const Params& p;
+
+  __device__ explicit MainGradEpilogue(const Params& params) : p(params) {}
+
+  template <class Accumulators>
+  __device__ __forceinline__ void finish(const WeightGradTile& tile, Pipeline<Config>&,
+                                         typename Config::Cursor, int consumer,
+                                         Accumulators& acc) const {
+    if (p.grad.adds && tile.k_range.count == 0) return;
+    const unsigned thread = read_thread_index();
+    const int s = (tile.n_tile * Config::kBoxes + consumer * kConsumerBoxes) * kLine +
+                  thread % kGroupThreads / 32 * 16;
+    float* matrix = static_cast<float*>(p.grad.out.data) + tile.expert * p.grad.matrix_size();
+    if (p.grad.sorted_first) {
+      write<true>(acc, matrix, s, tile.first_row, tile.rows, thread % 32);
+    } else {
+      write<false>(acc, matrix, s, tile.first_row, tile.rows, thread % 32);
+    }
+  }
+
+ private:
+  // Lanes trade values until each has four that are adjacent in memory.
+  __device__ __forceinline__ static void trade(float& low, float& high, unsigned lane, int bit) {
+    const bool is_upper = lane & bit;
+    const float other = __shfl_xor_sync(kWholeWarp, is_upper ? low : high, bit);
+    low = is_upper ? other : low, high = is_upper ? high : other;
+  }
+
+  // The warp's columns of the sorted operand begin at `s`, and the tile's of the other at `g`.
+  template <bool kSortedFirst, class Accumulators>
+  __device__ __forceinline__ void write(const Accumulators& acc, float* matrix, int s, int g,
+                                        int rows, unsigned lane) const {
+    const int64_t width = kSortedFirst ? p.grad.gathered_width : p.grad.sorted_width;
+    s += kSortedFirst ? lane / 4 + lane % 2 * 8 : lane / 16 * 4 + lane / 8 % 2 * 8;
+    g += kSortedFirst ? lane / 2 % 2 * 4 : lane % 4 * 2 + lane / 4 % 2;
+    float* out = matrix + (kSortedFirst ? s * width + g : g * width + s);
+#pragma unroll
+    for (int j = 0; j < Config::kRows / 8; ++j, out += kSortedFirst ? 8 : 8 * width) {
+      if (8 * j >= rows) break;
+#pragma unroll
+      for (int box = 0; box < kConsumerBoxes; ++box) {
+        float4 v{acc[box][4 * j], acc[box][4 * j + 1], acc[box][4 * j + 2], acc[box][4 * j + 3]};
+        if (kSortedFirst) {
+          trade(v.x, v.z, lane, 1), trade(v.y, v.w, lane, 1);
+        } else {
+          trade(v.x, v.y, lane, 4), trade(v.z, v.w, lane, 4);
+          trade(v.x, v.z, lane, 8), trade(v.y, v.w, lane, 8);
+        }
+        if (s + box * kLine < p.grad.sorted_width)
+          put(out + box * kLine * (kSortedFirst ? width : 1), v);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void put(float* target, float4 v) const {
+    if (p.grad.adds) {
+      asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(target), "f"(v.x),
+                   "f"(v.y), "f"(v.z), "f"(v.w));
+    } else {
+      *reinterpret_cast<float4*>(target) = v;
+    }
+  }
+};
+
 }  // namespace
 
 Status run_weight_grad(const WeightGradParams& params, const Gpu& gpu) {
   return with_half_type(params.sorted.dtype, [&](auto type) {
     using Format = OuterProduct<decltype(type)>;
     using Config = TileConfig<Format, kLine, WeightGradTile>;
-    return launch_gemm<Format, WeightGradEpilogue, Config, WeightGradProducer<Config>>(
-        "Hopper weight gradient", params, gpu);
+    using Producer = WeightGradProducer<Config>;
+    const char* name = "Hopper weight gradient";
+    if (params.out.dtype == DType::kFloat32)
+      return launch_gemm<Format, MainGradEpilogue, Config, Producer>(name, params, gpu);
+    return launch_gemm<Format, WeightGradEpilogue, Config, Producer>(name, params, gpu);
   });
 }
 

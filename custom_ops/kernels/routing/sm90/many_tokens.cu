@@ -228,20 +228,20 @@ ResidentBlocks resident_blocks() {
 }
 
 // The search takes microseconds, and a model's layers ask for the same sizes in a row.
-ScoreShape shape_for(const ScoreParams& p) {
+ScoreShape shape_for(const ScoreParams& p, int splits) {
   struct Cached {
     ResidentBlocks resident = resident_blocks();
-    std::array<int, 4> sizes{};
+    std::array<int, 5> sizes{};
     ScoreShape shape;
   };
   static thread_local std::map<int, Cached> of_devices;
   int device = 0;
   cudaGetDevice(&device);
   Cached& cached = of_devices[device];
-  if (const std::array sizes{p.tokens, p.hidden, p.experts, size_of(p.w.dtype)};
+  if (const std::array sizes{p.tokens, p.hidden, p.experts, size_of(p.w.dtype), splits};
       sizes != cached.sizes) {
     cached.sizes = sizes;
-    cached.shape = choose_shape(p, cached.resident);
+    cached.shape = choose_shape(p, cached.resident, splits);
   }
   return cached.shape;
 }
@@ -285,7 +285,7 @@ Status launch_tiles(const ScoreParams& score, const ScoreShape& shape, const Gpu
 }  // namespace
 
 Status score_many_tokens(const ScoreParams& p, const Gpu& gpu) {
-  return launch_tiles(p, shape_for(p), gpu);
+  return launch_tiles(p, shape_for(p, gpu.is_batch_invariant ? invariant_splits(p) : 0), gpu);
 }
 
 }  // namespace paddle_moe::sm90

@@ -81,7 +81,9 @@ inline double cost(const ScoreShape& shape, const ScoreParams& p, const Resident
                   waves * mma_time);
 }
 
-inline ScoreShape choose_shape(const ScoreParams& p, const ResidentBlocks& resident) {
+// Of a shape, only the splits change the results' bits. `splits` is 0 to leave them free.
+inline ScoreShape choose_shape(const ScoreParams& p, const ResidentBlocks& resident,
+                               int splits = 0) {
   ScoreShape best{};
   double least = INFINITY;
   const bool floats = p.w.dtype == DType::kFloat32;
@@ -91,7 +93,7 @@ inline ScoreShape choose_shape(const ScoreParams& p, const ResidentBlocks& resid
         ScoreShape shape{consumers, tokens, 1, multicast, floats};
         if (shape.expert_tiles(p) % multicast != 0) continue;
         for (; shape.cluster() <= kMostBlocks; shape.splits *= 2) {
-          if (shape.stages_in(kMostSharedBytes) < 3) continue;
+          if (shape.stages_in(kMostSharedBytes) < 3 || (splits && shape.splits != splits)) continue;
           if (const double each = cost(shape, p, resident); each < least)
             least = each, best = shape;
         }
