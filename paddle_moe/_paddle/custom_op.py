@@ -29,6 +29,10 @@ def declared_inputs(op: str) -> dict[str, bool]:
     return {each.partition("@")[0]: "@OPTIONAL" in each for each in parse_op_info(op)[0]}
 
 
+def declared_outputs(op: str) -> list[str]:
+    return list(parse_op_info(op)[2])
+
+
 def bind_direct(library_path: str, op: str) -> DirectCall:
     """The op's C++ function, without Paddle's dispatch. See custom_ops/binding/direct_call.cc.
 

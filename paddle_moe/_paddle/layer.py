@@ -96,6 +96,8 @@ class ExtensibleLayer(Layer):
         self, func: Callable[..., Tensor], device: Any, dtype: Any, *args: Any, **kwargs: Any
     ) -> None:
         self._before_conversion()
+        if dtype is None:  # Paddle then forgets the layer's dtype.
+            self.__dict__["_dtype_before_move"] = default_dtype(self)
         exact = {id(each): each for each in self._exact_tensors()}
 
         def convert(tensor: Tensor, device: Any, dtype: Any, blocking: Any) -> Tensor:
@@ -121,8 +123,18 @@ def is_constructed(layer: Layer) -> bool:
     return "_sub_layers" in layer.__dict__
 
 
-def default_dtype(layer: Layer) -> str:
-    return layer._dtype
+def default_dtype(layer: Layer) -> Any:
+    return layer.__dict__.get("_dtype_before_move") if layer._dtype is None else layer._dtype
+
+
+def registered_state(layer: Layer) -> dict[str, Tensor]:
+    """The parameters and buffers that a state dict would hold, without asking any layer for it."""
+    state = {}
+    for path, each in layer.named_sublayers(include_self=True):
+        for name, tensor in (*each._parameters.items(), *each._buffers.items()):
+            if tensor is not None and name not in each._non_persistable_buffer_names_set:
+                state[f"{path}.{name}" if path else name] = tensor
+    return state
 
 
 def has_forward_hooks(layer: Layer) -> bool:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import paddle
 
 _SET_STATE_DICT = inspect.unwrap(paddle.nn.Layer.set_state_dict).__code__
+_GRAD = inspect.unwrap(paddle.grad).__code__
 _BACKWARD_ENTRIES = frozenset(
     id(inspect.unwrap(function).__code__)
     for function in (paddle.Tensor.backward, paddle.autograd.backward, paddle.grad)
@@ -67,3 +68,11 @@ def inside_backward() -> bool:
     return not _BACKWARD_ENTRIES.isdisjoint(
         [id(frame.f_code) for frame in _frames(sys._getframe(1))]
     )
+
+
+def inside_paddle_grad() -> bool:
+    """Whether `paddle.grad`, and not `backward`, started the innermost running backward pass."""
+    for frame in _frames(sys._getframe(1)):
+        if id(frame.f_code) in _BACKWARD_ENTRIES:
+            return frame.f_code is _GRAD
+    return False

@@ -40,6 +40,16 @@ def unfilled_parameter(shape: Sequence[int], dtype: str) -> Tensor:
     return EagerParamBase(shape=list(shape), dtype=getattr(paddle, dtype), trainable=False)
 
 
+def empty_on(place: Any, shape: Sequence[int], dtype: str) -> Tensor:
+    """Before Paddle 3.2, `paddle.empty` knows only the current device."""
+    return paddle._C_ops.empty(list(shape), getattr(paddle, dtype), place)
+
+
+def random_seed() -> int:
+    """A number from Paddle's generator for the CPU, which `paddle.seed` resets."""
+    return int(paddle._C_ops.randint(1, 2**31 - 1, [1], paddle.int64, paddle.CPUPlace()).item())
+
+
 def awaits_initializer(tensor: Tensor) -> bool:
     return bool(getattr(tensor, "_init_func", None))
 

@@ -8,10 +8,19 @@ from typing import Any, TypeVar
 
 import paddle
 from paddle.base.dygraph.base import _convert_into_variable
+from paddle.jit.dy2static.program_translator import ProgramTranslator
 from paddle.jit.sot.psdb import in_sot
 from paddle.jit.sot.utils import no_eval_frame
 
-__all__ = ["always_eager", "detached", "in_pir_mode", "in_sot", "keeps_defaults", "untraced"]
+__all__ = [
+    "always_eager",
+    "detached",
+    "eager_parameter",
+    "in_pir_mode",
+    "in_sot",
+    "keeps_defaults",
+    "untraced",
+]
 
 # Paddle 3's graphs are PIR. Those of Paddle 2.6 are programs of `Variable`s.
 in_pir_mode = paddle.framework.in_pir_mode
@@ -53,3 +62,13 @@ def detached(value: Any) -> Any:
     view = paddle.reshape(_convert_into_variable(value), [0] * len(value.shape))
     view.stop_gradient = True
     return view
+
+
+def eager_parameter(value: Any) -> Any:
+    """The parameter for which a value of the graph that is being traced stands, or the value."""
+    if isinstance(value, paddle.static.Variable) and not isinstance(value, paddle.Tensor):
+        for recorded in ProgramTranslator.get_instance()._params_recorder.params_dict.values():
+            for parameter in recorded:
+                if parameter.name == value.name:
+                    return parameter
+    return value

@@ -100,6 +100,11 @@ def _check_layer(label: str, layer: Any, block: Block) -> None:
         raise ValueError(
             f"{label} holds only this rank's experts: load all ranks' state into one layer first"
         )
+    if getattr(experts, "_lora_scale", None) is not None:
+        raise ValueError(
+            f"{label} has adapters, for which the checkpoint has no place: call merge_lora() "
+            "first, or save its lora_state_dict()"
+        )
     wanted = LAYER_DEFAULTS | block.arguments
     for name in _OPTIONS:
         groups = (

@@ -13,6 +13,7 @@ from .._paddle.layer import is_unmodified
 from .._paddle.tracing import untraced
 from .._paddle.training import amp_dtype
 from ..ops import QuantizedWeight
+from ..ops._main_grad import note_cast
 
 
 @untraced
@@ -33,7 +34,11 @@ def _cast(tensor: Any, dtype: str) -> Any:
         present = float_name(tensor.dtype)
     except (AttributeError, ValueError):
         return tensor
-    return tensor if present == dtype else tensor.astype(dtype)
+    if present == dtype:
+        return tensor
+    cast = tensor.astype(dtype)
+    note_cast(tensor, cast)
+    return cast
 
 
 def cast_once(x: Tensor, sublayers: Sequence[Any], kinds: Sequence[type[Layer]]) -> list[Tensor]:

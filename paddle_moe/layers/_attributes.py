@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from paddle import Tensor
+from paddle import Tensor, in_dynamic_mode
 from paddle.nn import Layer
 
 from .._paddle.layer import ExtensibleLayer, is_constructed
@@ -13,6 +13,8 @@ from .._paddle.tracing import always_eager
 from ..ops._activations import Activation
 from ..ops._arguments import any_int, check_act_type
 from ..ops._options import Snapshot, option_number
+
+_FLAGS = ("batch_invariant", "fuse_main_grad", "recompute", "renormalize", "weight_on_input")
 
 
 def _checked(name: str, value: Any) -> Any:
@@ -23,7 +25,7 @@ def _checked(name: str, value: Any) -> Any:
     if name == "act_type":
         return check_act_type(value)
     number = option_number(name, value)
-    if name in ("renormalize", "recompute", "weight_on_input"):
+    if name in _FLAGS:
         return bool(number)
     return value if value is None or isinstance(value, (str, Activation)) else number
 
@@ -57,7 +59,10 @@ class WithOptions(ExtensibleLayer):
 
     @functools.cached_property
     def _snapshot(self) -> Snapshot:
-        return Snapshot({name: each for name, each in vars(self).items() if name in self._OPTIONS})
+        return Snapshot(self._settings())
+
+    def _settings(self) -> dict[str, Any]:
+        return {name: each for name, each in vars(self).items() if name in self._OPTIONS}
 
     def _has_size(self, name: str, value: Any) -> bool:
         sizes = self._sizes()
@@ -69,6 +74,18 @@ class WithOptions(ExtensibleLayer):
             return False
         is_new_attribute = name in self._FIXED and name not in self.__dict__
         return is_new_attribute or isinstance(value, (Layer, Tensor))
+
+
+class WithGemmOptions(WithOptions):
+    """The options of every layer that multiplies tokens by a matrix of its own."""
+
+    _OPTIONS: tuple[str, ...] = ("batch_invariant", "fuse_main_grad")
+    # A layer that an earlier release pickled has no such attributes.
+    batch_invariant = fuse_main_grad = False
+
+    def _fuses_main_grad(self) -> bool:
+        """Never in a graph that is traced in eval mode, so that any model can be exported."""
+        return self.fuse_main_grad and (self.training or in_dynamic_mode())
 
 
 class WithDelegatedOptions(WithOptions):

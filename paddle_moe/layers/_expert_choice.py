@@ -32,6 +32,13 @@ class _Scorer(Layer):
         return ops.router_gemm(x, weight, "float32")
 
 
+def _fits_fused_op(experts: Any) -> bool:
+    """It can stand for a subclass that keeps our `forward`, but takes no adapter or `main_grad`."""
+    if not (isinstance(experts, Experts) and is_unmodified(experts, type(experts))):
+        return False
+    return experts._lora_scale is None and not experts.fuse_main_grad
+
+
 class ExpertChoiceLayer(WithDelegatedOptions):
     """An expert-choice feed-forward block, with no residual. See `ops.expert_choice`.
 
@@ -85,8 +92,12 @@ class ExpertChoiceLayer(WithDelegatedOptions):
             raise ValueError(
                 "experts.capacity_factor is for token choice: set the layer's capacity_factor"
             )
-        # The fused op can also stand for a subclass that keeps our `forward`.
-        if not (isinstance(experts, Experts) and is_unmodified(experts, type(experts))):
+        if getattr(experts, "batch_invariant", False):
+            raise ValueError(
+                "experts.batch_invariant is for token choice: here the other tokens of a sequence "
+                "decide a token's experts"
+            )
+        if not _fits_fused_op(experts):
             return self._forward_through_experts(x, router(x), mask)
         cast, w_in, w_out, b_in, b_out = auto_cast(
             x, experts.w_in, experts.w_out, experts.b_in, experts.b_out

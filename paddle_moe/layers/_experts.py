@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TypeVar
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 from paddle import Tensor
 
@@ -12,9 +13,12 @@ from .._formats import variant_of
 from .._paddle.layer import skippable
 from ..ops._activations import ActivationLike, as_activation
 from ..ops._arguments import MAX_EXPERTS, flag, positive_int
+from ..ops._options import check_batch_invariance
 from ._amp import auto_cast, cast_matrix
+from ._lora import WithLoRA
 from ._parameters import new_bias, new_matrix
 from ._quantized import Quantizable, quantized_copy
+from ._refill import refill
 
 _Self = TypeVar("_Self", bound="_FeedForward")
 
@@ -22,7 +26,7 @@ _Self = TypeVar("_Self", bound="_FeedForward")
 class _FeedForward(Quantizable):
     """`w_in` [*stack, H, 2I] (or I, if the activation is not gated) and `w_out` [*stack, I, H]."""
 
-    _OPTIONS: tuple[str, ...] = ("activation", "recompute")
+    _OPTIONS: tuple[str, ...] = (*Quantizable._OPTIONS, "activation", "recompute")
     _FIXED: tuple[str, ...] = ("hidden_size", "intermediate_size", "dtype")
 
     def __init__(
@@ -54,8 +58,12 @@ class _FeedForward(Quantizable):
     def quantize(
         self: _Self, format: str, *, group_size: int | None = None, zero_point: bool = False
     ) -> _Self:
-        """A quantised copy for inference. See `MoELayer.quantize`."""
+        """A quantised copy. See `MoELayer.quantize`."""
         return quantized_copy(self, variant_of(format, group_size, zero_point), {"": self})
+
+    def refill(self, state_dict: Mapping[str, Any]) -> None:
+        """Gives a quantised layer new weights, in place. See `MoELayer.refill`."""
+        refill(self, state_dict, {"": self})
 
     def _recomputes(self) -> bool:
         """Always in eval mode, so that an exported model keeps nothing for a backward pass."""
@@ -67,7 +75,7 @@ class _FeedForward(Quantizable):
 
 
 @skippable()
-class Experts(_FeedForward):
+class Experts(WithLoRA, _FeedForward):
     """E experts, stacked. See `ops.fused_experts`.
 
     Args:
@@ -76,6 +84,9 @@ class Experts(_FeedForward):
             nothing.
         recompute: compute the pre-activation again in the backward pass, rather than keep it.
         weight_on_input: a routing weight multiplies the expert's input instead of its result.
+        fuse_main_grad: add a matrix's gradient, unrounded, to its float32 `main_grad` if it has
+            that attribute.
+        batch_invariant: give a token the same bits in any batch, in training and in inference.
     """
 
     _OPTIONS = (*_FeedForward._OPTIONS, "capacity_factor", "weight_on_input")
@@ -94,17 +105,26 @@ class Experts(_FeedForward):
         capacity_factor: float | None = None,
         recompute: bool = False,
         weight_on_input: bool = False,
+        fuse_main_grad: bool = False,
+        batch_invariant: bool = False,
     ) -> None:
         experts = positive_int("num_experts", num_experts, MAX_EXPERTS)
         super().__init__([experts], hidden_size, intermediate_size, activation, dtype, recompute)
         self.capacity_factor = capacity_factor
         self.weight_on_input = weight_on_input
+        self.fuse_main_grad = fuse_main_grad
+        self.batch_invariant = batch_invariant
         bias = flag("bias", bias)
         self.b_in = new_bias(self, [experts, self.w_in.shape[-1]]) if bias else None
         self.b_out = new_bias(self, [experts, self.hidden_size]) if bias else None
 
     def _sizes(self) -> dict[str, int]:
         return super()._sizes() | {"num_experts": self.w_out.shape[0]}
+
+    def _set_option(self, name: str, value: Any) -> None:
+        options = self._settings() | {name: value}
+        check_batch_invariance(options.get("batch_invariant"), options.get("capacity_factor"))
+        super()._set_option(name, value)
 
     def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
         return self._run(x, expert_ids, weights, self.capacity_factor)
@@ -126,6 +146,9 @@ class Experts(_FeedForward):
             capacity_factor=capacity_factor,
             weight_on_input=self.weight_on_input,
             recompute=self._recomputes(),
+            lora=self._cast_lora(),
+            batch_invariant=self.batch_invariant,
+            fuse_main_grad=self._fuses_main_grad(),
         )
 
 
@@ -142,8 +165,12 @@ class SharedExpert(_FeedForward):
         activation: ActivationLike = "swiglu",
         gate: bool = False,
         recompute: bool = False,
+        fuse_main_grad: bool = False,
+        batch_invariant: bool = False,
     ) -> None:
         super().__init__([], hidden_size, intermediate_size, activation, dtype, recompute)
+        self.fuse_main_grad = fuse_main_grad
+        self.batch_invariant = batch_invariant
         gate = flag("gate", gate)
         self.gate = new_matrix(self, [1, self.hidden_size], self.hidden_size) if gate else None
 
@@ -158,4 +185,6 @@ class SharedExpert(_FeedForward):
             add_to=add_to,
             activation=self.activation,
             recompute=self._recomputes(),
+            batch_invariant=self.batch_invariant,
+            fuse_main_grad=self._fuses_main_grad(),
         )

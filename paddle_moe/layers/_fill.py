@@ -15,7 +15,7 @@ from ._quantized import empty_weight, freeze, load_weight
 def fill_state(layer: Layer, arrays: dict[str, np.ndarray]) -> None:
     """Takes over `arrays`, which are contiguous and named as in the state dict.
 
-    A matrix that comes as values and scales is quantised, and makes this an inference layer.
+    A matrix that comes as values and scales is quantised, and freezes the layer.
     """
     quantized = [name.removesuffix(".values") for name in arrays if name.endswith(".values")]
     for name, tensor in layer.state_dict().items():

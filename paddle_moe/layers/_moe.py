@@ -7,6 +7,7 @@ from __future__ import annotations
 import functools
 import inspect
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from paddle import LazyGuard, Tensor, in_dynamic_mode
@@ -21,12 +22,16 @@ from ..distributed._partition import Partition
 from ..ops import QuantizedWeight
 from ..ops._activations import ActivationLike
 from ..ops._arguments import flag, positive_int
-from ..ops._dispatch import Inputs, LayerSettings, call_layer
+from ..ops._dispatch import LayerSettings, call_layer
+from ..ops._lora import ADAPTER_NAMES
+from ..ops._registered import Inputs
 from ._amp import cast_matrix, cast_once
-from ._attributes import WithDelegatedOptions
+from ._attributes import WithDelegatedOptions, WithGemmOptions
+from ._entries import check_mapping
 from ._experts import Experts, SharedExpert
 from ._fill import fill_state
 from ._quantized import Quantizable, quantized_copy
+from ._refill import refill
 from ._router import Router
 from ._sharded import ShardedExperts
 
@@ -42,8 +47,9 @@ class MoELayer(WithDelegatedOptions):
     `router`, `experts` and `shared_expert` are sublayers that you may replace or hook. While you
     do neither, and override none of their methods, the whole layer runs as one op.
 
-    `top_k`, `route`'s options, `activation`, `capacity_factor`, `recompute` and `weight_on_input`
-    are attributes that you may assign. The other options are fixed.
+    `top_k`, `route`'s options, `activation`, `capacity_factor`, `recompute`, `weight_on_input`,
+    `fuse_main_grad` and `batch_invariant` are attributes that you may assign. The other options
+    are fixed.
 
     Args:
         activation: a name, or an `Activation`. The shared expert uses it too.
@@ -58,6 +64,8 @@ class MoELayer(WithDelegatedOptions):
         shared_gate: scale the shared expert by the sigmoid of a learnt gate.
         capacity_factor, recompute: see `Experts`. The shared expert recomputes too.
         weight_on_input: see `Experts`.
+        fuse_main_grad, batch_invariant: see `Experts`. The router and the shared expert take them
+            too.
         expert_group: a `paddle.distributed` group over which to spread the routed experts. See
             `ShardedExperts`.
     """
@@ -66,6 +74,7 @@ class MoELayer(WithDelegatedOptions):
         **dict.fromkeys(Router._OPTIONS, ("router",)),
         **dict.fromkeys(SharedExpert._OPTIONS, ("experts", "shared_expert")),
         **dict.fromkeys(("capacity_factor", "weight_on_input"), ("experts",)),
+        **dict.fromkeys(WithGemmOptions._OPTIONS, ("experts", "router", "shared_expert")),
     }
     _OPTIONS = tuple(_OWNERS)
     _FIXED = (
@@ -106,6 +115,8 @@ class MoELayer(WithDelegatedOptions):
         weight_on_input: bool = False,
         hash_vocab_size: int = 0,
         expert_group: Any = None,
+        fuse_main_grad: bool = False,
+        batch_invariant: bool = False,
     ) -> None:
         dtype = float_name(dtype)
         super().__init__(dtype=dtype)
@@ -114,6 +125,7 @@ class MoELayer(WithDelegatedOptions):
             raise ValueError(f"router_dtype must be float32 or {dtype}, got {router_dtype}")
         if flag("shared_gate", shared_gate) and not shared_intermediate_size:
             raise ValueError("shared_gate needs a shared expert: set shared_intermediate_size")
+        gemm_options = {"fuse_main_grad": fuse_main_grad, "batch_invariant": batch_invariant}
         self.router = Router(
             hidden_size,
             num_experts,
@@ -129,6 +141,7 @@ class MoELayer(WithDelegatedOptions):
             selection_bias=selection_bias,
             count_load=count_load,
             hash_vocab_size=hash_vocab_size,
+            **gemm_options,
         )
         if router_dtype == "float32":
             keep_float32(self.router)
@@ -143,6 +156,7 @@ class MoELayer(WithDelegatedOptions):
             capacity_factor=capacity_factor,
             recompute=recompute,
             weight_on_input=weight_on_input,
+            **gemm_options,
         )
         self.shared_expert = (
             SharedExpert(
@@ -152,6 +166,7 @@ class MoELayer(WithDelegatedOptions):
                 activation=activation,
                 gate=shared_gate,
                 recompute=recompute,
+                **gemm_options,
             )
             if shared_intermediate_size
             else None
@@ -214,22 +229,68 @@ class MoELayer(WithDelegatedOptions):
     def quantize(
         self, format: str, *, group_size: int | None = None, zero_point: bool = False
     ) -> MoELayer:
-        """Returns an independent copy for inference, with its experts in `format`.
+        """Returns an independent copy, with its experts in `format`.
 
         docs/quantization.md lists the formats, and `ops.quantize_weight` the options of int4. The
         shared expert is quantised too. The router, biases and the shared gate are not, and nor is a
-        shared expert of a class of your own. The copy is frozen and in eval mode.
+        shared expert of a class of your own. The copy is in eval mode, and frozen except for its
+        adapters, which stay unmerged.
 
         A layer made under `paddle.LazyGuard` gives an empty copy, to load a state dict into.
         """
+        blocks = self._blocks("be quantised")
+        return quantized_copy(self, variant_of(format, group_size, zero_point), blocks)
+
+    def refill(self, state_dict: Mapping[str, Any]) -> None:
+        """Makes a quantised layer what `quantize` would make of a layer with this state dict.
+
+        No tensor's address changes, so CUDA graphs and traced programs see the new values. If the
+        state dict does not fit, nothing is written.
+        """
+        refill(self, state_dict, self._blocks("be refilled"))
+
+    def add_lora(self, rank: int = 16, alpha: float = 32) -> None:
+        """Gives the routed experts adapters, and freezes their matrices and biases.
+
+        The router and the shared expert stay as they are. See `Experts.add_lora`.
+        """
+        self._own_experts("have adapters").add_lora(rank, alpha)
+
+    def merge_lora(self) -> None:
+        """Adds the adapters to the matrices, in place, and removes them.
+
+        A quantised layer becomes an unquantised one, its shared expert included, because rounding
+        again would undo much of what the adapters have learnt. See `Experts.merge_lora`.
+        """
+        experts = self._own_experts("have adapters")
+        was_quantized = bool(experts._quantized_weights())
+        experts.merge_lora()
+        if was_quantized and isinstance(self.shared_expert, SharedExpert):
+            self.shared_expert._dequantize()
+
+    def lora_state_dict(self) -> dict[str, Tensor]:
+        """The adapters, under their keys in `state_dict`, and `experts.lora_scale`."""
+        state = self._own_experts("have adapters").lora_state_dict()
+        return {f"experts.{name}": each for name, each in state.items()}
+
+    def set_lora_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Loads the result of `lora_state_dict`. A layer that has no adapters gets them."""
+        check_mapping("state", state)
+        self._own_experts("have adapters")._load_lora(state, "experts.")
+
+    def _own_experts(self, purpose: str) -> Experts:
         if not isinstance(self.experts, Experts):
             raise TypeError(
-                f"experts must be an Experts to be quantised, got {type(self.experts).__name__}"
+                f"experts must be an Experts to {purpose}, got {type(self.experts).__name__}"
             )
-        blocks: dict[str, Quantizable] = {"experts.": self.experts}
+        return self.experts
+
+    def _blocks(self, purpose: str) -> dict[str, Quantizable]:
+        """The sublayers that can be quantised, by their prefixes."""
+        blocks: dict[str, Quantizable] = {"experts.": self._own_experts(purpose)}
         if isinstance(self.shared_expert, SharedExpert):
             blocks["shared_expert."] = self.shared_expert
-        return quantized_copy(self, variant_of(format, group_size, zero_point), blocks)
+        return blocks
 
     # Paddle 3's `recompute` refuses a layer whose forward has keyword-only arguments.
     def forward(
@@ -258,6 +319,9 @@ class MoELayer(WithDelegatedOptions):
         if not eager or amp_dtype():
             for name in _CAST if keeps_float32(router) else _CAST_WITH_ROUTER:
                 inputs[name] = cast_matrix(inputs[name])
+        if experts._lora_scale is not None:
+            for name in ADAPTER_NAMES:
+                inputs[name] = cast_matrix(getattr(experts, name))
         counts = router._is_counting()
         outputs = call_layer(inputs, settings, experts.training, eager, return_routing, counts)
         if not (return_routing or counts):
@@ -304,6 +368,9 @@ def _gather(
         return None
     if router._is_hashed and expert_ids is None:
         return None  # The router refuses this itself.
+    invariant, fuses = experts.batch_invariant, experts.fuse_main_grad
+    if router.batch_invariant != invariant or router.fuse_main_grad != fuses:
+        return None  # The one op has these options only for all its parts at once.
 
     routing = parameters_of(router) if eager else _NOTHING
     buffers = buffers_of(router) if eager else _NOTHING
@@ -327,6 +394,8 @@ def _gather(
     }
     if shared is not None:
         if not is_unmodified(shared, SharedExpert):
+            return None
+        if shared.batch_invariant != invariant or shared.fuse_main_grad != fuses:
             return None
         found = parameters_of(shared) if eager else _NOTHING
         inputs["shared_w_in"] = w_in = found["w_in"] if "w_in" in found else shared.w_in

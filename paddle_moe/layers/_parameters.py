@@ -7,7 +7,9 @@ from typing import Any
 import paddle
 from paddle.nn import Layer, initializer
 
+from .._dtypes import float_name
 from .._paddle.layer import default_dtype
+from .._paddle.tensors import share_memory, unfilled_parameter
 
 
 def new_matrix(
@@ -32,3 +34,14 @@ def new_bias(layer: Layer, shape: list[int], attr: Any = None) -> paddle.Tensor:
         default_initializer=initializer.Constant(0.0),
         is_bias=True,
     )
+
+
+def parameter_from(
+    layer: Layer, name: str, values: paddle.Tensor, trainable: bool
+) -> paddle.Tensor:
+    """A parameter for `layer` that takes over the memory of `values`."""
+    parameter = unfilled_parameter(values.shape, float_name(values.dtype))
+    parameter.name = paddle.utils.unique_name.generate(f"{layer.full_name()}.{name}")
+    share_memory(values, parameter)
+    parameter.trainable = trainable
+    return parameter

@@ -17,12 +17,15 @@ from paddle.nn import Layer
 
 from .._dtypes import FLOATS, DTypeLike, to_numpy, to_tensor
 from .._formats import FORMATS, format_named
-from .._paddle.layer import Slot, StateDict, StateRequest
-from .._paddle.tensors import check_tensor, is_filled, moved, unfilled_parameter
+from .._paddle.layer import Slot, StateDict, StateRequest, default_dtype
+from .._paddle.tensors import check_tensor, is_filled, unfilled_parameter
 from .._paddle.training import save_dtypes
 from ..ops import QuantizedWeight, quantize_weight
 from ..ops._activations import as_activation
-from ._attributes import WithOptions
+from ..ops._lora import ADAPTER_NAMES
+from ._attributes import WithGemmOptions
+from ._entries import check_entry, on_device
+from ._parameters import parameter_from
 
 VERSION = 1
 _HEADER = ("quant_version", "quant_format")
@@ -33,7 +36,7 @@ _MATRICES = ("w_in", "w_out")
 AnyLayer = TypeVar("AnyLayer", bound=Layer)
 
 
-class Quantizable(WithOptions):
+class Quantizable(WithGemmOptions):
     """Moves, saves and loads its quantised weights itself.
 
     They are plain attributes, because Paddle would cast a buffer, and save it in kernel order.
@@ -46,9 +49,23 @@ class Quantizable(WithOptions):
     def _is_gated(self, matrix: str) -> bool:
         return matrix == "w_in" and as_activation(self.activation).gated
 
-    def _replace(self, matrix: str, weight: QuantizedWeight) -> None:
+    def _replace(self, matrix: str, weight: QuantizedWeight | Tensor) -> None:
         delattr(self, matrix)
         setattr(self, matrix, weight)
+
+    def _dequantize(self) -> None:
+        """Turns the quantised matrices, if there are any, into frozen parameters."""
+        dtype, weights = default_dtype(self), self._quantized_weights()
+        for name, values in {n: each.dequantize(dtype) for n, each in weights.items()}.items():
+            self._replace(name, parameter_from(self, name, values, False))
+        self._mark_parameters()
+
+    def _mark_parameters(self) -> None:
+        """Runs after the layer has gained parameters."""
+
+    def _own_part(self, state: Mapping[str, Any], prefix: str) -> Mapping[str, Any]:
+        """`state` without any experts that other ranks hold."""
+        return state
 
     def _exact_tensors(self) -> list[Tensor]:
         weights = self._quantized_weights().values()
@@ -93,7 +110,7 @@ def _scales_dtype(weight: QuantizedWeight) -> str:
 
 
 def quantized_copy(layer: AnyLayer, format: str, blocks: dict[str, Quantizable]) -> AnyLayer:
-    """A deep copy for inference in which `blocks`, given by their prefixes, are quantised."""
+    """A frozen deep copy in which `blocks`, given by their prefixes, are quantised."""
     format_named(format)
     for prefix, block in blocks.items():
         for name, weight in block._quantized_weights().items():
@@ -103,7 +120,7 @@ def quantized_copy(layer: AnyLayer, format: str, blocks: dict[str, Quantizable])
     for prefix, block in blocks.items():
         for name in _MATRICES:
             w = getattr(block, name)
-            memo[id(w)] = _quantized(prefix + name, w, format, block._is_gated(name))
+            memo[id(w)] = checked_quantization(prefix + name, w, format, block._is_gated(name))
     result = copy.deepcopy(layer, memo)
     for block in blocks.values():
         for name in _MATRICES:
@@ -111,11 +128,14 @@ def quantized_copy(layer: AnyLayer, format: str, blocks: dict[str, Quantizable])
     for parameter in result.parameters():
         if not is_filled(parameter):  # Paddle 2.6 would silently load nothing into it
             parameter.initialize()
+    trained = [p for n, p in result.named_parameters() if n.endswith(ADAPTER_NAMES) and p.trainable]
     freeze(result)
+    for adapter in trained:
+        adapter.trainable = True
     return result
 
 
-def _quantized(name: str, w: Tensor, format: str, gated: bool) -> QuantizedWeight:
+def checked_quantization(name: str, w: Tensor, format: str, gated: bool) -> QuantizedWeight:
     check_tensor(name, w)
     try:
         if not is_filled(w):
@@ -198,8 +218,7 @@ def _check_entry(state: Mapping[str, Any], key: str, dtype: str, shape: tuple[in
     if key not in state:
         raise ValueError(f"the state dict lacks {key}, which a quantised layer needs")
     entry = state[key]
-    if not isinstance(entry, (Tensor, np.ndarray)):
-        raise TypeError(f"{key} must be a paddle.Tensor or an array, got {type(entry).__name__}")
+    check_entry(key, entry)
     wanted = getattr(paddle, dtype) if isinstance(entry, Tensor) else np.dtype(dtype)
     is_bits = dtype == "bfloat16" and isinstance(entry, np.ndarray) and entry.dtype == np.uint16
     if (entry.dtype != wanted and not is_bits) or tuple(entry.shape) != shape:
@@ -228,19 +247,19 @@ def _load(weights: Weights, state: Mapping[str, Any], prefix: str, _version: Any
 def load_weight(weight: QuantizedWeight, values: Any, scales: Any) -> None:
     """In place, so that CUDA graphs and traced programs see the new values."""
     place = weight.scales.place
-    values, scales = (_on(place, each) for each in (values, scales))
+    values, scales = (on_device(place, each) for each in (values, scales))
     new = QuantizedWeight.from_stored(
         values, scales, weight.format, weight.shape, gated=weight.gated
     )
+    copy_weight(weight, new)
+
+
+def copy_weight(weight: QuantizedWeight, new: QuantizedWeight) -> None:
     weight.scales.copy_(new.scales, True)
     if is_filled(weight.values):
         weight.values.copy_(new.values, True)
     else:
         weight.values = _named(new.values)
-
-
-def _on(place: Any, entry: Tensor | np.ndarray) -> Tensor:
-    return to_tensor(entry, place) if isinstance(entry, np.ndarray) else moved(entry, place)
 
 
 def _named(tensor: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from paddle import Tensor, in_dynamic_mode
 from paddle.nn import Layer
 
 from .. import ops
-from .._dtypes import FLOATS, DTypeLike, float_name, to_numpy, to_tensor
+from .._dtypes import FLOATS, DTypeLike, float_name, to_tensor
 from .._paddle.layer import Slot, StateDict, StateRequest, skippable
 from .._paddle.stack import inside_backward
 from .._paddle.tensors import is_filled
@@ -21,7 +21,8 @@ from .._paddle.training import keeps_float32
 from ..ops._arguments import MAX_EXPERTS, flag, int_in_range, non_negative_float, positive_int
 from ..ops._options import option_numbers
 from ._amp import auto_cast
-from ._attributes import WithOptions
+from ._attributes import WithGemmOptions
+from ._entries import as_array
 from ._parameters import new_bias, new_matrix
 
 # To NumPy, Paddle passes bfloat16 as uint16.
@@ -29,7 +30,7 @@ _HALVES = (np.float16, FLOATS["bfloat16"], np.uint16)
 
 
 @skippable("logits")
-class Router(WithOptions):
+class Router(WithGemmOptions):
     """Scores tokens with `weight` [E, H] and picks each one's experts. See `ops.route`.
 
     Args:
@@ -40,9 +41,11 @@ class Router(WithOptions):
             not in the state dict. A router with a selection bias always does.
         hash_vocab_size: keep an int64 buffer `hash_table` [hash_vocab_size, K] of each token id's
             experts. Every call must then be given `expert_ids=hash_table[input_ids]`.
+        fuse_main_grad, batch_invariant: see `Experts`.
     """
 
     _OPTIONS = (
+        *WithGemmOptions._OPTIONS,
         "top_k",
         "scoring",
         "renormalize",
@@ -72,6 +75,8 @@ class Router(WithOptions):
         selection_bias: bool = False,
         count_load: bool = False,
         hash_vocab_size: int = 0,
+        fuse_main_grad: bool = False,
+        batch_invariant: bool = False,
     ) -> None:
         super().__init__(dtype=float_name(dtype))
         self.__dict__.update(
@@ -85,6 +90,8 @@ class Router(WithOptions):
         self.top_groups = top_groups
         self.group_score = group_score
         self.scale = scale
+        self.fuse_main_grad = fuse_main_grad
+        self.batch_invariant = batch_invariant
         self._check_options()
 
         self.weight = new_matrix(self, [self.num_experts, self.hidden_size], self.hidden_size)
@@ -164,7 +171,14 @@ class Router(WithOptions):
     def logits(self, x: Tensor) -> Tensor:
         """float32 [..., E] for x [..., H]."""
         weight, bias = self._cast_parameters()
-        return ops.router_gemm(auto_cast(x)[0], weight, "float32", bias=bias)
+        return ops.router_gemm(
+            auto_cast(x)[0],
+            weight,
+            "float32",
+            bias=bias,
+            batch_invariant=self.batch_invariant,
+            fuse_main_grad=self._fuses_main_grad(),
+        )
 
     def forward(
         self,
@@ -284,8 +298,7 @@ def _is_half_of_float32(entry: Tensor | np.ndarray, target: Tensor) -> bool:
 
 def _set(target: Tensor, entry: Tensor | np.ndarray) -> None:
     """Converts on the host, because Paddle may have no kernels for the GPU."""
-    array = to_numpy(entry) if isinstance(entry, Tensor) else entry
+    array = as_array(entry)
     if _is_half_of_float32(array, target):
-        floats = array.view(FLOATS["bfloat16"]) if array.dtype == np.uint16 else array
-        array = floats.astype(np.float32)
+        array = array.astype(np.float32)
     target.set_value(to_tensor(array.reshape(target.shape), target.place))

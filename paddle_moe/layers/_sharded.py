@@ -20,6 +20,7 @@ from ..distributed._gradients import mark_as_expert
 from ..distributed._partition import Partition
 from ..ops._activations import ActivationLike
 from ..ops._arguments import MAX_CHOICES, MAX_EXPERTS, capacity_of, int_in_range, positive_int
+from ..ops._lora import ADAPTER_NAMES
 from ._amp import auto_cast
 from ._experts import Experts
 from ._parameters import new_matrix
@@ -29,6 +30,7 @@ _STACKS = (
     *(f"{matrix}{part}" for matrix in ("w_in", "w_out") for part in ("", ".values", ".scales")),
     "b_in",
     "b_out",
+    *ADAPTER_NAMES,
 )
 # The entry that names the experts in those stacks. Older state dicts lack it.
 _HELD = "local_experts"
@@ -54,6 +56,8 @@ class ShardedExperts(Experts):
         capacity_factor: float | None = None,
         recompute: bool = False,
         weight_on_input: bool = False,
+        fuse_main_grad: bool = False,
+        batch_invariant: bool = False,
     ) -> None:
         partition = Partition(expert_group, positive_int("num_experts", num_experts, MAX_EXPERTS))
         self.__dict__["_partition"] = partition  # `_new_matrix` needs it before this is a Layer
@@ -67,6 +71,8 @@ class ShardedExperts(Experts):
             capacity_factor=capacity_factor,
             recompute=recompute,
             weight_on_input=weight_on_input,
+            fuse_main_grad=fuse_main_grad,
+            batch_invariant=batch_invariant,
         )
         self._mark_parameters()
 
@@ -80,6 +86,9 @@ class ShardedExperts(Experts):
     @property
     def local_experts(self) -> range:
         return self._partition.held
+
+    def _expert_ids(self) -> range:
+        return self.local_experts
 
     def _new_matrix(self, shape: list[int]) -> Tensor:
         """Ranks with one seed get different experts, and their generators stay in step."""
@@ -165,24 +174,37 @@ class ShardedExperts(Experts):
         """Lets `set_state_dict` take an unsharded layer's entries, but not another rank's."""
         prefix, loading = request.prefix, request.loading
         if not loading:
-            is_partial = len(self.local_experts) < self.num_experts
-            if request.for_saving and not request.for_export and is_partial:
-                held = np.array(self.local_experts, np.int32)
-                entries[prefix + _HELD] = to_tensor(held, paddle.CPUPlace())
+            if request.for_saving and not request.for_export:
+                entries.update(self._held_entry(prefix))
             return super()._state_entries(entries, request)
 
         if prefix + _HELD in loading.state:
-            self._check_held(loading.state, prefix)
             entries[prefix + _HELD] = Slot(tuple(loading.state[prefix + _HELD].shape))
         whole = self._whole_stacks(loading.state, prefix)
         # The base class checks and loads quantised weights as if the state held only our experts.
-        ours = {**loading.state, **{key: self._ours(each) for key, each in whole.items()}}
+        ours = self._own_part(loading.state, prefix)
         request = request._replace(loading=Loading(ours, loading.use_structured_name))
         entries = super()._state_entries(entries, request)
         for key in entries.keys() & whole if loading.use_structured_name else ():
             shape = self.num_experts, *entries[key].shape[1:]
             entries[key] = Slot(shape, functools.partial(self._set_ours, entries[key]))
         return entries
+
+    def lora_state_dict(self) -> dict[str, Tensor]:
+        """This rank's adapters and their scale, and as `local_experts` whose they are."""
+        return super().lora_state_dict() | self._held_entry("")
+
+    def _held_entry(self, prefix: str) -> dict[str, Tensor]:
+        if len(self.local_experts) == self.num_experts:
+            return {}
+        held = np.array(self.local_experts, np.int32)
+        return {prefix + _HELD: to_tensor(held, paddle.CPUPlace())}
+
+    def _own_part(self, state: Mapping[str, Any], prefix: str) -> Mapping[str, Any]:
+        if prefix + _HELD in state:
+            self._check_held(state, prefix)
+        ours = {key: self._ours(each) for key, each in self._whole_stacks(state, prefix).items()}
+        return {key: each for key, each in state.items() if key != prefix + _HELD} | ours
 
     def _check_held(self, state: Mapping[str, Any], prefix: str) -> None:
         stacks = state.keys() & {prefix + name for name in _STACKS}

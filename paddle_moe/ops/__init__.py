@@ -10,6 +10,7 @@ from ._balance import (
 )
 from ._expert_choice import expert_choice, expert_choice_route, moe
 from ._experts import fused_experts, grouped_gemm, shared_expert
+from ._lora import LoRA
 from ._masked import (
     masked_grouped_gemm,
     moe_deepgemm_depermute,
@@ -27,6 +28,7 @@ dsv3_router_gemm = router_gemm
 fused_ec_moe = moe
 
 __all__ = [
+    "LoRA",
     "QuantizedWeight",
     "balance_bias_",
     "count_load_",

@@ -1,13 +1,12 @@
-"""Picks the op for a call (plain, trainable or quantised), and the way to run it.
+"""Picks the op for a call (plain, trainable, quantised or extended), and the way to run it.
 
-Callers give inputs and settings by name. Only this module knows the order in which ops take them.
+Callers give inputs and settings by name.
 """
 
 from __future__ import annotations
 
 import functools
-import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import paddle
@@ -15,12 +14,12 @@ from paddle import Tensor
 
 from .._paddle import custom_op
 from .._paddle.tensors import check_tensor, is_filled
-from .._paddle.tracing import detached, in_pir_mode, untraced
-from ..build._library import load_ops
+from .._paddle.tracing import always_eager, detached, in_pir_mode, in_sot, untraced
+from ._lora import ADAPTER_NAMES, check_pairs
+from ._main_grad import main_grad_owners, run_with_main_grads
 from ._matrices import Layouts, QuantizedMatrix, matrix_options, unpack_matrices
-from ._options import Snapshot, option_names, option_numbers
-
-_PREFIX = "static_op_paddle_moe_"
+from ._options import Snapshot, option_numbers
+from ._registered import Inputs, Op, registered
 
 # An op whose gradient needs a saved tensor, or has optional inputs, has a trainable variant.
 _TRAINABLE = {
@@ -41,52 +40,27 @@ _QUANTIZED = {
     "layer": "quantized_layer",
     "shared_expert": "quantized_shared_expert",
 }
+# These trainable variants also take adapters, quantised matrices and a `main_grad`.
+_EXTENDED = {
+    **dict.fromkeys(("fused_experts", "quantized_experts"), "extended_experts"),
+    **dict.fromkeys(("layer", "quantized_layer"), "extended_layer"),
+    **dict.fromkeys(("given_layer", "quantized_given_layer"), "extended_layer"),
+    **dict.fromkeys(("shared_expert", "quantized_shared_expert"), "extended_shared_expert"),
+    "router_gemm": "trainable_router_gemm",
+}
 # The gradient ops of these ops only raise. Each op is listed with the inputs that its gradient op
 # names, of which the first holds floats.
 _INFERENCE_ONLY = {
     "fp8_experts": ("x_scales", "weights"),
     "fp8_masked_gemm": ("x_scales", "w_scales"),
     "quantize_rows": ("x",),
-    "quantized_experts": ("x", "weights"),
-    "quantized_given_layer": ("x", "router_weight"),
-    "quantized_layer": ("x", "router_weight"),
     "quantized_masked_gemm": ("w_scales", "x"),
-    "quantized_shared_expert": ("x",),
 }
 
-Inputs = dict[str, Any]
 Settings = dict[str, Any]
 LayerSettings = tuple[Snapshot, Snapshot, Snapshot | None]  # router, experts and shared expert
 # The part of a call that depends on no tensor: the op, its options by name, and their two lists.
-_Prepared = tuple["Op", dict[str, Any], list[int], list[float]]
-
-
-def _getter(names: list[str]) -> Callable[[Inputs], tuple[Any, ...]]:
-    return operator.itemgetter(*names) if len(names) > 1 else lambda inputs: (inputs[names[0]],)
-
-
-class Op:
-    """A registered op's signature."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.direct = custom_op.bind_direct(load_ops(), _PREFIX + name)
-        self.is_optional = custom_op.declared_inputs(_PREFIX + name)
-        self.ordered = _getter([*self.is_optional])
-        self.int_options, self.float_options = option_names(name)
-
-    def listed(self, options: dict[str, Any]) -> tuple[list[int], list[float]]:
-        """The two lists of options. Those that are not given are 0."""
-        return (
-            [options.get(name, 0) for name in self.int_options],
-            [options.get(name, 0.0) for name in self.float_options],
-        )
-
-    def run(self, inputs: Inputs, options: dict[str, Any]) -> list[Tensor]:
-        return custom_op.run(_PREFIX + self.name, self.ordered(inputs), *self.listed(options))
-
-
-registered = functools.cache(Op)
+_Prepared = tuple[Op, dict[str, Any], list[int], list[float]]
 
 
 def call_layer(
@@ -103,12 +77,13 @@ def call_layer(
     """
     layouts = unpack_matrices(inputs) if isinstance(inputs["w_in"], QuantizedMatrix) else ()
     name = "layer" if inputs["given_ids"] is None else "given_layer"
-    if eager:
+    if eager and "lora_in_a" not in inputs:
         op, _, ints, floats = _prepare_layer(name, settings, layouts, with_logits or with_ids)
         outputs = op.direct(op.ordered(inputs), ints, floats)
         if outputs is not None:
             return outputs
-    return call_op(name, inputs, _merged(settings, training), layouts, 2 if with_logits else 1)
+    call = _caller(settings[1].settings.get("fuse_main_grad"))
+    return call(name, inputs, _merged(settings, training), layouts, 2 if with_logits else 1)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -124,13 +99,25 @@ def _merged(snapshots: LayerSettings, training: bool) -> Settings:
     settings = router.settings | experts.settings
     settings["shared_activation"] = shared and shared.settings["activation"]
     settings["recompute"] |= not training  # An exported model must save nothing for a gradient.
+    if not (training or paddle.in_dynamic_mode()):
+        settings["fuse_main_grad"] = False
     return settings
 
 
-def call_experts(name: str, inputs: Inputs, settings: Settings) -> Tensor:
-    """y of an op whose `w_in` and `w_out` may be quantised."""
+def call_with_matrices(name: str, inputs: Inputs, settings: Settings) -> Tensor:
+    """The result of an op whose matrices may have a `main_grad`, or be quantised."""
     layouts = unpack_matrices(inputs)
-    return call_op(name, inputs, settings, layouts)[0]
+    return _caller(settings["fuse_main_grad"])(name, inputs, settings, layouts)[0]
+
+
+def _caller(fuse_main_grad: Any) -> Any:
+    """No graph can add to a `main_grad`, so SOT must leave such a call out of its own."""
+    return _call_outside_graph if fuse_main_grad and in_sot() else call_op
+
+
+@always_eager
+def _call_outside_graph(*arguments: Any) -> Any:
+    return call_op(*arguments)
 
 
 @untraced
@@ -145,7 +132,8 @@ def call_op(
 
     Args:
         inputs: all of the op's, with None for an optional one that is absent.
-        settings: as the user gave them. See `option_numbers`.
+        settings: as the user gave them. See `option_numbers`. With `lora_scale`, the inputs also
+            hold the four adapters.
         layouts: those of the quantised matrices, if there are any.
         differentiable_outputs: how many of a trainable variant's outputs have a gradient.
     """
@@ -156,18 +144,55 @@ def call_op(
     except TypeError:  # A setting, such as a NumPy array, may be right and yet have no hash.
         call = None
     op, options, ints, floats = call or _prepare(name, layouts, **settings)
-    if eager and (outputs := op.direct(op.ordered(inputs), ints, floats)) is not None:
-        return outputs
-    inputs = {name: inputs[name] for name in op.is_optional}  # The copy is in the op's order.
-    _check_inputs(op, inputs)
-    if op.name in _TRAINABLE and _wants_gradient(inputs.values()):
-        outputs = _run_trainable(registered(_TRAINABLE[op.name]), inputs, options)
-        for output in outputs[differentiable_outputs:]:
-            output.stop_gradient = True
-        return outputs
-    if op.name in _INFERENCE_ONLY and not eager:
-        _keep_gradient_op(inputs, _INFERENCE_ONLY[op.name])
+    adapted = "lora_scale" in options
+    if eager and not adapted:
+        outputs = op.direct(op.ordered(inputs), ints, floats)
+        if outputs is not None:
+            return outputs
+    is_optional = op.is_optional | dict.fromkeys(ADAPTER_NAMES if adapted else (), True)
+    inputs = {name: inputs[name] for name in is_optional}
+    _check_inputs(is_optional, inputs)
+    if adapted:
+        check_pairs(inputs)
+    if op.name in _INFERENCE_ONLY:
+        if not eager:
+            _keep_gradient_op(inputs, _INFERENCE_ONLY[op.name])
+        return op.run(inputs, options)
+    if _wants_gradient(inputs.values()):
+        return _run_with_gradient(op, inputs, options, layouts, differentiable_outputs)
+    if adapted:
+        extended = registered(_EXTENDED[op.name])
+        return extended.run_unrecorded(*_completed(extended, inputs, options | {"recompute": 1}))
     return op.run(inputs, options)
+
+
+def _run_with_gradient(
+    op: Op, inputs: Inputs, options: dict[str, Any], layouts: Layouts, differentiable_outputs: int
+) -> list[Tensor]:
+    _refuse_quantized_gradients(inputs, layouts)
+    owners = main_grad_owners(inputs) if options.get("fuse_main_grad") else {}
+    is_extended = owners or layouts or "lora_scale" in options
+    if (name := (_EXTENDED if is_extended else _TRAINABLE).get(op.name)) is None:
+        return op.run(inputs, options)
+    op = registered(name)
+    # Paddle 2.6 passes no empty tensor out of a PyLayer. An empty batch's gradients are all zero.
+    if owners and 0 not in next(iter(inputs.values())).shape:
+        completed = _completed(op, inputs, options)
+        return run_with_main_grads(op, *completed, owners, differentiable_outputs)
+    outputs = _run_trainable(op, inputs, options)
+    for output in outputs[differentiable_outputs:]:
+        output.stop_gradient = True
+    return outputs
+
+
+def _refuse_quantized_gradients(inputs: Inputs, layouts: Layouts) -> None:
+    for prefix, _, _ in layouts:
+        for name in (prefix + "w_in", prefix + "w_out"):
+            if not (inputs[name].stop_gradient and inputs[name + "_scales"].stop_gradient):
+                raise ValueError(
+                    f"{name} is quantised and has no gradient of its own: leave stop_gradient true "
+                    "on its values and scales, and train adapters or the unquantised weight"
+                )
 
 
 def _prepare(name: str, layouts: Layouts, /, **settings: Any) -> _Prepared:
@@ -183,10 +208,10 @@ def _prepare(name: str, layouts: Layouts, /, **settings: Any) -> _Prepared:
 _prepare_cached = functools.lru_cache(maxsize=4096, typed=True)(_prepare)
 
 
-def _check_inputs(op: Op, inputs: Inputs) -> None:
+def _check_inputs(is_optional: dict[str, bool], inputs: Inputs) -> None:
     """The op cannot do this: Paddle crashes on a None, or on a tensor that is not dense."""
     for name, given in inputs.items():
-        optional = op.is_optional[name]
+        optional = is_optional[name]
         if optional and given is None:
             continue
         if not (isinstance(given, Tensor) and given.is_dense()):
@@ -215,12 +240,17 @@ def _wants_gradient(inputs: Iterable[Tensor | None]) -> bool:
 
 
 def _run_trainable(op: Op, inputs: Inputs, options: dict[str, Any]) -> list[Tensor]:
+    return op.run(*_completed(op, inputs, options))
+
+
+def _completed(op: Op, inputs: Inputs, options: dict[str, Any]) -> tuple[Inputs, dict[str, Any]]:
     """A gradient op cannot see that an input is frozen, and cannot have an optional output.
 
     So options tell it which inputs are frozen or absent, and a stand-in fills each absent one.
     """
-    absent = [inputs[name] is None and not optional for name, optional in op.is_optional.items()]
-    frozen = [each is None or each.stop_gradient for each in inputs.values()]
+    inputs = {name: inputs.get(name) for name in op.is_optional}
+    absent = {name for name, each in inputs.items() if each is None and not op.is_optional[name]}
+    frozen = {name for name, each in inputs.items() if each is None or each.stop_gradient}
     if not paddle.in_dynamic_mode():
         if in_pir_mode():
             # A weight that is unfrozen after tracing must not get the stand-in's gradient.
@@ -228,15 +258,10 @@ def _run_trainable(op: Op, inputs: Inputs, options: dict[str, Any]) -> list[Tens
                 if each is not None and each.stop_gradient:
                     inputs[name] = detached(each)
         else:
-            frozen = []  # Paddle 2.6's static graphs give every input's gradient its full shape.
-    if any(absent):
-        stand_in = custom_op.before_exit(paddle.empty, [1], "float32")
-        inputs |= {name: stand_in for name, gone in zip(inputs, absent, strict=True) if gone}
-    return op.run(inputs, options | {"absent": _bits(absent), "frozen": _bits(frozen)})
-
-
-def _bits(flags: Sequence[bool]) -> int:
-    return sum(each << place for place, each in enumerate(flags))
+            frozen = set()  # Paddle 2.6's static graphs give every input's gradient its full shape.
+    if absent:
+        inputs |= dict.fromkeys(absent, custom_op.before_exit(paddle.empty, [1], "float32"))
+    return inputs, options | {"absent": op.bits(absent), "frozen": op.bits(frozen)}
 
 
 def _keep_gradient_op(inputs: Inputs, named: Sequence[str]) -> None:

@@ -10,7 +10,8 @@ from .._dtypes import DTypeLike
 from .._paddle.tracing import keeps_defaults, untraced
 from ._activations import ActivationLike
 from ._arguments import Counts, counts_tensor
-from ._dispatch import call_experts, call_op
+from ._dispatch import call_op, call_with_matrices
+from ._lora import LoRA, adapter_inputs
 from ._matrices import ExpertMatrix, QuantizedMatrix, fp8_out_dtype, fp8_pair
 
 
@@ -29,6 +30,9 @@ def fused_experts(
     recompute: bool = False,
     weight_on_input: bool = False,
     out_dtype: DTypeLike = None,
+    lora: LoRA | None = None,
+    batch_invariant: bool = False,
+    fuse_main_grad: bool = False,
 ) -> Tensor:
     """y[t] = Σₖ weights[t,k] · (act(x[t] · w_in[e] + b_in[e]) · w_out[e] + b_out[e]).
 
@@ -44,9 +48,14 @@ def fused_experts(
         recompute: keep no pre-activation for the backward, which then repeats the first GEMM.
         weight_on_input: weights[t,k] multiplies x[t] instead of the expert's result, as in Llama 4.
         out_dtype: of y and the biases if x is a pair, by default bfloat16.
+        lora: adapters of w_in and w_out, which run inside their GEMMs.
+        batch_invariant: give a token the same bits in any batch, with or without a gradient.
+        fuse_main_grad: add a matrix's gradient, unrounded, to its float32 `main_grad` if it has
+            that attribute.
 
-    w_in and w_out may both be a `QuantizedWeight` of one format, for inference: a backward pass
-    then raises. In FP8, the input of each GEMM is quantised too, as by `quantize_rows`.
+    w_in and w_out may both be a `QuantizedWeight` of one format. Gradients pass through them, but
+    they have none of their own. In FP8 without adapters, the input of each GEMM is quantised too,
+    as by `quantize_rows`. If x is a pair, a backward pass raises.
     """
     inputs = {
         "x": x,
@@ -62,14 +71,21 @@ def fused_experts(
         "capacity_factor": capacity_factor,
         "recompute": recompute,
         "weight_on_input": weight_on_input,
+        "batch_invariant": batch_invariant,
+        "fuse_main_grad": fuse_main_grad,
     }
+    if lora is not None:
+        inputs.update(adapter_inputs(lora))
+        settings["lora_scale"] = lora.scale
     if (dtype := fp8_out_dtype(x, out_dtype)) is None:
-        return call_experts("fused_experts", inputs, settings)
+        return call_with_matrices("fused_experts", inputs, settings)
+    if lora is not None:
+        raise TypeError("lora needs x unquantised, got FP8 values and scales")
     if not isinstance(w_in, QuantizedMatrix):
         raise TypeError("x may be FP8 values and scales only if the weights are in FP8 too")
     inputs["x"], inputs["x_scales"] = fp8_pair("x", x)
     settings["dtype"] = dtype
-    return call_experts("fp8_experts", inputs, settings)
+    return call_with_matrices("fp8_experts", inputs, settings)
 
 
 @untraced
@@ -103,11 +119,19 @@ def shared_expert(
     add_to: Tensor | None = None,
     activation: ActivationLike = "swiglu",
     recompute: bool = False,
+    batch_invariant: bool = False,
+    fuse_main_grad: bool = False,
 ) -> Tensor:
     """add_to + σ(x · gateᵀ) · act(x · w_in) · w_out, for an expert that takes every token.
 
     x and add_to are [..., H], w_in [H, 2I] or [H, I], w_out [I, H] and gate [1, H].
-    `recompute` and quantised weights are as in `fused_experts`.
+    The last three options and quantised weights are as in `fused_experts`.
     """
     inputs = {"x": x, "w_in": w_in, "w_out": w_out, "gate": gate, "add_to": add_to}
-    return call_experts("shared_expert", inputs, {"activation": activation, "recompute": recompute})
+    settings = {
+        "activation": activation,
+        "recompute": recompute,
+        "batch_invariant": batch_invariant,
+        "fuse_main_grad": fuse_main_grad,
+    }
+    return call_with_matrices("shared_expert", inputs, settings)

@@ -70,8 +70,9 @@ _NUMBERS: dict[str, Callable[[str, Any], float]] = {
     "rate": non_negative_float,
     "scoring": partial(one_of, choices=("softmax", "sigmoid", "sqrt_softplus")),
     "top_k": partial(positive_int, most=MAX_CHOICES),
-    **dict.fromkeys(("balance", "scale", "sequence", "z"), finite_float),
+    **dict.fromkeys(("balance", "lora_scale", "scale", "sequence", "z"), finite_float),
     **dict.fromkeys(("experts", "inputs", "max_tokens_per_expert", "outputs"), _count),
+    **dict.fromkeys(("batch_invariant", "fuse_main_grad"), _bit),
     **dict.fromkeys(("float32_logits", "gated", "masked", "normalize_scores", "only_y"), _bit),
     **dict.fromkeys(
         ("recompute", "renormalize", "residual", "trans_b", "ue8m0", "weight_on_input"), _bit
@@ -94,4 +95,13 @@ def option_numbers(settings: dict[str, Any]) -> dict[str, Any]:
         options |= {f"{name}_{each}": getattr(activation, each) or 0.0 for each in PARAMETERS}
     if "top_groups" in options:
         positive_int("top_groups", options["top_groups"], options["num_groups"])
+    check_batch_invariance(options.get("batch_invariant"), options.get("capacity_factor"))
     return options
+
+
+def check_batch_invariance(batch_invariant: Any, capacity_factor: float | None) -> None:
+    if batch_invariant and capacity_factor:
+        raise ValueError(
+            "batch_invariant cannot be combined with capacity_factor, because the rest of the "
+            "batch decides which of a token's pairs are dropped"
+        )

@@ -5,30 +5,42 @@ from __future__ import annotations
 from paddle import Tensor
 
 from .._dtypes import DTypeLike, float_name
-from .._paddle.tracing import untraced
-from ._dispatch import call_op
+from .._paddle.tracing import keeps_defaults, untraced
+from ._dispatch import call_op, call_with_matrices
 
 
-@untraced
+@keeps_defaults
 def router_gemm(
     hidden_states: Tensor,
     router_weights: Tensor,
     out_dtype: DTypeLike = None,
     *,
     bias: Tensor | None = None,
+    batch_invariant: bool = False,
+    fuse_main_grad: bool = False,
 ) -> Tensor:
     """hidden_states [..., H] · router_weights [E, H]ᵀ + bias [E], summed in float32.
 
     The weights may be float32 beside half-precision states. `out_dtype` is float32 or, by
-    default, the states' dtype.
+    default, the states' dtype. The last two options are as in `fused_experts`.
     """
+    inputs = {"hidden_states": hidden_states, "router_weights": router_weights, "bias": bias}
+    settings = {
+        "float32_logits": _wants_float32(hidden_states, out_dtype),
+        "batch_invariant": batch_invariant,
+        "fuse_main_grad": fuse_main_grad,
+    }
+    return call_with_matrices("router_gemm", inputs, settings)
+
+
+@untraced
+def _wants_float32(hidden_states: Tensor, out_dtype: DTypeLike) -> bool:
     wanted = None if out_dtype is None else float_name(out_dtype, "out_dtype")
     if wanted not in (None, "float32") and wanted != float_name(hidden_states.dtype):
         raise ValueError(
             f"out_dtype must be float32 or hidden_states' {hidden_states.dtype}, got {out_dtype}"
         )
-    inputs = {"hidden_states": hidden_states, "router_weights": router_weights, "bias": bias}
-    return call_op("router_gemm", inputs, {"float32_logits": wanted == "float32"})[0]
+    return wanted == "float32"
 
 
 @untraced
