@@ -352,6 +352,11 @@ class MoELayer(WithDelegatedOptions):
         return (y, logits, expert_ids) if return_routing else y
 
 
+def _agree(a: WithGemmOptions, b: WithGemmOptions) -> bool:
+    """The one op has these options only for all its parts at once."""
+    return a.batch_invariant == b.batch_invariant and a.fuse_main_grad == b.fuse_main_grad
+
+
 def _gather(
     layer: MoELayer, x: Tensor, mask: Tensor | None, expert_ids: Tensor | None, eager: bool
 ) -> tuple[Router, Experts, Inputs, LayerSettings] | None:
@@ -364,13 +369,11 @@ def _gather(
     router = found["router"] if "router" in found else layer.router
     experts = found["experts"] if "experts" in found else layer.experts
     shared = found["shared_expert"] if "shared_expert" in found else layer.shared_expert
-    if not (is_unmodified(router, Router) and is_unmodified(experts, Experts)):
+    unmodified = is_unmodified(router, Router) and is_unmodified(experts, Experts)
+    if not (unmodified and _agree(router, experts)):
         return None
     if router._is_hashed and expert_ids is None:
         return None  # The router refuses this itself.
-    invariant, fuses = experts.batch_invariant, experts.fuse_main_grad
-    if router.batch_invariant != invariant or router.fuse_main_grad != fuses:
-        return None  # The one op has these options only for all its parts at once.
 
     routing = parameters_of(router) if eager else _NOTHING
     buffers = buffers_of(router) if eager else _NOTHING
@@ -393,9 +396,7 @@ def _gather(
         "shared_gate": None,
     }
     if shared is not None:
-        if not is_unmodified(shared, SharedExpert):
-            return None
-        if shared.batch_invariant != invariant or shared.fuse_main_grad != fuses:
+        if not (is_unmodified(shared, SharedExpert) and _agree(shared, experts)):
             return None
         found = parameters_of(shared) if eager else _NOTHING
         inputs["shared_w_in"] = w_in = found["w_in"] if "w_in" in found else shared.w_in
