@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, TypeVar
 
 import paddle
 from paddle.base.dygraph.base import _convert_into_variable
-from paddle.jit.dy2static.program_translator import ProgramTranslator
+from paddle.jit.dy2static.program_translator import ProgramTranslator, _program_hash
 from paddle.jit.sot.psdb import in_sot
 from paddle.jit.sot.utils import no_eval_frame
 
 __all__ = [
     "always_eager",
     "detached",
-    "eager_parameter",
     "in_pir_mode",
     "in_sot",
     "keeps_defaults",
+    "traced_parameters",
     "untraced",
 ]
 
@@ -64,11 +66,11 @@ def detached(value: Any) -> Any:
     return view
 
 
-def eager_parameter(value: Any) -> Any:
-    """The parameter for which a value of the graph that is being traced stands, or the value."""
-    if isinstance(value, paddle.static.Variable) and not isinstance(value, paddle.Tensor):
-        for recorded in ProgramTranslator.get_instance()._params_recorder.params_dict.values():
-            for parameter in recorded:
-                if parameter.name == value.name:
-                    return parameter
-    return value
+def traced_parameters() -> list[paddle.Tensor]:
+    """The eager parameters that the graph which is being traced has read so far."""
+    if not in_pir_mode():
+        recorder = ProgramTranslator.get_instance()._params_recorder
+    else:
+        home = "pir_dy2static" if find_spec("paddle.jit.pir_dy2static") else "dy2static"
+        recorder = import_module(f"paddle.jit.{home}.parameter_recorder")._global_parameter_recorder
+    return list(recorder.params_dict.get(_program_hash(paddle.static.default_main_program()), ()))

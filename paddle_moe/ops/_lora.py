@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from paddle import Tensor
 
+from .._paddle.tracing import in_sot
+
 # For each matrix, the names of its two adapters, both as inputs of an op and as parameters.
 ADAPTERS = {"w_in": ("lora_in_a", "lora_in_b"), "w_out": ("lora_out_a", "lora_out_b")}
 ADAPTER_NAMES = (*ADAPTERS["w_in"], *ADAPTERS["w_out"])
@@ -30,7 +32,7 @@ class LoRA(NamedTuple):
 
 
 def adapter_inputs(lora: LoRA) -> dict[str, Any]:
-    if not isinstance(lora, LoRA):
+    if not in_sot() and not isinstance(lora, LoRA):  # SOT cannot ask this of a tuple of tensors.
         raise TypeError(f"lora must be an ops.LoRA or None, got {type(lora).__name__}")
     return {
         "lora_in_a": lora.in_a,

@@ -6,7 +6,7 @@ optimiser may replace a `main_grad` after it.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import paddle
 from paddle import Tensor
@@ -14,7 +14,7 @@ from paddle.autograd import PyLayer
 
 from .._paddle.stack import inside_paddle_grad
 from .._paddle.tensors import check_tensor, empty_on, is_filled
-from .._paddle.tracing import eager_parameter
+from .._paddle.tracing import traced_parameters
 from ._lora import ADAPTER_NAMES
 from ._registered import Inputs, Op, registered
 
@@ -32,40 +32,46 @@ def note_cast(source: Any, cast: Any) -> None:
 
 def main_grad_owners(inputs: Inputs) -> dict[str, Tensor]:
     """The weights whose `main_grad` can take an input's gradient, by that input's name."""
+    trained = [n for n in _MATRICES if inputs.get(n) is not None and not inputs[n].stop_gradient]
+    if not paddle.in_dynamic_mode():
+        weights = (*traced_parameters(), *(inputs[name] for name in trained))
+        if trained and any(hasattr(each, "main_grad") for each in weights):
+            raise NotImplementedError(
+                "a static graph cannot add to a main_grad: run eagerly, trace with "
+                "full_graph=False, or set fuse_main_grad=False"
+            )
+        return {}
     owners: dict[str, Tensor] = {}
-    for name in _MATRICES:
-        given = inputs.get(name)
-        if given is None or given.stop_gradient:
-            continue
-        owner = getattr(given, "_cast_from", given)
-        if not paddle.in_dynamic_mode():
-            _refuse_in_graph(name, owner)
+    for name in trained:
+        owner = getattr(inputs[name], "_cast_from", inputs[name])
         # If one weight is two inputs, the second takes Paddle's way, so that no two writes meet.
-        elif hasattr(owner, "main_grad") and not any(owner is each for each in owners.values()):
+        if hasattr(owner, "main_grad") and not any(owner is each for each in owners.values()):
             owners[name] = owner
     return owners
 
 
-def _refuse_in_graph(name: str, value: Any) -> None:
-    if hasattr(eager_parameter(value), "main_grad"):
-        raise NotImplementedError(
-            f"a static graph cannot add to the main_grad of {name}: run eagerly, trace with "
-            "full_graph=False, or set fuse_main_grad=False"
-        )
+class _Call:
+    """What the two passes of one call share. It holds no tensor that they compute."""
 
+    def __init__(
+        self,
+        op: Op,
+        options: dict[str, Any],
+        owners: dict[str, Tensor],
+        differentiable_outputs: int,
+    ) -> None:
+        self.op, self.gradient_op = op, registered(op.name + "_backward")
+        self.options, self.owners = options, owners
+        self.differentiable = op.outputs[:differentiable_outputs]
+        self.is_finished = False
 
-class _Call(NamedTuple):
-    """What a backward pass needs besides the saved tensors."""
-
-    op: Op
-    options: dict[str, Any]
-    wanted: list[str]  # the inputs that get a gradient
-    owners: dict[str, Tensor]
-    differentiable_outputs: int
-
-    @property
-    def gradient_op(self) -> Op:
-        return registered(self.op.name + "_backward")
+    def check_backward(self, _gradient: Any) -> None:
+        """An output's hook, which runs before Paddle would crash in the PyLayer's node."""
+        if self.is_finished:
+            raise RuntimeError(
+                "a second backward pass through one forward pass needs fuse_main_grad=False, even "
+                "with retain_graph: add the losses and call backward once"
+            )
 
 
 def run_with_main_grads(
@@ -76,16 +82,19 @@ def run_with_main_grads(
     differentiable_outputs: int,
 ) -> list[Tensor]:
     """The inputs and options are complete, with stand-ins. `owners` is from `main_grad_owners`."""
-    gradients = registered(op.name + "_backward").outputs
-    wanted = [
-        name
+    call = _Call(op, options, owners, differentiable_outputs)
+    sources = {
+        name: owners.get(name, each)
         for name, each in inputs.items()
-        if f"d_{name}" in gradients and each is not None and not each.stop_gradient
-    ]
-    call = _Call(op, options, wanted, owners, differentiable_outputs)
-    sources = (owners.get(name, inputs[name]) for name in wanted)
-    outputs = _WithMainGrads.apply(call, inputs, *sources)
-    return [outputs] if isinstance(outputs, Tensor) else list(outputs)
+        if f"d_{name}" in call.gradient_op.outputs and not each.stop_gradient
+    }
+    # The outputs that have no gradient leave through `tensors`, because Paddle never frees a graph
+    # that used `mark_non_differentiable` and had no backward pass.
+    tensors = dict(inputs)
+    outputs = _WithMainGrads.apply(call, tensors, [*sources], *sources.values())
+    outputs = [outputs] if isinstance(outputs, Tensor) else list(outputs)
+    outputs[0].register_hook(call.check_backward)
+    return outputs + [tensors[name] for name in op.outputs[differentiable_outputs:]]
 
 
 class _WithMainGrads(PyLayer):
@@ -95,33 +104,36 @@ class _WithMainGrads(PyLayer):
     """
 
     @staticmethod
-    def forward(context: Any, call: _Call, inputs: Inputs, *_sources: Tensor) -> tuple[Tensor, ...]:
-        outputs = call.op.run_unrecorded(inputs, call.options)
-        # An output that its own node kept alive would never be freed.
-        known = inputs | {
-            n: each.detach() for n, each in zip(call.op.outputs, outputs, strict=True)
-        }
-        saved = {n: known[n] for n in call.gradient_op.is_optional if known.get(n) is not None}
-        context.call, context.names = call, list(saved)
-        context.versions = [each.inplace_version for each in saved.values()]
+    def forward(
+        context: Any, call: _Call, tensors: Inputs, wanted: list[str], *_sources: Tensor
+    ) -> tuple[Tensor, ...]:
+        outputs = call.op.run_unrecorded(tensors, call.options)
+        # These are detached, because an output that its own node kept alive would never be freed.
+        tensors.update(zip(call.op.outputs, map(Tensor.detach, outputs), strict=True))
+        saved = {name: tensors[name] for name in call.gradient_op.is_optional if name in tensors}
+        context.call, context.wanted = call, wanted
+        context.versions = {name: each.inplace_version for name, each in saved.items()}
         context.save_for_backward(*saved.values())
-        context.mark_non_differentiable(*outputs[call.differentiable_outputs :])
         context.set_materialize_grads(False)
-        return tuple(outputs)
+        return tuple(outputs[: len(call.differentiable)])
 
     @staticmethod
     def backward(context: Any, *of_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
+        # A PyLayer cannot see which gradients `paddle.grad` asks for, and has no second derivative.
+        if inside_paddle_grad() or paddle.is_grad_enabled():
+            raise ValueError("paddle.grad and create_graph need fuse_main_grad=False")
         call: _Call = context.call
-        if paddle.is_grad_enabled():
-            raise ValueError("create_graph=True needs fuse_main_grad=False")
-        inputs = dict.fromkeys(call.gradient_op.is_optional) | _saved_tensors(context)
-        for name, each in zip(call.op.outputs, of_outputs, strict=True):
-            inputs[f"d_{name}"] = each if each is not None and is_filled(each) else None
-        if all(inputs[f"d_{name}"] is None for name in call.op.outputs):
-            return (None,) * len(call.wanted)
+        call.is_finished = True
+        given = {
+            f"d_{name}": each
+            for name, each in zip(call.differentiable, of_outputs, strict=True)
+            if each is not None and is_filled(each)
+        }
+        if not given:
+            return (None,) * len(context.wanted)
 
-        # `paddle.grad` returns the gradients that it is asked for, and must change no others.
-        owners = {} if inside_paddle_grad() else call.owners
+        inputs = dict.fromkeys(call.gradient_op.is_optional) | _saved_tensors(context) | given
+        owners = call.owners
         new = {name: _new_main_grad(each) for name, each in owners.items() if _lacks_values(each)}
         for name, owner in owners.items():
             inputs[f"main_{name}"] = new[name] if name in new else _checked_main_grad(name, owner)
@@ -130,17 +142,14 @@ class _WithMainGrads(PyLayer):
         for name, main_grad in new.items():
             owners[name].main_grad = main_grad
         gradients = dict(zip(call.gradient_op.outputs, results, strict=True))
-        return tuple(
-            None if name in owners else _for_source(gradients[f"d_{name}"], call.owners.get(name))
-            for name in call.wanted
-        )
+        return tuple(None if name in owners else gradients[f"d_{name}"] for name in context.wanted)
 
 
 def _saved_tensors(context: Any) -> Inputs:
     """Paddle checks that its own ops' saved tensors are unchanged, but not those of a PyLayer."""
-    saved = dict(zip(context.names, context.saved_tensor(), strict=True))
-    for (name, tensor), version in zip(saved.items(), context.versions, strict=True):
-        if tensor.inplace_version > version:
+    saved = dict(zip(context.versions, context.saved_tensor(), strict=True))
+    for name, version in context.versions.items():
+        if saved[name].inplace_version > version:
             raise RuntimeError(f"{name} was changed in place, but the backward pass needs it")
     return saved
 
@@ -168,10 +177,3 @@ def _checked_main_grad(name: str, owner: Tensor) -> Tensor:
     if not main_grad.is_contiguous():  # Paddle would hand the op a copy.
         raise ValueError(f"fuse_main_grad needs the main_grad of {name} to be contiguous")
     return main_grad
-
-
-def _for_source(gradient: Tensor, owner: Tensor | None) -> Tensor:
-    """Under AMP, the op had a copy of the weight in another dtype."""
-    if owner is None or owner.dtype == gradient.dtype:
-        return gradient
-    return gradient.astype(owner.dtype)

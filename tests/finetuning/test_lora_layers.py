@@ -213,6 +213,7 @@ def test_recomputation_gives_the_same_step(random, format, method):
 @pytest.mark.parametrize("format", [None, "int4"])
 def test_a_traced_step_equals_an_eager_one(random, to_static, composed, format):
     layer = adapted(random, composed=composed, format=format)
+    layer.train()  # Paddle traces no backward pass in eval mode.
     x, dy = normal(random, "float32", 2, 19, HIDDEN)
     expected, actual = step(layer, layer, x, dy), step(to_static(layer), layer, x, dy)
     assert actual.keys() == expected.keys()

@@ -227,24 +227,14 @@ def test_an_empty_batch_adds_nothing(random):
         np.testing.assert_array_equal(actual, expected[name])
 
 
-def test_a_retained_graph_adds_again(random):
-    (layer, _), ((x, dy),) = wrapped(random), batches(random, 1)
-    y = layer(to_tensor(x))
-    y.backward(to_tensor(dy), retain_graph=True)
-    once = main_grads(layer)
-    y.backward(to_tensor(dy))
-    for name, actual in main_grads(layer).items():
-        assert_rows_close(actual, 2 * once[name])
-
-
-def test_paddle_grad_leaves_main_grad_alone(random):
-    (layer, _), ((x, dy),) = wrapped(random), batches(random, 1)
-    found, leaf = [], to_tensor(x)
-    leaf.stop_gradient = False
-    for layer.fuse_main_grad in (True, False):
-        found += paddle.grad(layer(leaf), leaf, to_tensor(dy))
-        assert all(each.main_grad is None for each in layer.parameters())
-    assert_same_bits(*map(to_numpy, found))
+@pytest.mark.parametrize("retain_graph", [False, True])
+@pytest.mark.parametrize("second", ["y", "logits"])
+def test_a_second_backward_pass_is_refused(random, retain_graph, second):
+    (layer, _), ((x, dy),) = wrapped(random, "float32"), batches(random, 1, "float32")
+    y, logits, _ = layer(to_tensor(x), return_routing=True)
+    y.backward(to_tensor(dy), retain_graph=retain_graph)
+    with pytest.raises((RuntimeError, OSError), match="add the losses and call backward once"):
+        {"y": y, "logits": logits}[second].sum().backward()
 
 
 def test_a_graph_that_is_dropped_is_freed(random):
@@ -311,7 +301,7 @@ def test_a_full_graph_refuses_only_to_train_with_a_main_grad(random, tmp_path, c
     paddle.jit.save(model, str(tmp_path / "model"), input_spec=[InputSpec([None, HIDDEN])])
     assert_same_bits(call(paddle.jit.load(str(tmp_path / "model")), x), call(layer, x))
     layer.train()
-    with pytest.raises(NotImplementedError, match="static graph cannot add to the main_grad"):
+    with pytest.raises(NotImplementedError, match="static graph cannot add to a main_grad"):
         run(paddle.jit.to_static(layer, full_graph=True), micro_batches)
 
 
@@ -338,8 +328,9 @@ def test_a_backward_pass_that_would_be_wrong_is_refused(random):
     (layer, _), ((x, dy),) = wrapped(random, "float32"), batches(random, 1, "float32")
     leaf, dy = to_tensor(x), to_tensor(dy)
     leaf.stop_gradient = False
-    with pytest.raises((ValueError, OSError), match="create_graph=True needs fuse_main_grad=False"):
-        paddle.grad(layer(leaf), leaf, dy, create_graph=True)
+    with pytest.raises((ValueError, OSError), match="paddle.grad and create_graph need fuse"):
+        paddle.grad(layer(leaf), leaf, dy)
+    assert layer.experts.w_in.main_grad is None
     changed = 2 * leaf
     y = layer(changed)
     changed.scale_(2.0)
