@@ -95,8 +95,8 @@ def _append_to_program(op: str, inputs: Sequence[Any], options: Sequence[Any]) -
 def _with_gradient(variable: Any) -> Any:
     """Paddle 2.6 cannot run a gradient op with an output left out, so a frozen input is replaced by
     a view whose gradient goes nowhere."""
-    floats = (paddle.float32, paddle.float16, paddle.bfloat16)
-    if variable is None or not variable.stop_gradient or variable.dtype not in floats:
+    dtypes = (paddle.float32, paddle.float16, paddle.bfloat16, paddle.uint8)  # Quantised is uint8.
+    if variable is None or not variable.stop_gradient or variable.dtype not in dtypes:
         return variable
     view = detached(variable)
     view.stop_gradient = view.persistable = False

@@ -21,6 +21,8 @@ class _Color(dict[str, Any]):
 
 def mark_as_expert(parameter: Tensor) -> None:
     """Tells Paddle's wrappers and PaddleFormers' trainer not to average it over ranks."""
+    if _is_expert(parameter):
+        return  # Paddle 3.3 refuses a second color.
     parameter.no_sync = parameter.expert = parameter.is_distributed = parameter.is_moe_param = True
     parameter.color = _Color(color="moe_expert")
     hybrid = hybrid_groups()

@@ -97,8 +97,7 @@ class ShardedExperts(Experts):
 
     def _mark_parameters(self) -> None:
         for parameter in self.parameters(include_sublayers=False):
-            if getattr(parameter, "color", None) is None:  # Paddle 3.3 refuses a second one.
-                mark_as_expert(parameter)
+            mark_as_expert(parameter)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A parameter's deep copy loses the attributes that mark it as an expert's."""

@@ -169,7 +169,9 @@ def call_op(
 def _run_with_gradient(
     op: Op, inputs: Inputs, options: dict[str, Any], layouts: Layouts, differentiable_outputs: int
 ) -> list[Tensor]:
-    _refuse_quantized_gradients(inputs, layouts)
+    scales = (each for name, each in inputs.items() if name.endswith("_scales"))
+    if not paddle.in_dynamic_mode() and _wants_gradient(scales):
+        _keep_gradient_op(inputs, ("x",))
     owners = main_grad_owners(inputs) if options.get("fuse_main_grad") else {}
     is_extended = owners or layouts or "lora_scale" in options
     if (name := (_EXTENDED if is_extended else _TRAINABLE).get(op.name)) is None:
@@ -183,16 +185,6 @@ def _run_with_gradient(
     for output in outputs[differentiable_outputs:]:
         output.stop_gradient = True
     return outputs
-
-
-def _refuse_quantized_gradients(inputs: Inputs, layouts: Layouts) -> None:
-    for prefix, _, _ in layouts:
-        for name in (prefix + "w_in", prefix + "w_out"):
-            if not (inputs[name].stop_gradient and inputs[name + "_scales"].stop_gradient):
-                raise ValueError(
-                    f"{name} is quantised and has no gradient of its own: leave stop_gradient true "
-                    "on its values and scales, and train adapters or the unquantised weight"
-                )
 
 
 def _prepare(name: str, layouts: Layouts, /, **settings: Any) -> _Prepared:
@@ -251,6 +243,8 @@ def _completed(op: Op, inputs: Inputs, options: dict[str, Any]) -> tuple[Inputs,
     inputs = {name: inputs.get(name) for name in op.is_optional}
     absent = {name for name, each in inputs.items() if each is None and not op.is_optional[name]}
     frozen = {name for name, each in inputs.items() if each is None or each.stop_gradient}
+    # A gradient for scales counts as one for their quantised matrix, which the gradient op refuses.
+    frozen -= {name.removesuffix("_scales") for name in inputs.keys() - frozen}
     if not paddle.in_dynamic_mode():
         if in_pir_mode():
             # A weight that is unfrozen after tracing must not get the stand-in's gradient.
@@ -258,7 +252,8 @@ def _completed(op: Op, inputs: Inputs, options: dict[str, Any]) -> tuple[Inputs,
                 if each is not None and each.stop_gradient:
                     inputs[name] = detached(each)
         else:
-            frozen = set()  # Paddle 2.6's static graphs give every input's gradient its full shape.
+            # Paddle 2.6's static graphs give every float input's gradient its full shape.
+            frozen = {name for name in frozen if inputs.get(f"{name}_scales") is not None}
     if absent:
         inputs |= dict.fromkeys(absent, custom_op.before_exit(paddle.empty, [1], "float32"))
     return inputs, options | {"absent": op.bits(absent), "frozen": op.bits(frozen)}

@@ -6,6 +6,7 @@ optimiser may replace a `main_grad` after it.
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import paddle
@@ -22,12 +23,15 @@ _MATRICES = (
     *("router_weight", "router_weights", "w_in", "w_out", "gate"),
     *("shared_w_in", "shared_w_out", "shared_gate", *ADAPTER_NAMES),
 )
+# The weight of each of AMP's copies, by the copy's id. In Paddle 2.6 a tensor takes no attribute.
+_cast_sources: dict[int, Tensor] = {}
 
 
 def note_cast(source: Any, cast: Any) -> None:
     """Lets the gradient of AMP's copy of a weight go straight to that weight's `main_grad`."""
     if isinstance(cast, Tensor) and hasattr(source, "main_grad"):
-        cast._cast_from = source
+        _cast_sources[id(cast)] = source
+        weakref.finalize(cast, _cast_sources.pop, id(cast))
 
 
 def main_grad_owners(inputs: Inputs) -> dict[str, Tensor]:
@@ -43,7 +47,7 @@ def main_grad_owners(inputs: Inputs) -> dict[str, Tensor]:
         return {}
     owners: dict[str, Tensor] = {}
     for name in trained:
-        owner = getattr(inputs[name], "_cast_from", inputs[name])
+        owner = _cast_sources.get(id(inputs[name]), inputs[name])
         # If one weight is two inputs, the second takes Paddle's way, so that no two writes meet.
         if hasattr(owner, "main_grad") and not any(owner is each for each in owners.values()):
             owners[name] = owner

@@ -58,7 +58,8 @@ def trainable(layer):
 
 def step(function, layer, x, dy):
     """y, and the gradients of x and of whatever the layer trains."""
-    layer.clear_gradients(False)
+    for parameter in layer.parameters():
+        parameter.clear_gradient(False)
     leaf = to_tensor(x)
     leaf.stop_gradient = False
     y = function(leaf)

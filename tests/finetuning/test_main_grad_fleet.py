@@ -22,10 +22,11 @@ from support import (
     each_route,
     normal,
     random_layer,
+    randomize,
 )
 from support.layers import auto_cast
 
-from paddle_moe import MoELayer, ops, reference_gradients
+from paddle_moe import MoELayer, SharedExpert, ops, reference_gradients
 from paddle_moe._dtypes import FLOATS, to_numpy, to_tensor
 from paddle_moe._paddle import IS_PADDLE_2
 
@@ -190,7 +191,8 @@ def test_without_a_main_grad_nothing_changes(device, random, composed):
     layer, _ = random_layer(random, SIZES, composed, dtype="bfloat16", **SHARED)
     micro_batches, found = batches(random, 1), []
     for layer.fuse_main_grad in (False, True):
-        layer.clear_gradients(False)
+        for parameter in layer.parameters():
+            parameter.clear_gradient(False)
         run(layer, micro_batches)
         found.append({name: to_numpy(each.grad) for name, each in trained(layer).items()})
     assert_same_state(*found)
@@ -249,9 +251,9 @@ def test_a_graph_that_is_dropped_is_freed(random):
 
 def test_the_ops_take_it(device, random):
     x, dy = (to_tensor(normal(random, "bfloat16", TOKENS, 16)) for _ in range(2))
-    w_in, w_out = (to_tensor(normal(random, "bfloat16", 16, 16)) for _ in range(2))
-    for w in (w_in, w_out):
-        w.stop_gradient, w.main_grad = False, None
+    expert = SharedExpert(16, 16, "bfloat16", activation=None)
+    randomize(expert, random)
+    w_in, w_out = MixPrecisionLayer(expert, "bfloat16").parameters()
     ops.shared_expert(x, w_in, w_out, activation=None, fuse_main_grad=True).backward(dy)
     assert w_out.grad is None and not is_rounded(to_numpy(w_out.main_grad))
     w_in.main_grad = None
@@ -295,14 +297,15 @@ def test_a_full_graph_refuses_only_to_train_with_a_main_grad(random, tmp_path, c
     layer, _ = random_layer(random, SIZES, composed, fuse_main_grad=True)
     micro_batches = batches(random, 1, "float32")
     run(paddle.jit.to_static(copy.deepcopy(layer), full_graph=True), micro_batches)
+    other = copy.deepcopy(layer)
+    MixPrecisionLayer(other, "bfloat16")
+    with pytest.raises(NotImplementedError, match="static graph cannot add to a main_grad"):
+        run(paddle.jit.to_static(other, full_graph=True), micro_batches)
     MixPrecisionLayer(layer, "bfloat16")
     layer.eval()
     model, x = paddle.nn.Sequential(layer), micro_batches[0, 0]
     paddle.jit.save(model, str(tmp_path / "model"), input_spec=[InputSpec([None, HIDDEN])])
     assert_same_bits(call(paddle.jit.load(str(tmp_path / "model")), x), call(layer, x))
-    layer.train()
-    with pytest.raises(NotImplementedError, match="static graph cannot add to a main_grad"):
-        run(paddle.jit.to_static(layer, full_graph=True), micro_batches)
 
 
 # Paddle decides the type of an error that leaves a PyLayer's backward.

@@ -192,5 +192,5 @@ def test_neither_has_a_gradient(random):
         ops.masked_grouped_gemm(x, weight, to_tensor(counts)),
         ops.fused_experts(as_pair(case["x"]), ids, weights, *matrices),
     ):
-        with pytest.raises((ValueError, OSError, RuntimeError), match="are for inference"):
+        with pytest.raises((ValueError, OSError, RuntimeError), match="has no gradient"):
             y.backward(to_tensor(to_numpy(y)))

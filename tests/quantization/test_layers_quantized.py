@@ -15,6 +15,7 @@ from support import (
     assert_same_state,
     call,
     forget_failed_launches,
+    load,
     normal,
     randomize,
     state_of,
@@ -233,13 +234,29 @@ def test_export(random, tmp_path, format, composed):
 
 
 @each_route
-@pytest.mark.parametrize("name", ["x", "router.weight", "experts.b_in", "shared_expert.gate"])
-def test_a_gradient_is_refused(device, random, composed, name):
+@pytest.mark.parametrize("name", ["router.weight", "experts.b_in", "shared_expert.gate"])
+def test_an_unfrozen_parameter_gets_its_gradient(device, random, composed, name):
+    layer, state = new_layer(random, composed=composed)
+    small = layer.quantize("int8")
+    x, dy = normal(random, "float32", 2, 3, HIDDEN)
+    parameter = dict(small.named_parameters())[name]
+    parameter.stop_gradient = False
+    small(to_tensor(x)).backward(to_tensor(dy))
+    load(layer, {k: v.astype("f") for k, v in dequantized(state, "int8", EVERYTHING).items()})
+    layer(to_tensor(x)).backward(to_tensor(dy))
+    assert_rows_close(to_numpy(parameter.grad), to_numpy(layer.state_dict()[name].grad))
+
+
+@each_route
+@pytest.mark.parametrize("sublayer", ["experts", "shared_expert"])
+@pytest.mark.parametrize("part", ["values", "scales"])
+def test_a_quantised_weights_own_gradient_is_refused(device, random, composed, sublayer, part):
     small = new_layer(random, composed=composed)[0].quantize("int8")
-    x, dy = (to_tensor(normal(random, "float32", 3, HIDDEN)) for _ in range(2))
-    {"x": x, **dict(small.named_parameters())}[name].stop_gradient = False
-    with pytest.raises(ValueError, match="quantised experts are for inference"):
-        small(x).backward(dy)
+    getattr(getattr(small, sublayer).w_out, part).stop_gradient = False
+    x, dy = map(to_tensor, normal(random, "float32", 2, 3, HIDDEN))
+    y = small(x)
+    with pytest.raises(ValueError, match="a quantised weight has no gradient"):
+        y.backward(dy)
 
 
 def test_bad_requests_are_named(device):

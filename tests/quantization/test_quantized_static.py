@@ -1,10 +1,10 @@
-"""Quantised ops in static graphs and exported models, and their refusal of gradients."""
+"""Quantised ops in static graphs and exported models, and which of them have gradients."""
 
 import numpy as np
 import paddle
 import pytest
 from paddle.static import InputSpec
-from support import assert_same_bits, call, normal
+from support import assert_rows_close, assert_same_bits, call, normal
 from support.backward import each_tracer
 from support.quantized import each_format, layer_op, weight_dtype
 
@@ -87,9 +87,9 @@ class Calls(Block):
     INPUTS = {
         "experts": {"x": (5, 40), "weights": (5, 2), "b_out": (3, 40)},
         "shared": {"x": (5, 40), "gate": (1, 40), "add_to": (5, 40)},
+        "scaled": {"x": (5, 40), "scales": (1, 1, 1)},
         "masked": {"x": (3, 5, 24), "bias": (3, 40)},
         "layer": {"x": (5, 40), "router": (3, 40), "bias": (3,)},
-        "logits": {"x": (5, 40), "router": (3, 40), "bias": (3,)},
     }
 
     def __init__(self, random):
@@ -105,19 +105,17 @@ class Calls(Block):
     def shared(self, x, gate, add_to):
         return ops.shared_expert(x, self.shared_in, self.shared_out, gate=gate, add_to=add_to)
 
+    def scaled(self, x, scales):
+        w_out = QuantizedWeight(self.shared_out.values, scales, "fp8", self.shared_out.shape)
+        return ops.shared_expert(x, self.shared_in, w_out)
+
     def masked(self, x, bias):
         return ops.masked_grouped_gemm(
             ops.quantize_rows(x), self.masked_w, self.counts, True, bias=bias, out_dtype="float32"
         )
 
-    def whole(self, x, router, bias):
-        return layer_op(x, router, self.w_in, self.w_out, top_k=1, router_bias=bias)
-
     def layer(self, x, router, bias):
-        return self.whole(x, router, bias)[0]
-
-    def logits(self, x, router, bias):
-        return self.whole(x, router, bias)[1]
+        return layer_op(x, router, self.w_in, self.w_out, top_k=1, router_bias=bias)[0]
 
 
 @each_tracer
@@ -129,13 +127,9 @@ def test_tracers_find_the_tensors_of_a_weight(random, to_static, op):
     assert_same_bits(call(to_static(getattr(calls, op)), *arrays), expected)
 
 
-@pytest.mark.parametrize("static", [False, True])
-@pytest.mark.parametrize(
-    ("op", "wanted"), [(op, name) for op, inputs in Calls.INPUTS.items() for name in inputs]
-)
-def test_the_forward_works_and_the_backward_raises(random, op, wanted, static):
-    calls = Calls(random)  # to_static does not keep it alive
-    function = getattr(calls, op)
+def forward_and_backward(calls, op, wanted, static):
+    """The gradient of the input `wanted`. Asking for it must not change the result."""
+    function, random = getattr(calls, op), np.random.default_rng(1)
     arrays = {name: normal(random, "float32", *shape) for name, shape in Calls.INPUTS[op].items()}
     expected = call(function, **arrays)
     tensors = {name: to_tensor(array) for name, array in arrays.items()}
@@ -144,6 +138,26 @@ def test_the_forward_works_and_the_backward_raises(random, op, wanted, static):
         function = paddle.jit.to_static(function, full_graph=True)
     y = function(*tensors.values())
     assert_same_bits(to_numpy(y), expected)
+    y.backward(to_tensor(expected))
+    return to_numpy(tensors[wanted].grad)
+
+
+@pytest.mark.parametrize(
+    ("op", "wanted"),
+    [(op, name) for op in ("experts", "shared", "layer") for name in Calls.INPUTS[op]],
+)
+def test_a_traced_gradient_equals_an_eager_one(random, op, wanted):
+    calls = Calls(random)  # to_static does not keep it alive
+    eager, traced = (forward_and_backward(calls, op, wanted, static) for static in (False, True))
+    assert_rows_close(traced, eager)
+
+
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize(
+    ("op", "wanted"), [("masked", "x"), ("masked", "bias"), ("scaled", "scales")]
+)
+def test_the_forward_works_and_the_backward_raises(random, op, wanted, static):
+    calls = Calls(random)
     # The type of the error is Paddle's choice.
-    with pytest.raises((ValueError, OSError), match="for inference and have no gradient"):
-        y.backward(to_tensor(expected))
+    with pytest.raises((ValueError, OSError), match="quantised (inputs|weight) has no gradient"):
+        forward_and_backward(calls, op, wanted, static)
