@@ -16,6 +16,7 @@ from ._math import (
     wide,
     zeros_like,
 )
+from ._projections import Adapters, Projection, projections
 from ._routing import router_gemm_grad
 from ._rows import within_capacity
 
@@ -102,20 +103,19 @@ def _experts(
     x: ndarray,
     expert_ids: ndarray,
     weights: ndarray,
-    matrices: tuple[ndarray, ndarray],
-    biases: tuple[ndarray | None, ndarray | None],
+    first: Projection,
+    second: Projection,
     activation: ActivationLike,
     weight_on_input: bool,
     rounded: Callable[[ndarray], ndarray] = np.asarray,
 ) -> ndarray:
     """Each GEMM's input passes through `rounded`."""
     y = np.zeros(x.shape)
-    for e in np.intersect1d(expert_ids, np.arange(len(matrices[0]))):
+    for e in np.intersect1d(expert_ids, np.arange(len(first.w))):
         tokens, choices = np.nonzero(expert_ids == e)
-        b_in, b_out = (None if bias is None else bias[e] for bias in biases)
         before, after = _factors(weights[tokens, choices], weight_on_input)
-        z = linear(rounded(before * wide(x[tokens])), matrices[0][e], b_in)
-        rows = linear(rounded(activate(z, activation)), matrices[1][e], b_out)
+        z = first.apply(e, rounded(before * wide(x[tokens])))
+        rows = second.apply(e, rounded(activate(z, activation)))
         np.add.at(y, tokens, after * rows)
     return y
 
@@ -132,11 +132,12 @@ def fused_experts(
     *,
     capacity_factor: float | None = None,
     weight_on_input: bool = False,
+    lora: Adapters | None = None,
 ) -> ndarray:
+    """`lora` is an `ops.LoRA` of arrays, or a tuple of its fields."""
     expert_ids = within_capacity(expert_ids, len(w_in), capacity_factor)
-    return _experts(
-        x, expert_ids, weights, (w_in, w_out), (b_in, b_out), activation, weight_on_input
-    )
+    first, second = projections(w_in, w_out, b_in, b_out, lora)
+    return _experts(x, expert_ids, weights, first, second, activation, weight_on_input)
 
 
 def fp8_fused_experts(
@@ -158,9 +159,8 @@ def fp8_fused_experts(
     def rounded(rows: ndarray) -> ndarray:
         return Fp8(ue8m0=ue8m0).round_rows(rows.astype(x.dtype))
 
-    return _experts(
-        x, expert_ids, weights, (w_in, w_out), (b_in, b_out), activation, weight_on_input, rounded
-    )
+    first, second = projections(w_in, w_out, b_in, b_out)
+    return _experts(x, expert_ids, weights, first, second, activation, weight_on_input, rounded)
 
 
 def fused_experts_grad(
@@ -176,32 +176,30 @@ def fused_experts_grad(
     *,
     capacity_factor: float | None = None,
     weight_on_input: bool = False,
+    lora: Adapters | None = None,
     frozen_matrices: bool = False,
 ) -> Gradients:
-    """`frozen_matrices` leaves out w_in and w_out, whose gradients fill gigabytes in a model."""
+    """The adapters' gradients are named lora_in_a, lora_in_b, lora_out_a and lora_out_b.
+
+    `frozen_matrices` leaves out w_in and w_out, whose gradients fill gigabytes in a model.
+    """
     expert_ids = within_capacity(expert_ids, len(w_in), capacity_factor)
-    gradients = zeros_like(x=x, weights=weights, b_in=b_in, b_out=b_out)
-    if not frozen_matrices:
-        gradients |= zeros_like(w_in=w_in, w_out=w_out)
+    first, second = projections(w_in, w_out, b_in, b_out, lora)
+    gradients = zeros_like(x=x, weights=weights)
+    gradients |= first.zero_gradients(frozen_matrices) | second.zero_gradients(frozen_matrices)
     for e in np.intersect1d(expert_ids, np.arange(len(w_in))):
         pairs = tokens, _ = np.nonzero(expert_ids == e)
         before, after = _factors(weights[pairs], weight_on_input)
         inputs = before * wide(x[tokens])
-        z = linear(inputs, w_in[e], None if b_in is None else b_in[e])
+        z = first.apply(e, inputs)
         intermediate = activate(z, activation)
-        rows = linear(intermediate, w_out[e], None if b_out is None else b_out[e])
-        d_rows = after * wide(dy[tokens])
-        dz = activate_grad(linear(d_rows, w_out[e].T), z, activation)
-        d_inputs = linear(dz, w_in[e].T)
+        rows = second.apply(e, intermediate)
+        d_intermediate = second.backward(e, intermediate, after * wide(dy[tokens]), gradients)
+        dz = activate_grad(d_intermediate, z, activation)
+        d_inputs = first.backward(e, inputs, dz, gradients)
         products = d_inputs * wide(x[tokens]) if weight_on_input else wide(dy[tokens]) * rows
         gradients["weights"][pairs] = products.sum(axis=1)
         np.add.at(gradients["x"], tokens, before * d_inputs)
-        if not frozen_matrices:
-            gradients["w_in"][e], gradients["w_out"][e] = inputs.T @ dz, intermediate.T @ d_rows
-        if b_in is not None:
-            gradients["b_in"][e] = dz.sum(axis=0)
-        if b_out is not None:
-            gradients["b_out"][e] = d_rows.sum(axis=0)
     return gradients
 
 

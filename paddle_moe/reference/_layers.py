@@ -17,6 +17,7 @@ from ._math import (
 from ._routing import route, route_grad, router_gemm, router_gemm_grad
 
 _EXPERTS_STATE = ("w_in", "w_out", "b_in", "b_out")
+_ADAPTERS = ("in_a", "in_b", "out_a", "out_b")
 
 
 def _prefixed(prefix: str, gradients: Gradients) -> Gradients:
@@ -46,10 +47,14 @@ def moe_layer_grad(
     activation: ActivationLike = "swiglu",
     capacity_factor: float | None = None,
     weight_on_input: bool = False,
+    lora_scale: float = 1.0,
     frozen_matrices: bool = False,
     **routing: Any,
 ) -> Gradients:
-    """`MoELayer`, by the names of its state dict. `routing` holds options of `reference.route`."""
+    """`MoELayer`, by the names of its state dict. `routing` holds options of `reference.route`.
+
+    `lora_scale` is alpha / rank, if the state has adapters.
+    """
     d_rows, rows = as_matrix(dy), as_matrix(x)
     routing["selection_bias"] = state.get("router.selection_bias")
     if routing.get("mask") is not None:
@@ -58,6 +63,7 @@ def moe_layer_grad(
         routing["expert_ids"] = as_matrix(routing["expert_ids"])
     logits = router_gemm(rows, state["router.weight"], bias=state.get("router.bias"))
     weights, expert_ids = route(logits, top_k, **routing)
+    in_a, in_b, out_a, out_b = (state.get(f"experts.lora_{name}") for name in _ADAPTERS)
     routed = fused_experts_grad(
         d_rows,
         rows,
@@ -67,6 +73,7 @@ def moe_layer_grad(
         activation=activation,
         capacity_factor=capacity_factor,
         weight_on_input=weight_on_input,
+        lora=(in_a, in_b, out_a, out_b, lora_scale),
         frozen_matrices=frozen_matrices,
     )
     d_logits = route_grad(routed.pop("weights"), logits, top_k, **routing)["logits"]

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from support import ACTIVATIONS, GATED
+from support.finetuning import SCALE, with_adapters
 
 from paddle_moe import reference, reference_gradients
 
@@ -57,6 +58,41 @@ def test_fused_experts(random, activation):
     if activation == "clamped_swiglu":
         arrays["b_in"][0] = [12, 0, 12, -12]
     check(random, "fused_experts", arrays, expert_ids=IDS, activation=activation)
+
+
+def draw_adapters(random, sides=("in", "out")):
+    """For `draw_experts`. The two ranks differ."""
+    shapes = {"in": [(4, 3, 2), (4, 2, 4)], "out": [(4, 2, 1), (4, 1, 3)]}
+    return {
+        f"lora_{side}_{half}": 0.5 * random.standard_normal(shape)
+        for side in sides
+        for half, shape in zip("ab", shapes[side], strict=True)
+    }
+
+
+@pytest.mark.parametrize("sides", [("in", "out"), ("in",), ("out",)], ids="+".join)
+@pytest.mark.parametrize("weight_on_input", [False, True])
+def test_adapters(random, sides, weight_on_input):
+    arrays = draw(random, x=(5, 3), weights=(5, 2)) | draw_experts(random)
+    arrays |= draw_adapters(random, sides)
+    fixed = {"expert_ids": IDS, "weight_on_input": weight_on_input}
+    assert_differences_agree(
+        random,
+        lambda **given: with_adapters(reference.fused_experts)(**given, **fixed),
+        lambda dy: with_adapters(reference_gradients.fused_experts)(dy, **arrays, **fixed),
+        arrays,
+    )
+
+
+def test_adapters_act_as_if_merged(random):
+    arrays = draw(random, x=(5, 3), weights=(5, 2)) | draw_experts(random) | {"expert_ids": IDS}
+    in_a, in_b, out_a, out_b = adapters = draw_adapters(random).values()
+    y = reference.fused_experts(**arrays, lora=(*adapters, 0.3))
+    arrays["w_in"] += 0.3 * in_a @ in_b
+    arrays["w_out"] += 0.3 * out_a @ out_b
+    np.testing.assert_allclose(y, reference.fused_experts(**arrays), 1e-12)
+    with pytest.raises(ValueError, match="both out_a and out_b, or neither"):
+        reference.fused_experts(**arrays, lora=(in_a, in_b, out_a, None, 0.3))
 
 
 def test_capacity_keeps_each_experts_first_pairs():
@@ -146,27 +182,29 @@ def part(prefix, state):
     return {key.partition(".")[2]: array for key, array in state.items() if key.startswith(prefix)}
 
 
-@pytest.mark.parametrize("capacity_factor", [None, 0.8])
-def test_moe_layer(random, capacity_factor):
+@pytest.mark.parametrize(
+    ("capacity_factor", "adapted"), [(None, ()), (0.8, ()), (None, ("in", "out"))], ids=str
+)
+def test_moe_layer(random, capacity_factor, adapted):
     routing = {"scoring": "sigmoid", "renormalize": True, "scale": 2.5, "mask": MASK}
     x, bias = random.standard_normal((5, 3)), random.standard_normal(4)
     state = {
         **prefixed("router", draw(random, weight=(4, 3), bias=4)),
-        **prefixed("experts", draw_experts(random)),
+        **prefixed("experts", draw_experts(random) | draw_adapters(random, adapted)),
         **prefixed("shared_expert", draw(random, w_in=(3, 4), w_out=(2, 3), gate=(1, 3))),
     }
 
     def forward(x, **state):
         logits = reference.router_gemm(x, state["router.weight"], bias=state["router.bias"])
         weights, ids = reference.route(logits, 2, selection_bias=bias, **routing)
-        experts = part("experts", state)
-        y = reference.fused_experts(x, ids, weights, **experts, capacity_factor=capacity_factor)
+        experts = part("experts", state) | {"capacity_factor": capacity_factor}
+        y = with_adapters(reference.fused_experts)(x, ids, weights, **experts)
         return reference.shared_expert(x, **part("shared_expert", state), add_to=y)
 
     def backward(dy):
         whole = {**state, "router.selection_bias": bias}
         return reference_gradients.moe_layer(
-            dy, x, whole, 2, capacity_factor=capacity_factor, **routing
+            dy, x, whole, 2, capacity_factor=capacity_factor, lora_scale=SCALE, **routing
         )
 
     assert_differences_agree(random, forward, backward, {"x": x, **state})

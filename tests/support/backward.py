@@ -11,7 +11,8 @@ from paddle_moe._dtypes import FLOATS, to_numpy, to_tensor
 from support import GATED, LIMIT, assert_same_bits, experts_case, normal
 
 GRADIENT_TOLERANCES = {"float32": 1e-4, "float16": 3e-3, "bfloat16": 1.5e-2}
-STACKS = ("w_in", "w_out", "b_in", "b_out", "w", "bias")
+ADAPTERS = ("lora_in_a", "lora_in_b", "lora_out_a", "lora_out_b")
+STACKS = ("w_in", "w_out", "b_in", "b_out", "w", "bias", *ADAPTERS)
 SMOOTH_ACTIVATIONS = ["swiglu", "geglu", "geglu_tanh", "gelu", "gelu_tanh", "relu2", "silu", None]
 # Experts that end before, on and past the edges of Hopper's tiles, and an empty one.
 RAGGED_COUNTS = np.array([1, 15, 0, 17, 63, 65, 193, 400, 1100], np.int32)

@@ -17,6 +17,10 @@ MIXED_GEMM = "mixed GEMM"
 PORTABLE_GEMM = "portable grouped GEMM"
 PORTABLE_WEIGHT_GRADIENT = "portable weight gradient"
 SM80_GEMM = "sm80 grouped GEMM"
+# Both tuned back ends run these for adapters.
+LOW_RANK_GEMM = "low-rank GEMM"
+LOW_RANK_WEIGHT_GRADIENT = "low-rank weight gradient"
+PORTABLE_STEP = PORTABLE_GEMM, PORTABLE_WEIGHT_GRADIENT
 # What the sm80 back end runs in the place of each Hopper kernel.
 ON_SM80 = dict.fromkeys([GEMM, TRAINING_GEMM, FEW_TOKENS, MANY_TOKENS], SM80_GEMM) | {
     DECODE: "sm80 decode",
@@ -26,6 +30,7 @@ ON_SM80 = dict.fromkeys([GEMM, TRAINING_GEMM, FEW_TOKENS, MANY_TOKENS], SM80_GEM
 # Only Hopper has other kernels for a float32 router.
 ONLY_MIXED = {"on_sm80": [MIXED_GEMM], "elsewhere": [MIXED_GEMM]}
 
+_MULTIPLYING = "Hopper", "sm80", "mixed", "portable", "low-rank"
 _Observer = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 
 
@@ -54,12 +59,11 @@ def takes(device, *on_hopper, on_sm80=None, elsewhere=(PORTABLE_GEMM,)):
         return
     with launches() as names:
         yield
-    chosen = {name for name in names if name.startswith(("Hopper", "sm80", "mixed", "portable"))}
+    chosen = {name for name in names if name.startswith(_MULTIPLYING)}
     expected = set(on_hopper if is_tuned(device) else elsewhere)
     if is_tuned(device) and not is_hopper(device):
         expected = {ON_SM80.get(name, name) for name in on_sm80 or on_hopper}
     if _gpu.capability() < 80:  # Its tensor cores have no bfloat16.
-        portable = {PORTABLE_GEMM, PORTABLE_WEIGHT_GRADIENT}
-        assert chosen and chosen <= portable, chosen
+        assert chosen and chosen <= set(PORTABLE_STEP), chosen
     else:
         assert chosen == expected, f"took {sorted(chosen)}, not {sorted(expected)}"
