@@ -25,6 +25,7 @@ ANY_PADDLE |= {"backend_choice", "bench_models", "bench_timing"}
 ANY_PADDLE |= {"checkpoints_options", "checkpoints_published", "dispatched_fp8"}
 ANY_PADDLE |= {"checkpoints_gptq_awq", "checkpoints_save", "format_variants"}
 ANY_PADDLE |= {"grad_gemms", "many_rows", "quantized_experts", "router_gemm"}
+ANY_PADDLE |= {"batch_invariant", "bench_finetuning", "lora_gradients", "quantized_gradients"}
 
 settings.register_profile(
     "seeded",

@@ -158,7 +158,7 @@ def unfreeze(layer):
 def check_layer_step(random, case, tokens):
     """Holds the layer's output and gradients to the reference, and returns the gradients."""
     layer, dtype = case.layer, case.dtype
-    x, dy = normal(random, dtype, 2, tokens, layer.hidden_size)
+    x, dy = normal(random, dtype, 2, tokens, layer.experts.hidden_size)
     mask = random.random(tokens) < 0.9
     found = backward(layer, dy, {"x": x, "mask": mask})
     assert_gradients_close(found, case.expected_gradients(dy, x, mask=mask), dtype)
