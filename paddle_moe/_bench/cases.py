@@ -38,3 +38,4 @@ class Trial:
     # Each peer that the user names may give several ways to make the calls. The fastest counts.
     outside_peers: dict[str, Callable[[], Iterable[Calls]]] = field(default_factory=dict)
     memory: Memory | None = None  # of a training step
+    trained_weights: int = 0  # how many of them that step gives a gradient

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import gc
+import itertools
 import json
 import math
 import sys
@@ -14,6 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
 import paddle
 from tqdm import tqdm
 
@@ -21,7 +23,7 @@ from .. import __version__, _gpu, load_ops
 from .._dtypes import FLOATS
 from .._formats import FORMATS
 from ..ops._arguments import positive_int
-from . import peers, row_ops, timing
+from . import memory, peers, row_ops, timing
 from .cases import Trial
 from .data import Source
 from .formats import FLAGS, relative_gemm_rate, row_rounding
@@ -48,8 +50,8 @@ _WORKLOADS: dict[str, Callable[..., Workload]] = {
     **{op: partial(row_ops.RowWorkload, op) for op in row_ops.OPS},
 }
 _WITH_OUTSIDE_PEERS = ("experts", "route-experts")
-_QUANTIZABLE = (*_WITH_OUTSIDE_PEERS, "layer")
 _WITH_LAYER = ("layer", "train")
+_WITH_EXPERTS = (*_WITH_OUTSIDE_PEERS, *_WITH_LAYER)
 _WITH_ROUTER = (*_WITH_LAYER, "router")
 _TOLERANCES = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2}
 _GRADIENT_TOLERANCES = {"float32": 1e-4, "float16": 3e-3, "bfloat16": 1.5e-2}
@@ -57,6 +59,10 @@ _GRADIENT_TOLERANCES = {"float32": 1e-4, "float16": 3e-3, "bfloat16": 1.5e-2}
 # which is up to an eighth away.
 _QUANTIZED_ROWS_TOLERANCE = 4e-2
 _MOST_SECONDS = 3600
+# To add a gradient to a float32 sum, it is read, and the sum is read and written.
+_SUM_BYTES = 8
+
+_Case = tuple[str, str, str | None, int]  # the op, the model, the format and the tokens
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -91,7 +97,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         choices=FLAGS,
         default=["none"],
-        help="how the weights of experts and layer are quantised (default: none)",
+        help="how the weights of experts, layer and train are quantised (default: none)",
+    )
+    beside = parser.add_argument_group("options that are timed beside the same case without them")
+    beside.add_argument(
+        "--lora", type=int, metavar="RANK", help="give layer and train adapters on frozen matrices"
+    )
+    beside.add_argument(
+        "--main-grad", action="store_true", help="train adds each gradient to a float32 main_grad"
+    )
+    beside.add_argument(
+        "--batch-invariant", action="store_true", help="for experts, layer and train"
     )
     add("--host-time", action="store_true", help="also time the host's part of an eager layer call")
     add("--skew", type=float, default=0.0, help="0.4 loads experts as unevenly as a trained router")
@@ -181,7 +197,15 @@ def _check_options(arguments: argparse.Namespace) -> None:
     if arguments.peer and not set(_WITH_OUTSIDE_PEERS) & set(arguments.op):
         raise ValueError("--peer is timed only beside the experts: add --op experts")
     if set(arguments.format) != {"none"}:
-        _check_ops(arguments, _QUANTIZABLE, "--format applies to --op experts and layer")
+        _check_ops(arguments, _WITH_EXPERTS, "--format applies to --op experts, layer and train")
+    if arguments.lora is not None:
+        positive_int("--lora", arguments.lora)
+        _check_ops(arguments, _WITH_LAYER, "--lora applies to --op layer and train")
+    if arguments.main_grad:
+        _check_ops(arguments, ("train",), "--main-grad applies to --op train")
+    if arguments.batch_invariant:
+        rule = "--batch-invariant applies to --op experts, layer and train"
+        _check_ops(arguments, _WITH_EXPERTS, rule)
     if arguments.router_dtype:
         _check_ops(
             arguments, _WITH_ROUTER, "--router-dtype applies to --op layer, train and router"
@@ -195,6 +219,17 @@ def _check_ops(arguments: argparse.Namespace, allowed: tuple[str, ...], rule: st
     for op in arguments.op:
         if op not in allowed:
             raise ValueError(f"{rule}, not to {op}")
+
+
+def _variants(arguments: argparse.Namespace) -> list[dict[str, Any]]:
+    """The workloads' options: none, and then those that are to be compared with that."""
+    flags = {
+        "lora_rank": arguments.lora,
+        "fuse_main_grad": arguments.main_grad,
+        "batch_invariant": arguments.batch_invariant,
+    }
+    options = {name: value for name, value in flags.items() if value}
+    return [{}, options] if options else [{}]
 
 
 def _built_in_peers(arguments: argparse.Namespace) -> peers.Adapters | None:
@@ -235,10 +270,12 @@ class _Bench:
         given = arguments.ceilings
         self.ceilings = Ceilings(given[0], given[1], given[1]) if given else known
         self.formats = [FLAGS[name] for name in arguments.format]
+        self.variants = _variants(arguments)
         self.outside = [peers.import_outside(text) for text in arguments.peer]
         self.adapters = _built_in_peers(arguments)
         self.stopwatch = timing.Stopwatch(self.on_gpu, arguments.sustained)
-        self.standings: dict[tuple[str, str, str | None, int], Standings] = {}
+        self.standings: dict[_Case, Standings] = {}
+        self.defaults: dict[_Case, tuple[float, int]] = {}  # the time, and the trained weights
         self.said: set[str] = set()
         self.failures: list[str] = []
 
@@ -269,19 +306,19 @@ class _Bench:
         }
 
     def results(self) -> Iterator[Result]:
-        groups = [(op, model) for op in self.arguments.op for model in self.models]
-        total = len(self.formats) * sum(len(self._token_counts(op)) for op, _ in groups)
+        groups = list(itertools.product(self.arguments.op, self.models, self.variants))
+        total = len(self.formats) * sum(len(self._token_counts(op)) for op, *_ in groups)
         with tqdm(total=total, delay=2, leave=False, disable=None) as progress:
-            for op, model in groups:
+            for op, model, variant in groups:
                 progress.set_description(f"{op} {model}", refresh=False)
                 with self._surviving(f"{op} on {model}"):
-                    for result in self._model_results(op, model):
+                    for result in self._model_results(op, model, variant):
                         progress.update()
                         yield result
                 gc.collect()
                 self._free_memory()
 
-    def _model_results(self, op: str, model: str) -> Iterator[Result]:
+    def _model_results(self, op: str, model: str, variant: dict[str, Any]) -> Iterator[Result]:
         router = {"router_dtype": self.arguments.router_dtype}
         layer = {**router, "shared_width": self.arguments.shared_expert or 0}
         options: dict[str, dict[str, Any]] = {
@@ -291,16 +328,19 @@ class _Bench:
             **{name: {"outside": self.outside} for name in _WITH_OUTSIDE_PEERS},
         }
         given = self.models[model].shape, Source(self.dtype), self.arguments.skew
-        workload: Any = _WORKLOADS[op](*given, **options.get(op, {}))
+        workload: Any = _WORKLOADS[op](*given, **options.get(op, {}), **variant)
         for format in self.formats:
             name = f"{op} on {model}" + (f" in {format}" if format else "")
+            name += f" with {', '.join(variant)}" if variant else ""
             with self._surviving(name):
-                if op in _QUANTIZABLE:
+                if op in _WITH_EXPERTS:
                     workload.use_format(format)
                     self._free_memory()
                 for tokens in self._token_counts(op):
                     with self._surviving(f"{name} at {tokens} tokens"):
-                        yield self._measure(op, model, format, tokens, workload.trial(tokens))
+                        yield self._measure(
+                            (op, model, format, tokens), variant, workload.trial(tokens)
+                        )
 
     @contextlib.contextmanager
     def _surviving(self, name: str) -> Iterator[None]:
@@ -321,9 +361,8 @@ class _Bench:
     def _token_counts(self, op: str) -> list[int]:
         return self.tokens[-1:] if op == "train" and not self.arguments.tokens else self.tokens
 
-    def _measure(
-        self, op: str, model: str, format: str | None, tokens: int, trial: Trial
-    ) -> Result:
+    def _measure(self, case: _Case, variant: dict[str, Any], trial: Trial) -> Result:
+        op, model, format, tokens = case
         if not trial.error <= self._tolerance(op, format):
             raise RuntimeError(f"the result is off the reference by {trial.error:.1e}")
         elapsed = self.stopwatch.ours(trial.calls)
@@ -331,13 +370,38 @@ class _Bench:
         share = None
         if most := self.ceilings:
             bandwidth = most.copy_tb_per_s if trial.copies else most.tb_per_s
-            share = max(tflops / most.tflops / relative_gemm_rate(format), tb_per_s / bandwidth)
+            # A backward pass, and a GEMM with adapters, multiply dequantised weights.
+            rate = 1 if op == "train" or "lora_rank" in variant else relative_gemm_rate(format)
+            share = max(tflops / most.tflops / rate, tb_per_s / bandwidth)
         shape, rates = self.models[model].shape._asdict(), (tflops, tb_per_s, share)
         result = Result(op, model, shape, tokens, elapsed, *rates, trial.error, {}, format=format)
         if trial.memory:
             result.kept_bytes, result.peak_bytes = trial.memory
+        elif len(self.variants) > 1:
+            result.peak_bytes = memory.peak_bytes(trial.calls[0])
         if op == "layer" and self.arguments.host_time:
             result.host_microseconds = timing.time_host(trial.calls)
+        if variant:
+            result.options = variant
+            self._compare_with_default(case, result)
+        else:
+            self.defaults[case] = elapsed, trial.trained_weights
+            self._compare_with_peers(case, trial, result)
+        return result
+
+    def _compare_with_default(self, case: _Case, result: Result) -> None:
+        if case not in self.defaults:  # It failed, and that has been reported.
+            return
+        result.default_microseconds, weights = self.defaults[case]
+        if self.arguments.main_grad and self.ceilings:
+            moved = weights * (np.dtype(FLOATS[self.dtype]).itemsize + _SUM_BYTES)
+            result.add_microseconds = moved / self.ceilings.copy_tb_per_s / 1e6
+
+    def _compare_with_peers(self, case: _Case, trial: Trial, result: Result) -> None:
+        op, model, format, tokens = case
+        # A peer's step trains the matrices, which ours does not if they are quantised.
+        if op == "train" and format:
+            return
         case = op, model, peers.peers_format(format), tokens
         if case not in self.standings:
             self.standings[case] = self._race(op, peers.peers_format(format), trial)
@@ -345,10 +409,9 @@ class _Bench:
         result.peer_microseconds, result.peer_errors = standings.microseconds, standings.errors
         result.peer_configurations = standings.configurations
         result.peers_not_timed = standings.not_timed
-        return result
 
     def _tolerance(self, op: str, format: str | None) -> float:
-        if row_rounding(format):
+        if row_rounding(format) and op != "train":
             return _QUANTIZED_ROWS_TOLERANCE
         dtype = self.router_dtype if op == "router" else self.dtype
         return (_GRADIENT_TOLERANCES if op == "train" else _TOLERANCES)[dtype]

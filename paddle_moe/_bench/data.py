@@ -18,6 +18,7 @@ from . import driver
 
 _SLICE_OFFSET = 1021
 _PIECE = 1 << 20
+LORA_SCALE = 2.0
 
 
 @dataclass
@@ -31,6 +32,15 @@ class Matrices(NamedTuple):
 
     w_in: Values  # [count, H, 2I]
     w_out: Values  # [count, I, H]
+
+
+class Adapters(NamedTuple):
+    """Named as the parameters of `Experts` are."""
+
+    lora_in_a: Values
+    lora_in_b: Values
+    lora_out_a: Values
+    lora_out_b: Values
 
 
 class Source:
@@ -81,6 +91,14 @@ class Source:
     def matrices(self, count: int, hidden: int, inner: int) -> Matrices:
         w_in = self.stack(count, hidden, 2 * inner, scale=hidden**-0.5)
         return Matrices(w_in, self.stack(count, inner, hidden, scale=inner**-0.5))
+
+    def adapters(self, count: int, hidden: int, inner: int, rank: int) -> Adapters:
+        """Each pair adds half of what its matrix gives, so that a check would miss neither."""
+        stacks = []
+        for inputs, outputs in ((hidden, 2 * inner), (inner, hidden)):
+            stacks.append(self.stack(count, inputs, rank, scale=inputs**-0.5))
+            stacks.append(self.stack(count, rank, outputs, scale=0.5 / LORA_SCALE * rank**-0.5))
+        return Adapters(*stacks)
 
     def copies(
         self, count: int, *shape: int, scale: float = 1.0

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import paddle
 
-from .. import ops, reference
+from .. import reference
 from .._dtypes import to_numpy
 from .cases import Shape
-from .data import Matrices, Values, checked_rows, read_rows, relative_error, sliced
-from .formats import row_rounding
+from .data import LORA_SCALE, Adapters, Matrices, checked_rows, read_rows, relative_error
+from .formats import exact_weights, row_rounding
 
 _MANY_WEIGHTS = 10**8  # in the experts of one token
 
@@ -31,9 +31,15 @@ def plant(batch: np.ndarray, probes: np.ndarray) -> None:
 
 class ProbeReference:
     def __init__(
-        self, probes: np.ndarray, routed: Matrices, shared: Matrices | None, format: str | None
+        self,
+        probes: np.ndarray,
+        routed: Matrices,
+        shared: Matrices | None,
+        format: str | None,
+        adapters: Adapters | None = None,
     ) -> None:
         self._probes, self._routed, self._format = probes, routed, format
+        self._adapters = adapters
         self._outputs: dict[int, np.ndarray] = {}
         self._shared_output = self._feed_forward(shared, 0) if shared else np.zeros(probes.shape)
 
@@ -49,19 +55,22 @@ class ProbeReference:
 
     def _output(self, expert: int) -> np.ndarray:
         if expert not in self._outputs:
-            self._outputs[expert] = self._feed_forward(self._routed, expert)
+            self._outputs[expert] = self._feed_forward(self._routed, expert, self._adapters)
         return self._outputs[expert]
 
-    def _feed_forward(self, matrices: Matrices, expert: int) -> np.ndarray:
-        z = self._gemm(self._probes, matrices.w_in, expert, gated=True)
-        return self._gemm(reference.activate(z, "swiglu"), matrices.w_out, expert, gated=False)
+    def _feed_forward(
+        self, matrices: Matrices, expert: int, adapters: Adapters | None = None
+    ) -> np.ndarray:
+        w_in, w_out = exact_weights(matrices, self._format)
+        pairs = [each.exact[expert] for each in adapters or ()]
+        z = self._gemm(self._probes, w_in[expert], pairs[:2])
+        return self._gemm(reference.activate(z, "swiglu"), w_out[expert], pairs[2:])
 
-    def _gemm(self, rows: np.ndarray, stack: Values, expert: int, *, gated: bool) -> np.ndarray:
-        if self._format is None:
-            return rows.astype(np.float64) @ stack.exact[expert]
-        if round_rows := row_rounding(self._format):
+    def _gemm(self, rows: np.ndarray, w: np.ndarray, pair: list[np.ndarray]) -> np.ndarray:
+        """In w's dtype, because converting dequantised weights would take longer than the rest."""
+        added = 0.0
+        if pair:  # Beside adapters, no format rounds the rows.
+            added = LORA_SCALE * rows.astype(np.float64) @ pair[0] @ pair[1]
+        elif round_rows := row_rounding(self._format):
             rows = round_rows(rows.astype(self._probes.dtype))
-        # The whole stack may not fit in float32, and one expert alone gets the same codes.
-        alone = ops.quantize_weight(sliced(stack.tensor, expert), self._format, gated=gated)
-        # In float32, because converting the weights to float64 would take longer than all the rest.
-        return rows.astype(np.float32) @ to_numpy(alone.dequantize())[0]
+        return rows.astype(w.dtype) @ w + added

@@ -15,7 +15,7 @@ from .._paddle.tensors import share_memory
 from ..layers import MoELayer
 from . import peers
 from .cases import Shape, Trial
-from .data import Matrices, Source, expert_bias, variants
+from .data import LORA_SCALE, Adapters, Matrices, Source, expert_bias, variants
 from .formats import matrix_bytes
 from .probes import ProbeReference, plant, probe_count
 
@@ -43,13 +43,16 @@ class TokenChoiceWorkload:
         self.source, self.bias = source, expert_bias(experts, skew)
         self.routed = source.matrices(experts, hidden, inner)
         self.shared: Matrices | None = None
+        self.adapters: Adapters | None = None
         self.probes = source.draw(probe_count(shape), hidden)
         self.format: str | None = None
 
     def use_format(self, format: str | None) -> None:
         """Comes before the first trial."""
         self.format = format
-        self.reference = ProbeReference(self.probes, self.routed, self.shared, format)
+        self.reference = ProbeReference(
+            self.probes, self.routed, self.shared, format, self.adapters
+        )
 
     def _weights(self) -> tuple[paddle.Tensor, paddle.Tensor]:
         return self.routed.w_in.tensor, self.routed.w_out.tensor
@@ -59,6 +62,8 @@ class TokenChoiceWorkload:
         ids = [to_numpy(expert_ids) for _, expert_ids in routings]
         active = float(np.mean([len(np.unique(each)) for each in ids]))
         work = self._experts_work(self.routed, ids[0].size, active)
+        adapters = sum(each.exact[0].size for each in self.adapters or ())
+        work += [2 * ids[0].size * adapters, active * adapters * self.source.itemsize]
         if self.shared:
             work += self._experts_work(self.shared, len(ids[0]), 1)
         return float(work[0]), float(work[1])
@@ -72,10 +77,16 @@ class TokenChoiceWorkload:
 
 class ExpertsWorkload(TokenChoiceWorkload):
     def __init__(
-        self, shape: Shape, source: Source, skew: float, outside: Sequence[peers.Outside] = ()
+        self,
+        shape: Shape,
+        source: Source,
+        skew: float,
+        outside: Sequence[peers.Outside] = (),
+        **options: Any,
     ) -> None:
+        """`options` are those of `fused_experts`."""
         super().__init__(shape, source, skew)
-        self.outside = outside
+        self.outside, self.options = outside, options
         self.probe_logits = source.logits(len(self.probes), self.bias)
         self.route = partial(ops.route, top_k=shape.top_k, renormalize=True)
         self.inputs: dict[int, Inputs] = {}
@@ -93,7 +104,10 @@ class ExpertsWorkload(TokenChoiceWorkload):
 
     def trial(self, tokens: int) -> Trial:
         x, _, routings = self._inputs(tokens)
-        calls = [partial(ops.fused_experts, x, ids, w, *self.matrices) for w, ids in routings]
+        calls = [
+            partial(ops.fused_experts, x, ids, w, *self.matrices, **self.options)
+            for w, ids in routings
+        ]
         trial = Trial(calls, self.reference.error(calls[0](), *routings[0]), *self._work(routings))
         given = x, routings, *self._weights(), self.peers_format
         trial.outside_peers = {name: partial(function, *given) for name, function in self.outside}
@@ -136,13 +150,13 @@ class RouteExpertsWorkload(ExpertsWorkload):
 
     def _forward(self, x: paddle.Tensor, logits: paddle.Tensor) -> paddle.Tensor:
         weights, expert_ids = self.route(logits)
-        return ops.fused_experts(x, expert_ids, weights, *self.matrices)
+        return ops.fused_experts(x, expert_ids, weights, *self.matrices, **self.options)
 
 
-def _lend(matrices: Matrices, block: Any) -> None:
+def _lend(stacks: Matrices | Adapters, block: Any) -> None:
     """The block's parameters keep their shapes, and use this memory."""
-    share_memory(matrices.w_in.tensor, block.w_in)
-    share_memory(matrices.w_out.tensor, block.w_out)
+    for name, stack in stacks._asdict().items():
+        share_memory(stack.tensor, getattr(block, name))
 
 
 class LayerWorkload(TokenChoiceWorkload):
@@ -153,33 +167,49 @@ class LayerWorkload(TokenChoiceWorkload):
         skew: float,
         router_dtype: str | None = None,
         shared_width: int = 0,
+        lora_rank: int | None = None,
         **options: Any,
     ) -> None:
+        """`options` are those of `MoELayer`."""
         super().__init__(shape, source, skew)
         options.update(router_dtype=router_dtype, shared_intermediate_size=shared_width)
-        with paddle.LazyGuard():
-            self.layer = MoELayer(*shape, source.dtype, renormalize=True, **options)
+        self.options = options
         for_router = source.in_dtype(router_dtype)
         # Every token's first feature is 1, so that peers with no router bias get the skew too.
         router = for_router.draw(shape.experts, shape.hidden, scale=shape.hidden**-0.5)
         router[:, 0], self.probes[:, 0] = self.bias, 1
         self.router = to_tensor(router)
-        share_memory(self.router, self.layer.router.weight)
-        _lend(self.routed, self.layer.experts)
+        # From a source of their own, so that the tokens are those of a layer without them.
+        apart = Source(source.dtype, np.random.default_rng(1))
         if shared_width:
-            # From a source of its own, so that the tokens are those of a layer without it.
-            apart = Source(source.dtype, np.random.default_rng(1))
             self.shared = apart.matrices(1, shape.hidden, shared_width)
-            _lend(self.shared, self.layer.shared_expert)
-        for parameter in self.layer.parameters():
-            parameter.stop_gradient = True  # or the forward pass would prepare for a backward one
+        if lora_rank:
+            self.adapters = apart.adapters(shape.experts, shape.hidden, shape.inner, lora_rank)
+        self.layer = self._new_layer()
         self.batches: dict[int, list[paddle.Tensor]] = {}
+
+    def _new_layer(self, format: str | None = None, adapters: Adapters | None = None) -> MoELayer:
+        with paddle.LazyGuard():
+            layer = MoELayer(*self.shape, self.source.dtype, renormalize=True, **self.options)
+        share_memory(self.router, layer.router.weight)
+        _lend(self.routed, layer.experts)
+        if self.shared:
+            _lend(self.shared, layer.shared_expert)
+        if format:
+            layer = layer.quantize(format)
+        if adapters:
+            rank = adapters.lora_in_a.exact.shape[-1]
+            layer.add_lora(rank=rank, alpha=LORA_SCALE * rank)
+            _lend(adapters, layer.experts)
+        for parameter in layer.parameters():
+            parameter.stop_gradient = True  # or the forward pass would prepare for a backward one
+        return layer
 
     def use_format(self, format: str | None) -> None:
         super().use_format(format)
         self.served: Any = self.layer  # This frees the previous format's weights.
-        if format:
-            self.served = self.layer.quantize(format)
+        if format or self.adapters:
+            self.served = self._new_layer(format, self.adapters)
 
     def trial(self, tokens: int) -> Trial:
         if tokens not in self.batches:
