@@ -84,10 +84,11 @@ struct Dequantizing {
   // after the last step.
   template <int kN, int kBoxes, int kLines>
   struct Mma : OverwritingMma {
+    static constexpr int kFewRows = 64;
+
     template <class Accumulators>
     __device__ __forceinline__ static void issue_step(const Step& step, int consumer,
                                                       Accumulators& acc) {
-      constexpr int kFewRows = 64;
       if constexpr (kN > kFewRows) {
         issue_with<Fragments>(step, consumer, acc);
       } else {
@@ -102,13 +103,22 @@ struct Dequantizing {
                                                       Accumulators& acc) {
       float scales[kConsumerBoxes][2];
       read_step_scales<Fragments>(step, consumer, scales);
+      // No load moves above a wgmma, so with registers to spare all come first.
+      constexpr bool kReadsFirst = kN <= kFewRows && kLines == 2;
+      Fragments all[kLines][kConsumerBoxes];
+      const auto read = [&](int line, int box) {
+        all[line][box].read(source_of(step), line, consumer * kConsumerBoxes + box);
+      };
+#pragma unroll
+      for (int i = 0; kReadsFirst && i < kLines * kConsumerBoxes; ++i)
+        read(i / kConsumerBoxes, i % kConsumerBoxes);
 #pragma unroll
       for (int line = 0; line < kLines; ++line) {
         const uint32_t rows = (step.rows + line * step.line_bytes) / 16;
 #pragma unroll
         for (int box = 0; box < kConsumerBoxes; ++box) {
-          Fragments fragments;
-          fragments.read(source_of(step), line, consumer * kConsumerBoxes + box);
+          if (!kReadsFirst) read(line, box);
+          const Fragments& fragments = all[line][box];
           uint32_t weights[4][4];
 #pragma unroll
           for (int i = 0; i < 16; ++i) {

@@ -36,6 +36,8 @@ struct BoxWords {
   // If not 0, the results of each so many inputs must be multiplied by their group_scale(). Only
   // Hopper's decode kernel does that.
   static constexpr int kUnscaledGroupK = 0;
+  // That kernel may also give each of so many groups its own share of an MMA's eight columns.
+  static constexpr int kGroupsOnN = 1;
 
   alignas(16) uint32_t words[F::kBits];
 

@@ -31,6 +31,7 @@ __global__ __launch_bounds__(Config::kThreads,
   Shared& shared = memory.shared;
   if (warp == 0 && cute::elect_one_sync()) {
     for (Barrier& barrier : shared.announced) barrier.init(32);
+    shared.zeros = {};
     shared.update_empty.init(32);
     shared.update_full.init(Config::kConsumerThreads);
   } else if (warp > 0 && warp < 4 && cute::elect_one_sync()) {

@@ -19,6 +19,8 @@ struct Mainloop {
   const Memory& memory;
   PipelineState& pipeline;
   int consumer, steps;
+  // CUDA 12 would read this again in each of FP8's steps, and the step would wait for it.
+  int stage_bytes = Config::kQuantizesInput ? uniform(p.stage_bytes) : p.stage_bytes;
 
   __device__ __forceinline__ bool has_arrived() const {
     return has_passed(memory.shared.full[pipeline.index], pipeline.parity) &
@@ -26,7 +28,7 @@ struct Mainloop {
   }
 
   __device__ __forceinline__ Step await_step(bool arrived = false) const {
-    uint32_t stage = shared_address(memory.stages) + pipeline.index * p.stage_bytes;
+    uint32_t stage = shared_address(memory.stages) + pipeline.index * stage_bytes;
     // Otherwise ptxas makes FP8's descriptors in every lane, and moves each to a uniform register.
     if constexpr (Config::kQuantizesInput) stage = uniform(stage);
     if (!arrived) {
@@ -34,7 +36,7 @@ struct Mainloop {
       wait(memory.shared.gathered[pipeline.index], pipeline.parity);
     }
     Step step{stage, stage + Config::kRowsAt, uint32_t(Config::line_bytes(p)),
-              stage + Config::scales_at(p)};
+              stage + Config::kScalesAt};
     step.variant = variant();
     return step;
   }
@@ -80,7 +82,7 @@ struct Mainloop {
       Accumulators parts = {};
       Accumulators& sums = Fragments::kHasOneScale ? acc : parts;
       uint32_t rows[kN / 8][8];
-      read_rows(current, 0, rows);
+      read_rows<Fragments::kGroupsOnN>(current, 0, rows);
       read_weights(current, 1, lines[1]);
       read_step_scales<Fragments>(current, consumer, scales);
       const int stage = pipeline.index;
@@ -88,7 +90,7 @@ struct Mainloop {
       if (!is_last) pipeline.advance();  // After the last step it reads that one again, unused.
       const bool arrived = has_arrived();
       multiply_line(lines[0], rows, sums);
-      read_rows(current, 1, rows);
+      read_rows<Fragments::kGroupsOnN>(current, 1, rows);
       __syncwarp();
       if (!is_last && threadIdx.x % 32 == 0) memory.shared.empty[stage].arrive();
       operands = await_step(arrived);
@@ -105,6 +107,13 @@ struct Mainloop {
       read_step_scales<Fragments>(operands, consumer, scales);
       scale_accumulators<kUsed>(acc, scales);
     }
+    // A row's sum is still spread over the columns of its groups.
+#pragma unroll
+    for (int lanes = 4 / Fragments::kGroupsOnN; lanes < 4; lanes *= 2) {
+#pragma unroll
+      for (int n = 0; n < kConsumerBoxes * kUsed; ++n)
+        acc[n / kUsed][n % kUsed] += __shfl_xor_sync(kWholeWarp, acc[n / kUsed][n % kUsed], lanes);
+    }
     pipeline.advance();
   }
 
@@ -117,16 +126,19 @@ struct Mainloop {
       boxes[box].read(source_of(step), line, consumer * kConsumerBoxes + box);
   }
 
-  template <int kEights>
-  __device__ __forceinline__ static void read_rows(const Step& step, int line,
-                                                   uint32_t (&rows)[kEights][8]) {
-    const unsigned lane = threadIdx.x % 32;
+  // Each load brings 32 inputs of eight columns. Those of another group get zeros.
+  template <int kGroupsOnN, int kEights>
+  __device__ __forceinline__ void read_rows(const Step& step, int line,
+                                            uint32_t (&rows)[kEights][8]) const {
+    constexpr int kRows = 8 / kGroupsOnN;
+    const unsigned lane = threadIdx.x % 32, row = lane % kRows;
 #pragma unroll
     for (int n = 0; n < 2 * kEights; ++n) {
-      const uint32_t address = step.rows + line * step.line_bytes +
-                               (n / 2 * 8 + lane % 8) * kLineBytes +
-                               16 * ((n % 2 * 4 + lane / 8) ^ lane % 8);
-      load_matrices(address, rows[n / 2] + n % 2 * 4);
+      const uint32_t address = step.rows + line * step.line_bytes + (n / 2 * 8 + row) * kLineBytes +
+                               16 * ((n % 2 * 4 + lane / 8) ^ row);
+      const bool is_of_group = lane % 8 / kRows == (2 * line + n) % kGroupsOnN;
+      load_matrices(is_of_group ? address : shared_address(&memory.shared.zeros),
+                    rows[n / 2] + n % 2 * 4);
     }
   }
 
@@ -172,6 +184,13 @@ __device__ __forceinline__ void multiply(const ExpertsParams& p, const Memory& m
     if (rows <= kMostSyncRows) {
       return Config::Format::template with_fragments<true>(
           mainloop.variant(), [&](auto fragments) MOE_INLINE {
+            using Fragments = decltype(fragments);
+            if constexpr (Fragments::kUnscaledGroupK == 32) {
+              if (rows <= 2)
+                return mainloop.template with_mma_sync<8, typename Fragments::template OnN<4>>(acc);
+              if (rows <= 4)
+                return mainloop.template with_mma_sync<8, typename Fragments::template OnN<2>>(acc);
+            }
             with_mma_n<8, 8, kMostSyncRows>(rows, [&](auto n) MOE_INLINE {
               mainloop.template with_mma_sync<decltype(n)::value, decltype(fragments)>(acc);
             });

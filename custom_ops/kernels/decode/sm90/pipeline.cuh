@@ -10,7 +10,7 @@ using namespace paddle_moe::decode;
 
 constexpr int kMostStages = 10;
 
-// A stage holds weights, rows and scales. A task's last stage then takes its activations.
+// A stage holds weights, scales and rows. A task's last stage then takes its activations.
 template <class T, class F, bool kNarrow = false>
 struct KernelConfig {
   using Element = T;
@@ -22,21 +22,16 @@ struct KernelConfig {
   static constexpr int kConsumerThreads = kConsumers * kGroupThreads, kGatherThreads = 64;
   static constexpr int kThreads = kConsumerThreads + kGroupThreads;
 
-  static constexpr int kRowsAt = kBoxes * kLines * Format::kWeightBoxBytes;
-  static_assert(kRowsAt == kTile.step_bytes());
+  static constexpr int kScalesAt = kBoxes * kLines * Format::kWeightBoxBytes;
+  static_assert(kScalesAt == kTile.step_bytes());
+  // The swizzle needs a multiple of 1024.
+  static constexpr int kRowsAt = kScalesAt + ceil_div(Format::kScaleBytes, 1024) * 1024;
   static_assert((kBoxes - kLines) * kMostBatchRows * kLineBytes <= kRowsAt);
 
   MOE_HOST_DEVICE static int line_bytes(const ExpertsParams& p) {
     return p.batch_rows * kLineBytes;
   }
-  MOE_HOST_DEVICE static int scales_at(const ExpertsParams& p) {
-    return kRowsAt + kLines * line_bytes(p);
-  }
-
-  // The swizzle needs a multiple of 1024.
-  static int stage_bytes(const ExpertsParams& p) {
-    return scales_at(p) + ceil_div(Format::kScaleBytes, 1024) * 1024;
-  }
+  static int stage_bytes(const ExpertsParams& p) { return kRowsAt + kLines * line_bytes(p); }
 };
 
 // The queue needs no "empty" barriers. The producer announces task n only after it has loaded task
@@ -54,6 +49,7 @@ struct alignas(16) Shared {
   Barrier gathered[kMostStages];  // The rows have arrived.
   Barrier empty[kMostStages];     // Each consumer warp is done with both.
   Barrier update_full, update_empty;
+  uint4 zeros;  // for the MMA columns that must add nothing
   QueuedTask tasks[kQueuedTasks];
   CounterUpdate update;
   int routed_batches;

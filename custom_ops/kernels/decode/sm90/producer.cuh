@@ -50,7 +50,7 @@ __device__ __forceinline__ void run_producer(const ExpertsParams& p, const Memor
       wait(shared.empty[pipeline.index], pipeline.parity ^ 1);
       uint8_t* stage = memory.stages + pipeline.index * p.stage_bytes;
       if (cute::elect_one_sync()) {
-        weights.load(step * Config::kLines, stage, stage + Config::scales_at(p),
+        weights.load(step * Config::kLines, stage, stage + Config::kScalesAt,
                      shared.full[pipeline.index], 0, kEvictFirst);
       }
       __syncwarp();
@@ -97,7 +97,7 @@ __device__ __forceinline__ void run_gatherer(const ExpertsParams& p, const Memor
       if constexpr (Config::kQuantizesInput) {
         if (thread < rows) {
           Config::Format::gather_row_scale(gemm.x_scales, gemm.shape_k, task.sources[thread], step,
-                                           stage + Config::scales_at(p), thread);
+                                           stage + Config::kScalesAt, thread);
         }
       }
       arrive_after_copies(shared.gathered[pipeline.index]);

@@ -23,6 +23,7 @@ struct GroupedWords : IntegerFragments<T, GroupedInt4> {
   static constexpr bool kHasOneScale = true;
 
   uint32_t scales[2], zero_points[2], zero_mask, zero_shift;
+  int first_lane = -1;  // of the two that convert its zero points, if they are shared
 
   __device__ __forceinline__ static float step_scale(const FragmentSource&, int, int) {
     return 1 / Base::kUnit;
@@ -40,6 +41,15 @@ struct GroupedWords : IntegerFragments<T, GroupedInt4> {
     }
   }
 
+  // Four lanes have the same columns. With groups of 32 and two boxes, each lane need then convert
+  // only one of their four words of zero points in a line.
+  __device__ __forceinline__ void share_zero_points(const FragmentSource& source, int line,
+                                                    int box) {
+    const uint32_t row = source.scales + (2 * line + source.thread % 2) * kZeroRowBytes;
+    zero_points[0] = zero_points[1] = (&at_shared<uint32_t>(row))[source.thread / 4];
+    zero_shift = 8 * ((box & -2) + source.thread / 2 % 2), first_lane = 2 * (box & 1);
+  }
+
  protected:
   __device__ __forceinline__ static uint32_t read_scales(const FragmentSource& source, unsigned row,
                                                          unsigned box) {
@@ -54,6 +64,9 @@ struct GroupedWords : IntegerFragments<T, GroupedInt4> {
     uint32_t offsets = __funnelshift_r(zero_points[i / 8], zero_points[i / 8], zero_shift);
     offsets = mask_and_flip(offsets, zero_mask, Base::kIsHalf ? 0xd480e408 : 0x00800008);
     if (!Base::kIsHalf) offsets = Two::times(offsets, Two::of(-0x1p127f, -0x1p123f));
+    // Unlike __shfl_sync, this form lets the compiler merge the shuffles of a group's pairs.
+    if (first_lane >= 0)
+      asm("shfl.sync.idx.b32 %0, %0, %1, 0x1c1f, -1;" : "+r"(offsets) : "r"(first_lane + i / 8));
     return this->shifted_pair(i, Two::twice_half(offsets, i % 2));
   }
 };
@@ -67,10 +80,15 @@ struct Fragments<T, GroupedInt4> : GroupedWords<T> {
   }
 };
 
+template <class T, int kGroups>
+struct GroupsOnN;
+
 // With few rows, a scale costs less if it multiplies its group's results instead.
 template <class T, int kGroupK>
 struct UnscaledFragments : GroupedWords<T> {
   static constexpr int kUnscaledGroupK = kGroupK;
+  template <int kGroups>
+  using OnN = GroupsOnN<T, kGroups>;
 
   __device__ __forceinline__ uint32_t pair(int i) const { return this->unscaled_pair(i); }
 
@@ -94,6 +112,32 @@ struct UnscaledFragments<T, kScaleBlock> : GroupedWords<T> {
   }
 
   __device__ __forceinline__ uint32_t pair(int i) const { return this->unscaled_pair(i); }
+};
+
+// With at most 8 / kGroups rows, that many groups of 32 share an MMA's columns. A thread's results
+// then all belong to one of them, so it scales as seldom as if they were one group.
+template <class T, int kGroups>
+struct GroupsOnN : UnscaledFragments<T, 32 * kGroups> {
+  using Words = GroupedWords<T>;
+  static constexpr int kGroupsOnN = kGroups;
+
+  __device__ __forceinline__ static float step_scale(FragmentSource source, int box, int i) {
+    return UnscaledFragments<T, 32 * kGroups>::step_scale(from_own_group(source), box, i);
+  }
+
+  __device__ __forceinline__ void read(FragmentSource source, int line, int box) {
+    source.variant = {32, true};
+    Words::read(source, line, box);
+    // The shortest loop has too little work to hide a shuffle behind.
+    if (kGroups == 2) Words::share_zero_points(source, line, box);
+    this->scales[0] = Words::read_scales(from_own_group(source), 2 * line, box);
+  }
+
+ private:
+  __device__ __forceinline__ static FragmentSource from_own_group(FragmentSource source) {
+    source.scales += source.thread % 4 / (4 / kGroups) * kGroupScaleBytes;
+    return source;
+  }
 };
 
 // Without zero points, 8 · scale is exact, so one multiply-add both scales a code and takes the 8

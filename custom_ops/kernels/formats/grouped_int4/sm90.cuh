@@ -11,6 +11,7 @@ struct OfVariant : Base {
   __device__ __forceinline__ void read(FragmentSource source, int line, int box) {
     source.variant = {kGroupK, kHasZeroPoints};
     Base::read(source, line, box);
+    if (kGroupK == 32 && kHasZeroPoints) Base::share_zero_points(source, line, box);
   }
 };
 
@@ -64,8 +65,11 @@ struct HopperFormat<T, GroupedInt4> : Dequantizing<T, GroupedInt4> {
       const unsigned block = first_line / 2, line = kLines == 1 ? first_line % 2 : 0;
       const char* values = values_ + uint64_t{block} * block_bytes_;
       full.arrive_and_expect_tx(kValueBytes + scale_bytes_ + zero_bytes_ + other_bytes);
-      load_bytes(boxes, values + line * kValueBytes, kValueBytes, full, hint);
-      if (zero_bytes_) {
+      // Decode's stages have the scales right after the codes, so one copy brings the zero points
+      // too.
+      load_bytes(boxes, values + line * kValueBytes, kLines == 1 ? kValueBytes : block_bytes_, full,
+                 hint);
+      if (kLines == 1 && zero_bytes_) {
         load_bytes(scales, values + Order::kBlockBytes + line * line_groups_ * kZeroRowBytes,
                    zero_bytes_, full, hint);
       }
