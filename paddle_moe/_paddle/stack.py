@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import paddle
 
 _SET_STATE_DICT = inspect.unwrap(paddle.nn.Layer.set_state_dict).__code__
+_EXPORT = inspect.unwrap(paddle.jit.save).__code__
 _GRAD = inspect.unwrap(paddle.grad).__code__
 _BACKWARD_ENTRIES = frozenset(
     id(inspect.unwrap(function).__code__)
@@ -76,3 +77,8 @@ def inside_paddle_grad() -> bool:
         if id(frame.f_code) in _BACKWARD_ENTRIES:
             return frame.f_code is _GRAD
     return False
+
+
+def inside_export() -> bool:
+    """Whether `paddle.jit.save` is tracing. Its inputs want gradients unless they say otherwise."""
+    return any(frame.f_code is _EXPORT for frame in _frames(sys._getframe(1)))

@@ -13,11 +13,12 @@ import paddle
 from paddle import Tensor
 
 from .._paddle import custom_op
+from .._paddle.stack import inside_export
 from .._paddle.tensors import check_tensor, is_filled
 from .._paddle.tracing import always_eager, detached, in_pir_mode, in_sot, untraced
 from ._lora import ADAPTER_NAMES, check_pairs
 from ._main_grad import main_grad_owners, run_with_main_grads
-from ._matrices import Layouts, QuantizedMatrix, matrix_options, unpack_matrices
+from ._matrices import SCALES, Layouts, QuantizedMatrix, matrix_options, unpack_matrices
 from ._options import Snapshot, option_numbers
 from ._registered import Inputs, Op, registered
 
@@ -169,9 +170,13 @@ def call_op(
 def _run_with_gradient(
     op: Op, inputs: Inputs, options: dict[str, Any], layouts: Layouts, differentiable_outputs: int
 ) -> list[Tensor]:
-    scales = (each for name, each in inputs.items() if name.endswith("_scales"))
-    if not paddle.in_dynamic_mode() and _wants_gradient(scales):
-        _keep_gradient_op(inputs, ("x",))
+    if layouts and not paddle.in_dynamic_mode():
+        # An exported model keeps the quantised op, which needs no stand-in or view of a weight.
+        serves = inside_export() and "lora_scale" not in options
+        if serves or _wants_gradient(map(inputs.get, SCALES.values())):
+            _keep_gradient_op(inputs, ("x",))
+        if serves:
+            return op.run(inputs, options)
     owners = main_grad_owners(inputs) if options.get("fuse_main_grad") else {}
     is_extended = owners or layouts or "lora_scale" in options
     if (name := (_EXTENDED if is_extended else _TRAINABLE).get(op.name)) is None:
@@ -241,19 +246,19 @@ def _completed(op: Op, inputs: Inputs, options: dict[str, Any]) -> tuple[Inputs,
     So options tell it which inputs are frozen or absent, and a stand-in fills each absent one.
     """
     inputs = {name: inputs.get(name) for name in op.is_optional}
-    absent = {name for name, each in inputs.items() if each is None and not op.is_optional[name]}
+    absent = [name for name, each in inputs.items() if each is None and not op.is_optional[name]]
     frozen = {name for name, each in inputs.items() if each is None or each.stop_gradient}
-    # A gradient for scales counts as one for their quantised matrix, which the gradient op refuses.
-    frozen -= {name.removesuffix("_scales") for name in inputs.keys() - frozen}
+    quantized = {name for name, scales in SCALES.items() if inputs.get(scales) is not None}
+    # A gradient for scales counts as one for their matrix, which the gradient op refuses.
+    frozen -= {name for name in quantized if SCALES[name] not in frozen}
     if not paddle.in_dynamic_mode():
         if in_pir_mode():
             # A weight that is unfrozen after tracing must not get the stand-in's gradient.
             for name, each in inputs.items():
-                if each is not None and each.stop_gradient:
+                if each is not None and name in frozen - quantized - {*SCALES.values()}:
                     inputs[name] = detached(each)
         else:
-            # Paddle 2.6's static graphs give every float input's gradient its full shape.
-            frozen = {name for name in frozen if inputs.get(f"{name}_scales") is not None}
+            frozen &= quantized  # Paddle 2.6's graphs give every other gradient its full shape.
     if absent:
         inputs |= dict.fromkeys(absent, custom_op.before_exit(paddle.empty, [1], "float32"))
     return inputs, options | {"absent": op.bits(absent), "frozen": op.bits(frozen)}

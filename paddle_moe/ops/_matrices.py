@@ -36,6 +36,7 @@ _BLOCKS = (
     ("", "w_in", "w_out", "w_in_scales", "w_out_scales"),
     ("shared_", "shared_w_in", "shared_w_out", "shared_w_in_scales", "shared_w_out_scales"),
 )
+SCALES = {name: f"{name}_scales" for block in _BLOCKS for name in block[1:3]}
 
 
 def fp8_pair(argument: str, pair: object) -> tuple[Tensor, ...]:

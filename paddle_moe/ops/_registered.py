@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import paddle
@@ -32,6 +32,7 @@ class Op:
         self.is_optional = custom_op.declared_inputs(_PREFIX + name)
         self.outputs = custom_op.declared_outputs(_PREFIX + name)
         self.ordered = _getter([*self.is_optional])
+        self._bits = {each: 1 << place for place, each in enumerate(self.is_optional)}
         # A gradient op takes the options of its forward op.
         self.int_options, self.float_options = option_names(name.removesuffix("_backward"))
 
@@ -53,9 +54,9 @@ class Op:
                 return outputs
         return self.run(inputs, options)
 
-    def bits(self, names: Collection[str]) -> int:
+    def bits(self, names: Iterable[str]) -> int:
         """An option with a bit for each input, which is set for those that are named."""
-        return sum(1 << place for place, name in enumerate(self.is_optional) if name in names)
+        return sum(map(self._bits.__getitem__, names))
 
 
 registered = functools.cache(Op)

@@ -29,7 +29,7 @@ ARCHIVES = sorted(STORED.glob("*.zip"))
 TOKENS = (1, 7)
 # Past one block of scales in each direction, and past one tile of the kernels' order.
 HIDDEN = INNER = 130
-CASES = ("unquantized", *FORMATS, "expert_choice", "activation")
+CASES = ("unquantized", *FORMATS, "expert_choice", "activation", "lora")
 
 
 def unquantized_layer(case):
@@ -57,6 +57,8 @@ def unquantized_layer(case):
 def in_format(layer, case):
     """Every case computes in float32, whatever its weights were quantised from."""
     layer = layer.quantize(case).to(dtype="float32") if case in FORMATS else layer
+    if case == "lora":
+        layer.add_lora(2, 3)
     layer.eval()
     return layer
 
@@ -126,6 +128,9 @@ def write_case(case, folder):
         values = random.choice([-0.1, 0, 0, 0, 0, 0.1], array.shape)
         state[name] = (values * random.choice([1, 2, 3], array.shape[-1])).astype(array.dtype)
     layer = in_format(load(layer, state), case)
+    if case == "lora":  # New adapters would add nothing.
+        for b in (layer.experts.lora_in_b, layer.experts.lora_out_b):
+            b.set_value(normal(random, "float32", *b.shape))
     inputs = {tokens: {"x": normal(random, "float32", 1, tokens, HIDDEN)} for tokens in TOKENS}
     results = {tokens: call(layer, **each) for tokens, each in inputs.items()}
     export(layer, [InputSpec([None, None, HIDDEN], "float32", "x")], inputs, folder)

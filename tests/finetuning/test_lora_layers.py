@@ -222,9 +222,9 @@ def test_a_traced_step_equals_an_eager_one(random, to_static, composed, format):
         assert_rows_close(actual[name], each)
 
 
-@pytest.mark.parametrize("merged", [True, False])
-def test_export(random, tmp_path, merged):
-    layer, x = adapted(random), normal(random, "float32", 7, HIDDEN)
+@pytest.mark.parametrize(("merged", "format"), [(True, None), (False, None), (False, "int4")])
+def test_export(random, tmp_path, merged, format):
+    layer, x = adapted(random, format=format), normal(random, "float32", 7, HIDDEN)
     if merged:
         layer.merge_lora()
     layer.eval()
@@ -232,9 +232,21 @@ def test_export(random, tmp_path, merged):
     model = paddle.nn.Sequential(layer)
     paddle.jit.save(model, str(tmp_path / "model"), input_spec=[InputSpec([None, HIDDEN])])
     loaded = paddle.jit.load(str(tmp_path / "model"))
-    assert len(loaded.parameters()) <= len(layer.state_dict())
     with paddle.no_grad():
         assert_same_bits(call(loaded, x), expected)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_traced_model_trains_through_a_quantised_layer(random, training):
+    """The layer is in eval mode unless its model is put into training mode."""
+    small = random_layer(random, SIZES, **EVERYTHING)[0].quantize("int4")
+    model = paddle.nn.Sequential(paddle.nn.Linear(HIDDEN, HIDDEN), small)
+    if training:
+        model.train()
+    x, dy = normal(random, "float32", 2, 19, HIDDEN)
+    expected = step(model, model, x, dy)
+    actual = step(paddle.jit.to_static(model, full_graph=True), model, x, dy)
+    assert_rows_close(actual["0.weight"], expected["0.weight"])
 
 
 def test_expert_choice_uses_its_experts_adapters(random):

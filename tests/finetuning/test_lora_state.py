@@ -5,11 +5,21 @@ import copy
 import numpy as np
 import paddle
 import pytest
-from support import assert_same_bits, assert_same_state, call, normal, random_layer, state_of
+from support import (
+    assert_same_bits,
+    assert_same_state,
+    call,
+    normal,
+    random_layer,
+    randomize,
+    state_of,
+)
+from support.checkpoints import write_checkpoint
 from support.layers import EVERYTHING, each_copier
 
 from paddle_moe import ExpertChoiceLayer, Experts, MoELayer, Router, SharedExpert, ops
 from paddle_moe._dtypes import FLOATS, to_numpy, to_tensor
+from paddle_moe.checkpoints import save_layers
 
 SIZES = HIDDEN, _, _, _ = 24, 16, 12, 3
 ADAPTERS = [f"experts.lora_{matrix}_{half}" for matrix in ("in", "out") for half in "ab"]
@@ -122,6 +132,19 @@ def test_a_whole_state_dict_never_loses_its_adapters(random, format):
     assert paddle.nn.Sequential(target).set_state_dict(state) == ([], [])
     x = normal(random, "float32", 7, HIDDEN)
     assert_same_bits(call(target, x), call(source, x))
+
+
+def test_a_checkpoint_takes_only_merged_adapters(device, random, tmp_path):
+    source = write_checkpoint(tmp_path / "source")
+    layer = MoELayer.from_pretrained(source, 1, batch_invariant=True, fuse_main_grad=True)
+    assert layer.batch_invariant and layer.fuse_main_grad
+    layer.add_lora(4)
+    randomize(layer, random)
+    with pytest.raises(ValueError, match=r"layer 1 has adapters, .* call merge_lora\(\) first"):
+        save_layers({1: layer}, source, tmp_path / "copy")
+    layer.merge_lora()
+    loaded = MoELayer.from_pretrained(save_layers({1: layer}, source, tmp_path / "copy"), 1)
+    assert_same_state(state_of(loaded), state_of(layer))
 
 
 @each_copier

@@ -227,6 +227,9 @@ def test_export(random, tmp_path, format, composed):
     expected = [call(model, x) for x in batches]
     spec = InputSpec([None, HIDDEN], weight_dtype(format))
     paddle.jit.save(model, str(tmp_path / "model"), input_spec=[spec])
+    (program,) = (each for each in tmp_path.iterdir() if each.suffix in (".json", ".pdmodel"))
+    assert b"paddle_moe_quantized_" in program.read_bytes()
+    assert b"paddle_moe_extended_" not in program.read_bytes()
     loaded = paddle.jit.load(str(tmp_path / "model"))
     with paddle.no_grad():
         for x, y in zip(batches, expected, strict=True):
