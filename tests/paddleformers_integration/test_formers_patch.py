@@ -1,9 +1,9 @@
 """What `patch` returns, and what it refuses without changing anything."""
 
-import numpy as np
+from importlib.util import find_spec
+
 import paddle
 import pytest
-from paddleformers.peft import LoRAConfig, LoRAModel
 from paddleformers.quantization.quantization_linear import QuantizationLinear
 from support import run_python
 from tiny_models import (
@@ -12,7 +12,6 @@ from tiny_models import (
     last_block,
     loss_of,
     modeling,
-    patched_model,
     tiny_config,
     tiny_model,
 )
@@ -40,10 +39,6 @@ def unbuilt(kind):
     layer = kind.__new__(kind)
     paddle.nn.Layer.__init__(layer)
     return layer
-
-
-def with_lora(model, pattern):
-    return LoRAModel(model, LoRAConfig(target_modules=[pattern], r=2, dtype="float32"))
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -74,6 +69,38 @@ def test_importing_does_not_import_paddleformers():
     )
     result = run_python("-c", code)
     assert result.stdout.split() == ["False"], result.stderr
+
+
+WITHOUT_PADDLEFLEET = """
+import importlib.util
+from paddle_moe.integrations.paddleformers import patch
+assert not importlib.util.find_spec("paddlefleet_ops")
+from paddleformers import transformers as formers
+
+for name in ("Qwen2MoeForCausalLMDeprecated", "DeepseekV3ForCausalLM", "Glm4MoeForCausalLM"):
+    getattr(formers, name)
+sizes = dict(vocab_size=8, hidden_size=32, moe_intermediate_size=4, num_hidden_layers=1)
+config = formers.Qwen3MoeConfig(num_experts=8, **sizes)
+print(*patch(formers.Qwen3MoeForCausalLMDeprecated(config)))
+formers.Qwen3MoeForCausalLM(config)
+"""
+
+
+@pytest.mark.skipif(find_spec("paddlefleet") is not None, reason="PaddleFleet is installed")
+def test_a_new_process_needs_no_paddlefleet_until_it_builds_on_it():
+    result = run_python("-c", WITHOUT_PADDLEFLEET)
+    assert result.stdout.split()[-1:] == ["model.layers.0.mlp"], result.stderr
+    assert "ImportError: this model is built on PaddleFleet, which is not" in result.stderr
+
+
+def test_fuse_main_grad_reaches_blocks_that_were_patched_already():
+    model = tiny_model("qwen3_moe")
+    patch(last_block(model))
+    assert not last_block(model).experts.fuse_main_grad
+    with pytest.raises(TypeError, match="fuse_main_grad"):
+        patch(model, fuse_main_grad="yes")
+    assert len(patch(model, fuse_main_grad=True)) == 1
+    assert all(block.experts.fuse_main_grad for block in blocks_of(model).values())
 
 
 @pytest.mark.parametrize("model", [None, "Qwen/Qwen3-30B-A3B", paddle.nn.Linear])
@@ -196,34 +223,3 @@ def test_a_wrapped_model_is_refused():
     wrapper = unbuilt(paddle.DataParallel)
     wrapper._layers = tiny_model("qwen3_moe")
     assert_refused(wrapper, "before wrapping it in DataParallel")
-
-
-@pytest.mark.parametrize(
-    "kind, pattern, message",
-    [
-        ("qwen3_moe", ".*experts.*down_proj", "down_proj is a LoRALinear"),
-        ("qwen3_moe+stacked", ".*mlp.experts", "LoRAMoeExperts"),
-    ],
-)
-def test_lora_on_the_experts_is_refused(kind, pattern, message):
-    assert_refused(with_lora(tiny_model(kind), pattern), message)
-
-
-@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
-@pytest.mark.parametrize("patch_first", [False, True])
-def test_lora_on_attention_leaves_the_experts_frozen(kind, patch_first):
-    model = with_lora((patched_model if patch_first else tiny_model)(kind), ".*o_proj")
-    model.mark_only_lora_as_trainable()
-    assert len(patch(model)) == (0 if patch_first else 2)
-    trainable = {name: each for name, each in model.named_parameters() if not each.stop_gradient}
-    assert len(trainable) == len(model.get_trainable_state_dict()) == 4
-    loss_of(model).backward()
-    assert all(np.any(each.grad.numpy()) for name, each in trainable.items() if "lora_B" in name)
-
-
-@pytest.mark.parametrize("kind", ["qwen3_moe", "deepseek_v3"])
-def test_lora_warns_when_its_targets_are_the_patched_experts(kind, recwarn):
-    with_lora(patched_model(kind), ".*o_proj.*")
-    assert not [each for each in recwarn if "adapters" in str(each.message)]
-    with pytest.warns(UserWarning, match=r"\['.\*down_proj.\*'\] match .* experts get no adapters"):
-        with_lora(patched_model(kind), ".*down_proj.*")

@@ -8,10 +8,14 @@ from support import assert_same_state
 from tiny_models import (
     batch,
     largest_difference,
+    last_block,
+    lora_model,
     patched_model,
     snapshot,
     tiny_model,
 )
+
+from paddle_moe.integrations.paddleformers import patch
 
 STEPS = 4
 
@@ -35,7 +39,6 @@ def train(make_model, folder, format="flex_checkpoint", resume=None, **options):
     arguments = TrainingArguments(
         output_dir=str(folder),
         device="cpu",
-        amp_master_grad=False,
         max_steps=STEPS,
         save_steps=STEPS // 2,
         per_device_train_batch_size=2,
@@ -48,7 +51,7 @@ def train(make_model, folder, format="flex_checkpoint", resume=None, **options):
         convert_from_hf=False,
         report_to=["none"],
         disable_tqdm=True,
-        **options,
+        **{"amp_master_grad": False, **options},
     )
     with paddle.utils.unique_name.guard():
         trainer = Trainer(model=make_model(), args=arguments, train_dataset=Tokens())
@@ -105,3 +108,54 @@ def test_a_run_starts_from_hugging_face_weights(tmp_path):
     loaded = train(lambda: patched_model(kind, 1), tmp_path / "a", resume=tmp_path, **options)
     direct = train(lambda: patched_model(kind), tmp_path / "b")
     assert_same_state(snapshot(loaded.model), snapshot(direct.model))
+
+
+@pytest.mark.parametrize(
+    "kind, order", [("qwen3_moe", "patch_first"), ("qwen2_moe+stacked", "lora_first")]
+)
+def test_lora_trains_as_the_stock_one_does(kind, order, tmp_path):
+    format = "unified_checkpoint"
+    stock = train(lambda: lora_model(kind, "stock"), tmp_path / "stock", format)
+    patched = train(lambda: lora_model(kind, order), tmp_path / "patched", format)
+    assert largest_difference(snapshot(patched.model), snapshot(lora_model(kind, order))) > 1e-2
+    assert largest_difference(snapshot(patched.model), snapshot(stock.model)) < 1e-4
+
+
+@pytest.mark.parametrize("format", ["flex_checkpoint", "unified_checkpoint", None])
+@pytest.mark.parametrize("kind", ["deepseek_v3", "qwen3_moe+stacked"])
+def test_a_resumed_lora_run_ends_with_the_same_bits(kind, format, tmp_path):
+    folder = tmp_path / "whole"
+    whole = train(lambda: lora_model(kind, "patch_first"), folder, format)
+    resumed = train(
+        lambda: lora_model(kind, "patch_first", seed=1), tmp_path / "rest", format, folder
+    )
+    assert_same_state(snapshot(resumed.model), snapshot(whole.model))
+
+
+@pytest.mark.parametrize("stack", ["w_in", "lora_in_b"])
+def test_amp_master_grad_is_filled_by_the_gemms(stack, tmp_path, monkeypatch):
+    """A hook of the stack is handed no gradient then, since none is made.
+
+    The trainer insists on `bf16`, but on a CPU that casts nothing.
+    """
+    # The trainer calls this when it accumulates gradients, and on a CPU it raises.
+    monkeypatch.setattr(paddle.device, "synchronize", lambda: None)
+
+    def run(fuse):
+        gradients = []
+
+        def make_model():
+            kind = "qwen3_moe"
+            model = tiny_model(kind) if stack == "w_in" else lora_model(kind, "stock")
+            patch(model, fuse_main_grad=fuse)
+            getattr(last_block(model).experts, stack).register_hook(
+                lambda each: gradients.append(each is not None and each._is_initialized())
+            )
+            return model
+
+        options = dict(bf16=True, amp_master_grad=True, gradient_accumulation_steps=2)
+        return snapshot(train(make_model, tmp_path / str(fuse), **options).model), sum(gradients)
+
+    (fused, fused_gradients), (plain, plain_gradients) = run(True), run(False)
+    assert (fused_gradients, plain_gradients) == (0, 2 * STEPS)
+    assert largest_difference(fused, plain) < 1e-4

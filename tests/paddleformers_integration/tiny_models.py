@@ -1,11 +1,10 @@
 """PaddleFormers' own MoE models, small enough for a CPU."""
 
 import importlib
-import importlib.util
-import sys
-import types
 
 import numpy as np
+import paddle
+from paddleformers.peft import LoRAConfig, LoRAModel
 
 from paddle_moe._dtypes import to_numpy, to_tensor
 from paddle_moe.integrations.paddleformers import patch
@@ -81,21 +80,8 @@ FAMILIES = {
 # "+stacked" is a family with fd_fallback=True.
 STACKED = [f"{family}+stacked" for family in list(FAMILIES)[:4]]
 KINDS = [*FAMILIES, *STACKED]
+ORDERS = ["patch_first", "lora_first"]
 RUN_STOCK = [kind for kind in KINDS if kind != "ernie4_5_moe"]
-
-
-def _stand_in_for_paddlefleet():
-    """Most of the models import it, but the classes above use none of it."""
-    if importlib.util.find_spec("paddlefleet"):
-        return
-    fleet_ops = types.ModuleType("paddlefleet_ops")
-    fleet_ops.is_deep_ep_available = lambda: False
-    provider = types.ModuleType("paddleformers.transformers.gpt_provider")
-    provider.GPTModelProvider = type("GPTModelProvider", (), {"transform_rules": {}})
-    sys.modules.update({module.__name__: module for module in (fleet_ops, provider)})
-
-
-_stand_in_for_paddlefleet()
 
 
 def modeling(kind):
@@ -147,6 +133,25 @@ def loss_of(model, step=0):
 def patched_model(kind, seed=0, dtype="float32", **options):
     model = tiny_model(kind, seed, dtype, **options)
     patch(model)
+    return model
+
+
+def with_lora(model, targets=None, seed=0, **options):
+    """By default on attention, and on every expert's matrices in either layout."""
+    if targets is None:
+        targets = [".*o_proj", ".*(gate|up|down)_proj"]
+        targets += [".*mlp.experts"] if model.config.fd_fallback else []
+    paddle.seed(seed)
+    options = {"r": 4, "lora_alpha": 12, "dtype": "float32", **options}
+    return LoRAModel(model, LoRAConfig(target_modules=targets, **options))
+
+
+def lora_model(kind, order, targets=None, seed=0, model_options=None, **options):
+    """`order` is "stock", or one of ORDERS."""
+    model = (patched_model if order == "patch_first" else tiny_model)(kind, **model_options or {})
+    model = with_lora(model, targets, seed, **options)
+    if order == "lora_first":
+        patch(model)
     return model
 
 

@@ -1,29 +1,21 @@
 """Tells when PaddleFormers asks for a state dict in order to find the parameters themselves.
 
-Its trainer files optimiser state under the key whose tensor has the parameter's name, and its LoRA
-freezes a model through the state dict. Neither tells a layer why it asks, so we look up the stack.
+Its trainer files optimiser state under the key whose tensor has the parameter's name. It does not
+tell a layer why it asks, so we look up the stack.
 """
 
 from __future__ import annotations
 
-import re
-import warnings
-from collections.abc import Sequence
 from pathlib import Path
-
-from paddle.nn import Layer
 
 from ..._paddle.stack import Caller, callers
 from ._classes import is_within
-from ._layout import Piece
 
 _FLEX_LOAD = "_load_flex_checkpoint"
-_LORA_FREEZE = "mark_only_lora_as_trainable"
 _ASKERS = (
     _FLEX_LOAD,
     "_save_flex_model_state",  # because the load reads every key that the optimiser needs
     "_set_pipeline_name_mapping",
-    _LORA_FREEZE,
 )
 
 
@@ -36,12 +28,6 @@ def caller_wants_parameters() -> bool:
     if "model_sharded_state_dict" not in caller.variables:  # nothing has been loaded yet
         _refuse_unpatched_run(Path(caller.variables["resume_from_checkpoint"]))
     return True
-
-
-def _asking_lora_model() -> Layer | None:
-    """The `LoRAModel` that is freezing its model, which is the last step in making one."""
-    caller = _asker()
-    return caller.variables["self"] if caller and caller.function == _LORA_FREEZE else None
 
 
 def _asker() -> Caller | None:
@@ -63,23 +49,3 @@ def _refuse_unpatched_run(folder: Path) -> None:
                 "fit our stacked experts. Resume it unpatched, or load only its weights: "
                 f"paddle.distributed.load_state_dict(model.sharded_state_dict(), '{path.parent}')"
             )
-
-
-def warn_of_missed_lora_targets(experts: Layer, pieces: Sequence[Piece]) -> None:
-    """Warns if LoRA is meant for the experts' linears, which a patched model does not have."""
-    if (lora := _asking_lora_model()) is None:
-        return
-    name = next((name for name, each in lora.model.named_sublayers() if each is experts), None)
-    linears = {f"{name}.{piece.key}".rpartition(".")[0] for piece in pieces}
-    missed = [
-        target
-        for target in lora.lora_config.target_modules or ()
-        if any(re.fullmatch(target, linear) for linear in linears)
-    ]
-    if missed:
-        warnings.warn(
-            f"LoRA's target_modules {missed} match the routed experts' linears, but paddle_moe's "
-            "patch has replaced those with stacked weights, so the experts get no adapters. To "
-            "adapt them, do not patch the model",
-            stacklevel=1,  # one place, so that Python shows it once and not for each block
-        )

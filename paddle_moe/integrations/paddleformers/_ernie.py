@@ -7,7 +7,7 @@ from paddle import Tensor
 from paddle.nn import Layer
 
 from ... import ops
-from ._unmodified_experts import UnsupportedError
+from ._refusals import UnsupportedError
 
 
 def check(block: Layer) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import paddle
@@ -9,13 +10,13 @@ from paddle import Tensor
 from paddle.nn import Layer
 
 from ..._paddle.layer import StateDict, StateRequest, run_state_hooks
-from ..._paddle.tensors import drop_initializer, is_filled, share_memory
-from ...layers import Experts
 from ...layers._parameters import new_bias
-from ._callers import caller_wants_parameters, warn_of_missed_lora_targets
+from ._adapters import WithAdapters
+from ._callers import caller_wants_parameters
 from ._entries import Entries
 from ._layout import Piece
-from ._unmodified_experts import TRAINING_ATTRIBUTES, UnmodifiedExperts
+from ._lora_model import extend_lora_model
+from ._unmodified_experts import UnmodifiedExperts
 
 
 def _alias(name: str) -> property:
@@ -24,14 +25,14 @@ def _alias(name: str) -> property:
     )
 
 
-class PatchedExperts(Experts):
+class PatchedExperts(WithAdapters):
     # The trainer spares a parameter weight decay only if "bias" is in its name.
     b_in: Any = _alias("bias_in")
     b_out: Any = _alias("bias_out")
 
     def __init__(self, original: Layer, described: UnmodifiedExperts, recompute: bool) -> None:
         """Takes the values of `original`, and leaves it as it is."""
-        pieces, activation, experts, hidden, intermediate, dtype = described
+        pieces, activation, experts, hidden, intermediate, dtype, adapters = described
         has_bias = any(piece.parameter == "bias_in" for piece in pieces)
         with paddle.LazyGuard():
             super().__init__(
@@ -43,19 +44,10 @@ class PatchedExperts(Experts):
         self.training = original.training
         tensors = dict(original.named_parameters())
         for piece in pieces:
-            self._take(piece, tensors[piece.key])
-
-    def _take(self, piece: Piece, tensor: Tensor) -> None:
-        if piece.is_whole_parameter:
-            setattr(self, piece.parameter, tensor)
-            return
-        stack = getattr(self, piece.parameter)
-        if not is_filled(stack):
-            share_memory(paddle.empty(stack.shape, stack.dtype, device=tensor.place), stack)
-            drop_initializer(stack)
-            for attribute in TRAINING_ATTRIBUTES:
-                setattr(stack, attribute, getattr(tensor, attribute))
-        piece.write(stack, tensor)
+            piece.take(self, tensors[piece.key])
+        if adapters:
+            self._take_adapters(original, adapters)
+        extend_lora_model()
 
     def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
         self._entries.settle()
@@ -66,27 +58,38 @@ class PatchedExperts(Experts):
         self._entries.settle()
         return super().__getstate__()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        extend_lora_model()  # This may be another process.
+
     def _before_conversion(self) -> None:
         self._entries.settle()
 
     def _state_entries(self, entries: StateDict, request: StateRequest) -> StateDict:
         self._entries.settle()
-        prefix = request.prefix
-        if not prefix:  # LoRA asks each layer by itself, and again through each of its parents
-            warn_of_missed_lora_targets(self, self._pieces)
-        # `jit.save` needs what its program reads, and quantised weights have only our form.
-        if request.for_export or self._quantized_weights():
+        if request.for_export:  # `jit.save` needs what its program reads.
             return super()._state_entries(entries, request)
+        if not self._quantized_weights():
+            self._add_entries(self._all_pieces(), entries, request)
+            return run_state_hooks(self, entries) if request.for_saving else entries
+        # Quantised weights have only our form, but their adapters keep PaddleFormers' keys.
+        entries = super()._state_entries(entries, request)
+        for name in {piece.parameter for piece in self._adapter_pieces}:
+            del entries[request.prefix + name]
+        self._add_entries(self._adapter_pieces, entries, request)
+        return entries
 
-        only_to_load = request.loading is not None
-        for piece in self._pieces:
+    def _add_entries(
+        self, pieces: Sequence[Piece], entries: StateDict, request: StateRequest
+    ) -> None:
+        prefix, only_to_load = request.prefix, request.loading is not None
+        for piece in pieces:
             stack = getattr(self, piece.parameter)
             stack = stack if request.keep_vars else stack.detach()
             entries[prefix + piece.key] = self._entries.new(piece, stack, only_to_load)
-        new_names = [each.parameter for each in self._pieces if not each.is_whole_parameter]
+        new_names = [each.parameter for each in pieces if not each.is_whole_parameter]
         if new_names and not only_to_load and caller_wants_parameters():
             entries.update((prefix + name, getattr(self, name)) for name in new_names)
-        return run_state_hooks(self, entries) if request.for_saving else entries
 
 
 class PatchedStackedExperts(PatchedExperts):
@@ -96,7 +99,8 @@ class PatchedStackedExperts(PatchedExperts):
         from paddle.distributed import build_sharded_state_dict  # only in Paddle 3.3
 
         state = self.state_dict()
-        if not self._quantized_weights():
+        # With adapters, PaddleFormers leaves the stacks as they are.
+        if not (self._quantized_weights() or self._adapter_pieces):
             state = {key: each.reshape([-1, each.shape[-1]]) for key, each in state.items()}
         return build_sharded_state_dict(state, None, structured_name_prefix)
 

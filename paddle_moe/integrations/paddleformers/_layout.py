@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import re
 from typing import Literal, NamedTuple
 
 import paddle
 from paddle import Tensor
+from paddle.nn import Layer
 
-from ..._paddle.tensors import moved
+from ..._paddle.tensors import drop_initializer, is_filled, moved, share_memory
 from ..._paddle.training import without_amp
 
 # "interleaved" is gpt-oss's order, in which gate and up columns alternate.
 Columns = Literal["all", "gate", "up", "interleaved"]
+# What an optimiser reads from a parameter. A stack has one value of each.
+TRAINING_ATTRIBUTES = ("stop_gradient", "optimize_attr", "regularizer", "need_clip")
 
 
 class Piece(NamedTuple):
@@ -24,6 +28,11 @@ class Piece(NamedTuple):
     @property
     def is_whole_parameter(self) -> bool:
         return self.expert is None and self.columns == "all"
+
+    @property
+    def owner(self) -> str:
+        """The key of its linear, or of its matrix if the experts are stacked."""
+        return re.sub(r"\.(weight|bias)$|[._]lora_[AB]$", "", self.key)
 
     def region(self, stack: Tensor) -> Tensor:
         """A view of the memory that holds the piece, in our order."""
@@ -44,6 +53,19 @@ class Piece(NamedTuple):
             if self.columns == "interleaved":
                 value = _regrouped(value, [-1, 2])
             paddle.assign(value, self.region(stack))
+
+    def take(self, layer: Layer, tensor: Tensor) -> None:
+        """Puts `tensor` into the layer's stack, which gets its memory from its first piece."""
+        if self.is_whole_parameter:
+            setattr(layer, self.parameter, tensor)
+            return
+        stack = getattr(layer, self.parameter)
+        if not is_filled(stack):
+            share_memory(paddle.empty(stack.shape, stack.dtype, device=tensor.place), stack)
+            drop_initializer(stack)
+            for attribute in TRAINING_ATTRIBUTES:
+                setattr(stack, attribute, getattr(tensor, attribute))
+        self.write(stack, tensor)
 
 
 def _regrouped(tensor: Tensor, grid: list[int]) -> Tensor:

@@ -6,11 +6,14 @@ import types
 
 from paddle.nn import Layer
 
+from ...ops._arguments import flag
 from . import _ernie
 from ._classes import has_unmodified_forward, is_a, is_within
 from ._experts import PatchedExperts, PatchedGptOssExperts, PatchedStackedExperts
 from ._holders import check_not_held
-from ._unmodified_experts import UnmodifiedExperts, UnsupportedError, describe
+from ._refusals import UnsupportedError
+from ._unmodified_adapters import NO_GPT_OSS, NO_LORAGA
+from ._unmodified_experts import UnmodifiedExperts, describe
 
 _ERNIE, _GPT_OSS = "Ernie4_5_MoeSparseMoeBlock", "GptOssMLP"
 _BLOCKS = (
@@ -25,11 +28,15 @@ _BLOCKS = (
 _PARALLEL_BLOCKS = ("ModularMoELayer", "MoEFlexTokenLayer")
 
 
-def patch(model: Layer) -> list[str]:
+def patch(model: Layer, *, fuse_main_grad: bool = False) -> list[str]:
     """Swaps our experts into each MoE block of a PaddleFormers model, in place.
 
     Routers, shared experts and the state dict stay as they are. Call it before making the
-    optimiser or wrapping the model for distributed training.
+    optimiser or wrapping the model for distributed training, and before or after `LoRAModel`.
+
+    Args:
+        fuse_main_grad: turns on that option of `Experts` in every block, for a trainer with
+            `amp_master_grad`.
 
     Returns:
         The names of the blocks whose experts it replaced, as in `model.named_sublayers()`. Blocks
@@ -41,11 +48,18 @@ def patch(model: Layer) -> list[str]:
     """
     if not isinstance(model, Layer):
         raise TypeError(f"model must be a paddle.nn.Layer, got {type(model).__name__}")
-    blocks = {name: block for name, block in _find_blocks(model).items() if not _is_patched(block)}
+    fuse_main_grad = flag("fuse_main_grad", fuse_main_grad)
+    found = _find_blocks(model)
+    blocks = {name: block for name, block in found.items() if not _is_patched(block)}
     described = {name: _inspect(name, block) for name, block in blocks.items()}
+    if any(each.adapters for each in described.values()) and _uses_loraga(model):
+        raise ValueError(f"cannot patch {type(model).__name__}: {NO_LORAGA}")
     check_not_held(model, blocks)
     for name, block in blocks.items():
         _swap_experts(block, described[name])
+    if fuse_main_grad:
+        for block in found.values():
+            block.experts.fuse_main_grad = True
     for layer in model.sublayers(include_self=True):
         if is_a(layer, "PipelinePretrainedModel"):
             layer._set_pipeline_name_mapping()  # it has cached the names of the parameters
@@ -77,6 +91,11 @@ def _inspect(name: str, block: Layer) -> UnmodifiedExperts:
         raise ValueError(f"cannot patch {name or type(block).__name__}: {error}") from None
 
 
+def _uses_loraga(model: Layer) -> bool:
+    layers = model.sublayers(include_self=True)
+    return any(is_a(each, "LoRAModel") and each.lora_config.loraga for each in layers)
+
+
 def _is_patched(block: Layer) -> bool:
     return isinstance(getattr(block, "experts", None), PatchedExperts)
 
@@ -92,6 +111,8 @@ def _inspect_block(block: Layer) -> UnmodifiedExperts:
         raise UnsupportedError("its forward is not PaddleFormers' own. Patch before to_static")
     if is_a(block, _ERNIE):
         _ernie.check(block)
+    if is_a(block, _GPT_OSS) and is_a(block.experts, "LoRAMoeExperts"):
+        raise UnsupportedError(NO_GPT_OSS)
     return describe(block.experts)
 
 

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from paddle import Tensor, nn
+from paddle import nn
 
 from ..._dtypes import float_name
 from ..._paddle.layer import has_forward_hooks, is_exact_gelu
-from ..._paddle.tensors import is_filled
 from ...ops._activations import Activation, ActivationLike
 from ._classes import has_unmodified_forward, is_a
 from ._layout import Columns, Piece
+from ._refusals import UnsupportedError, check_alike, check_stackable
+from ._unmodified_adapters import UnmodifiedAdapters, describe_adapters, is_adapter
 
 _LISTED: dict[str, tuple[str, Columns]] = {
     "up_gate_proj.weight": ("w_in", "all"),  # the gate half comes first, despite the name
@@ -34,13 +34,6 @@ _GPT_OSS: dict[str, tuple[str, Columns]] = {
     "gate_up_proj_bias": ("bias_in", "interleaved"),
     "down_proj_bias": ("bias_out", "all"),
 }
-# What an optimiser reads from a parameter. A stack has one value of each.
-TRAINING_ATTRIBUTES = ("stop_gradient", "optimize_attr", "regularizer", "need_clip")
-_PARALLEL_MARKS = ("is_distributed", "is_moe_param", "no_sync", "expert")
-
-
-class UnsupportedError(Exception):
-    """Its message completes "cannot patch <block>: "."""
 
 
 class UnmodifiedExperts(NamedTuple):
@@ -52,21 +45,24 @@ class UnmodifiedExperts(NamedTuple):
     hidden_size: int
     intermediate_size: int
     dtype: str
+    adapters: UnmodifiedAdapters | None
 
 
 def describe(experts: nn.Layer) -> UnmodifiedExperts:
+    adapters = describe_adapters(experts)
     if isinstance(experts, nn.LayerList):
         pieces, activation = _describe_list(experts)
     else:
         pieces, activation = _describe_stack(experts)
     _check_no_hooks(experts)
     tensors = dict(experts.named_parameters(remove_duplicate=False))
-    _check_tensors(pieces, tensors)
+    _check_biases(pieces)
+    check_stackable(pieces, tensors)
     down = tensors[next(piece.key for piece in pieces if piece.parameter == "w_out")]
     count = len(experts) if isinstance(experts, nn.LayerList) else down.shape[0]
     intermediate, hidden = down.shape[-2:]
     return UnmodifiedExperts(
-        tuple(pieces), activation, count, hidden, intermediate, _dtype(tensors.values())
+        tuple(pieces), activation, count, hidden, intermediate, float_name(down.dtype), adapters
     )
 
 
@@ -75,20 +71,19 @@ def _describe_list(experts: nn.LayerList) -> tuple[list[Piece], ActivationLike]:
     for index, expert in enumerate(experts):
         _check_mlp(f"experts.{index}", expert)
         pieces += _pieces(expert, _LISTED, index)
-    _check_alike(
+    check_alike(
         "shape",
         [[(key, each.shape) for key, each in expert.named_parameters()] for expert in experts],
     )
     activations = ["swiglu" if each.fuse_swiglu else _activation(each.act_fn) for each in experts]
-    _check_alike("activation", activations)
+    check_alike("activation", activations)
     return pieces, activations[0]
 
 
 def _describe_stack(experts: nn.Layer) -> tuple[list[Piece], ActivationLike]:
-    if not (is_a(experts, "MoeExperts") and has_unmodified_forward(experts)):
+    if not (is_a(experts, "MoeExperts", "LoRAMoeExperts") and has_unmodified_forward(experts)):
         raise UnsupportedError(
-            f"its experts are a {type(experts).__name__}, not PaddleFormers' plain ones. "
-            "Merge any LoRA weights first"
+            f"its experts are a {type(experts).__name__}, not PaddleFormers' own"
         )
     if not is_a(experts, "GptOssExperts"):
         return _pieces(experts, _STACKED, None), _activation(experts.act_fn)
@@ -109,10 +104,11 @@ def _check_mlp(name: str, expert: nn.Layer | None) -> None:
     if getattr(expert, "moe_dropout_prob", 0) > 0:
         raise UnsupportedError("our experts have no dropout, but moe_dropout_prob is not 0")
     for key, child in expert.named_children():
-        if key != "act_fn" and not (type(child) is nn.Linear and has_unmodified_forward(child)):
+        is_linear = type(child) is nn.Linear or type(child).__name__ == "LoRALinear"
+        if key != "act_fn" and not (is_linear and has_unmodified_forward(child)):
             raise UnsupportedError(
                 f"{name}.{key} is a {type(child).__name__}, not a plain Linear. "
-                "LoRA, quantised and tensor-parallel experts are not supported"
+                "Quantised and tensor-parallel experts are not supported"
             )
 
 
@@ -130,6 +126,8 @@ def _pieces(
     prefix = "" if expert is None else f"{expert}."
     pieces = []
     for key, tensor in layer.state_dict(use_hook=False).items():
+        if is_adapter(key):
+            continue
         if key not in places:
             raise UnsupportedError(f"our experts have no place for experts.{prefix}{key}")
         parameter, columns = places[key]
@@ -143,35 +141,7 @@ def _check_no_hooks(experts: nn.Layer) -> None:
             raise UnsupportedError(f"{name} has a forward hook, which would be lost")
 
 
-def _check_tensors(pieces: list[Piece], tensors: dict[str, Tensor]) -> None:
-    stacks: dict[str, list[Tensor]] = {}
-    for piece in pieces:
-        tensor = tensors[piece.key]
-        if not is_filled(tensor):
-            raise UnsupportedError(f"experts.{piece.key} holds no data. Load the weights first")
-        if tensor.is_dist() or any(getattr(tensor, mark, False) for mark in _PARALLEL_MARKS):
-            raise UnsupportedError(f"it is expert or tensor parallel: see experts.{piece.key}")
-        stacks.setdefault(piece.parameter, []).append(tensor)
-    if ("bias_in" in stacks) != ("bias_out" in stacks):
+def _check_biases(pieces: list[Piece]) -> None:
+    parameters = {piece.parameter for piece in pieces}
+    if ("bias_in" in parameters) != ("bias_out" in parameters):
         raise UnsupportedError("only one of its experts' two GEMMs has a bias")
-    _check_alike("device", [str(tensor.place) for tensor in tensors.values()])
-    for stack in stacks.values():
-        for attribute in TRAINING_ATTRIBUTES:
-            _check_alike(attribute, [getattr(tensor, attribute) for tensor in stack])
-
-
-def _dtype(tensors: Iterable[Tensor]) -> str:
-    dtypes = [tensor.dtype for tensor in tensors]
-    _check_alike("dtype", dtypes)
-    try:
-        return float_name(dtypes[0], "its experts' dtype")
-    except ValueError as error:
-        raise UnsupportedError(str(error)) from None
-
-
-def _check_alike(what: str, values: list[Any]) -> None:
-    for value in values:
-        if value != values[0]:
-            raise UnsupportedError(
-                f"its experts become one stack, but differ in {what}: {values[0]} and {value}"
-            )
