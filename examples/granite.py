@@ -28,15 +28,22 @@ MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 class Granite:
-    """One sequence at a time. The MoE blocks run in `dtype`, the rest in float32."""
+    """One sequence at a time. The MoE blocks run in `dtype`, the rest in float32.
 
-    def __init__(self, folder: Path, dtype: str) -> None:
+    With `format`, the experts are quantised as they are loaded. All weights are frozen.
+    """
+
+    def __init__(self, folder: Path, dtype: str, format: str | None = None) -> None:
         self.config = SimpleNamespace(**json.loads((folder / "config.json").read_bytes()))
         if self.config.model_type != "granitemoe":
             raise ValueError(f"expected a granitemoe model, got {self.config.model_type}")
         self.dtype = dtype
-        layers = range(self.config.num_hidden_layers)
-        self.moe = [MoELayer.from_pretrained(folder, index, dtype) for index in layers]
+        self.moe: list[MoELayer] = []
+        for index in range(self.config.num_hidden_layers):
+            layer = MoELayer.from_pretrained(folder, index, dtype)
+            for parameter in layer.parameters():
+                parameter.trainable = False
+            self.moe.append(layer.quantize(format) if format else layer)
         self.weights = {}
         for shard in folder.glob("model*.safetensors"):
             with safe_open(shard, framework="numpy") as file:
@@ -83,7 +90,6 @@ class Granite:
         mixed = paddle.matmul(paddle.nn.functional.softmax(scores + future), v)
         return self.linear(f"{name}.o_proj", mixed.transpose([2, 0, 1, 3]).reshape(x.shape))
 
-    @paddle.no_grad()
     def states(self, tokens: list[int], start: int, cache: dict) -> paddle.Tensor:
         """The last block's output, [tokens, H].
 
@@ -126,6 +132,13 @@ def load_tokenizer(folder: Path) -> Tokenizer:
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     # From tokenizers 1.0 on, only a compiled one encodes.
     return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+
+
+def read_text(parser: argparse.ArgumentParser, path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        parser.error(f"cannot read {path} as UTF-8 text: {error}")
 
 
 def chat_prompt(folder: Path, question: str) -> str:

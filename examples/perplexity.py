@@ -13,7 +13,7 @@ import argparse
 from pathlib import Path
 
 import numpy as np
-from granite import MODEL, Granite, find_model, load_tokenizer
+from granite import MODEL, Granite, find_model, load_tokenizer, read_text
 
 from paddle_moe import MoELayer
 
@@ -67,10 +67,7 @@ def main() -> None:
     args = parser.parse_args()
     if args.window < 1:
         parser.error(f"--window must be at least 1, got {args.window}")
-    try:
-        text = args.text.read_text("utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        parser.error(f"cannot read {args.text} as UTF-8 text: {error}")
+    text = read_text(parser, args.text)
 
     folder = find_model(args.model)
     tokens = load_tokenizer(folder).encode(text).ids
