@@ -7,8 +7,8 @@
 
 namespace paddle_moe::sm90 {
 
-__device__ __forceinline__ FragmentSource source_of(const Step& step) {
-  return {step.boxes, step.scales, threadIdx.x % kGroupThreads, step.variant};
+__device__ __forceinline__ FragmentSource source_of(const Step& step, bool is_read_ahead = false) {
+  return {step.boxes, step.scales, threadIdx.x % kGroupThreads, step.variant, is_read_ahead};
 }
 
 template <class Fragments>
@@ -107,7 +107,7 @@ struct Dequantizing {
       constexpr bool kReadsFirst = kN <= kFewRows && kLines == 2;
       Fragments all[kLines][kConsumerBoxes];
       const auto read = [&](int line, int box) {
-        all[line][box].read(source_of(step), line, consumer * kConsumerBoxes + box);
+        all[line][box].read(source_of(step, kReadsFirst), line, consumer * kConsumerBoxes + box);
       };
 #pragma unroll
       for (int i = 0; kReadsFirst && i < kLines * kConsumerBoxes; ++i)

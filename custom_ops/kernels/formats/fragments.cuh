@@ -13,8 +13,9 @@ struct FragmentSource {
 
   uint32_t boxes;  // [line][box]
   uint32_t scales;
-  unsigned thread;  // whose fragments these are, among the threads that share a box
-  Variant variant;  // as the stage holds it
+  unsigned thread;             // whose fragments these are, among the threads that share a box
+  Variant variant;             // as the stage holds it
+  bool is_read_ahead = false;  // Other work lies between read() and pair().
 
   // The scale of one of the thread's two columns in a box, if each column has a float32.
   __device__ __forceinline__ float column_scale(int box, int i) const {

@@ -114,6 +114,12 @@ struct Mainloop {
       for (int n = 0; n < kConsumerBoxes * kUsed; ++n)
         acc[n / kUsed][n % kUsed] += __shfl_xor_sync(kWholeWarp, acc[n / kUsed][n % kUsed], lanes);
     }
+    // Left undefined, the other accumulators keep their registers throughout the loop, and the
+    // longest loops would spill. Clearing them after every loop would delay a single token.
+    if constexpr (kN > 8 && Fragments::kUnscaledGroupK > 0) {
+#pragma unroll
+      for (int i = kUsed; i < kMostBatchRows / 2; ++i) acc[0][i] = acc[1][i] = 0.f;
+    }
     pipeline.advance();
   }
 
@@ -123,7 +129,7 @@ struct Mainloop {
                                                Fragments (&boxes)[kConsumerBoxes]) const {
 #pragma unroll
     for (int box = 0; box < kConsumerBoxes; ++box)
-      boxes[box].read(source_of(step), line, consumer * kConsumerBoxes + box);
+      boxes[box].read(source_of(step, true), line, consumer * kConsumerBoxes + box);
   }
 
   // Each load brings 32 inputs of eight columns. Those of another group get zeros.

@@ -11,7 +11,8 @@ struct OfVariant : Base {
   __device__ __forceinline__ void read(FragmentSource source, int line, int box) {
     source.variant = {kGroupK, kHasZeroPoints};
     Base::read(source, line, box);
-    if (kGroupK == 32 && kHasZeroPoints) Base::share_zero_points(source, line, box);
+    if (kGroupK == 32 && kHasZeroPoints && source.is_read_ahead)
+      Base::share_zero_points(source, line, box);
   }
 };
 
