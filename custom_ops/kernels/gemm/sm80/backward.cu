@@ -113,7 +113,7 @@ struct BackwardProblem : GroupedProblem<AmpereFormat<T, Transposed>, Wide> {
 Status run_intermediate_grad(const IntermediateGradParams& params, const Gpu& gpu) {
   return with_half_type(params.gemm.x.dtype, [&](auto type) {
     const BackwardProblem<decltype(type)> problem{{params.gemm, gpu}, params.through};
-    return launch_gemm("sm80 backward GEMM", problem, problem.most_tiles(), gpu);
+    return launch_grouped("sm80 backward GEMM", problem, gpu);
   });
 }
 

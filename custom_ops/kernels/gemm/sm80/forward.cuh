@@ -95,8 +95,7 @@ struct ForwardProblem : GroupedProblem<Format, Warp> {
 
 template <class Format, class Warp>
 Status launch_forward(const GemmParams& params, const Gpu& gpu) {
-  const ForwardProblem<Format, Warp> problem(params, gpu);
-  return launch_gemm("sm80 grouped GEMM", problem, problem.most_tiles(), gpu);
+  return launch_grouped("sm80 grouped GEMM", ForwardProblem<Format, Warp>(params, gpu), gpu);
 }
 
 // With few rows, dequantising is most of the work, so the warps are narrow. Quantised rows need a

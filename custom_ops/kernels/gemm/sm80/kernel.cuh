@@ -6,7 +6,7 @@
 //   Format, Warp       how the weights are loaded and multiplied
 //   tiling, kRowStep   a tile's most rows; it costs as much as the next multiple of kRowStep
 //   find(), copies()   a tile by its number, and the copies of its steps
-//   has_adapter()      whether a tile has a second pass, with the copies of the adapter's steps
+//   kHasAdapter        whether a tile has a second pass, with the copies of the adapter's steps
 //   finish()           the epilogue, which gets a Scratch in shared memory
 //   tile_counter()     from which blocks claim tiles; without one, they take tiles in turn
 #pragma once
@@ -40,7 +40,7 @@ __global__ __launch_bounds__(kThreads, kMostBlocksPerSm<Format, Warp>) void gemm
     const Tile tile = p.find(scheduler, next);
     auto copies = p.copies(tile, next, is_second_pass);
     if (tile.expert >= 0) pipeline.fill_weights(copies.weights), pipeline.fill_rows(copies.rows);
-    if (!is_second_pass) {
+    if (!Problem::kHasAdapter || !is_second_pass) {
       if (finished.expert >= 0) p.finish(finished, acc, scratch);
       if (tile.expert < 0) return;
 #pragma unroll
@@ -49,15 +49,16 @@ __global__ __launch_bounds__(kThreads, kMostBlocksPerSm<Format, Warp>) void gemm
         for (float& each : of_fragment) each = 0.f;
       }
     }
-    is_second_pass = p.has_adapter() && !is_second_pass;  // It now speaks of the next pass.
-    int32_t* counter = is_second_pass ? nullptr : p.tile_counter();
+    const bool is_last_pass = !Problem::kHasAdapter || is_second_pass;
+    if constexpr (Problem::kHasAdapter) is_second_pass = !is_second_pass;
     with_mma_n<Problem::kRowStep, Problem::kRowStep, kMostRows<Format, Warp>>(
         tile.rows, [&](auto rows) {
           constexpr int kGroups = decltype(rows)::value / Warp::kRowStep * 2;
-          const int claimed = multiply<Format, Warp, kGroups>(pipeline, copies, counter, acc);
-          if (counter) next = claimed;
+          const int claimed = multiply<Format, Warp, kGroups>(
+              pipeline, copies, is_last_pass ? p.tile_counter() : nullptr, acc);
+          if (is_last_pass && p.tile_counter()) next = claimed;
         });
-    if (threadIdx.x == 0) number = is_second_pass ? next : next + gridDim.x;
+    if (threadIdx.x == 0) number = is_last_pass ? next + gridDim.x : next;
     pipeline.drain();
     finished = tile;
   }

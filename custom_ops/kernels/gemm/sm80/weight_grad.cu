@@ -27,6 +27,7 @@ struct WeightGradProblem {
   using Warp = Wide;
   using Scratch = Transposer<Wide>;
   static constexpr int kRowStep = kLine;
+  static constexpr bool kHasAdapter = false;
 
   WeightGradParams grad;
   Operand rows, columns;
@@ -42,7 +43,6 @@ struct WeightGradProblem {
     expert_tiles = tiling.tiles(rows.width);
   }
 
-  __device__ bool has_adapter() const { return false; }
   __device__ int32_t* tile_counter() const { return grad.tile_counter; }
 
   // Every expert has the same tiles, so this needs no scheduler.
