@@ -1,4 +1,6 @@
 // GEMMs whose matrix may have an adapter. It adds a few K steps: [x, scale · x · a] · [w; b].
+//
+// The backward's GEMMs are `transposed`, and there the adapter's two matrices change places.
 #pragma once
 
 #include "moe/plan.h"
@@ -6,51 +8,49 @@
 
 namespace paddle_moe {
 
-// scale · x · w, which is [rows,rank]. w is [E,K,rank], or [E,rank,K] if `transposed`.
-inline Tensor project(const Device& device, const RowsOf& x, const Tensor& w, bool transposed,
-                      float scale, const Segments& segments) {
-  const int rank = last_size(w, transposed);
-  const Tensor projected = device.empty({segments.rows, rank}, w.dtype());
-  GemmParams gemm{floats(x.matrix), x.row_tokens, unquantized(floats(w), transposed)};
-  gemm.out = writable(projected), gemm.segments = segments;
-  gemm.shape_k = x.width(), gemm.shape_n = rank, gemm.scale = scale;
-  if (segments.rows > 0) device.launch(ProjectionParams{gemm});
-  return projected;
-}
+// scale · x · a, ready to launch.
+struct Projection {
+  Projection() = default;
 
-// What a GEMM on x needs of a matrix: its floats, and x's projection if it has an adapter. The
-// backward's GEMMs are `transposed`, and there the adapter's two matrices change places.
-class AdaptedMatrix {
- public:
-  AdaptedMatrix(const Device& device, const ExpertMatrix& matrix, const RowsOf& x, bool transposed,
-                const Segments& segments)
-      : w_(as_floats(device, matrix, x.matrix.dtype(), segments)), transposed_(transposed) {
-    const Adapter& adapter = matrix.adapter;
+  // It is empty if there is no adapter.
+  Projection(const Device& device, const Adapter& adapter, const RowsOf& x, bool transposed,
+             const Segments& segments) {
     if (!adapter.exists()) return;
-    projected =
-        project(device, x, transposed ? adapter.b : adapter.a, transposed, adapter.scale, segments);
-    steps_ = {address(projected), address(transposed ? adapter.a : adapter.b), adapter.rank()};
+    rows = device.empty({segments.rows, adapter.rank()}, x.matrix.dtype());
+    const Weights w = unquantized(floats(transposed ? adapter.b : adapter.a), transposed);
+    gemm = {floats(x.matrix), x.row_tokens, w};
+    gemm.out = writable(rows), gemm.segments = segments, gemm.scale = adapter.scale;
+    gemm.shape_k = x.width(), gemm.shape_n = adapter.rank();
   }
 
-  GemmParams into(GemmParams gemm) const {
-    gemm.w = unquantized(floats(w_), transposed_), gemm.adapter = steps_;
-    return gemm;
+  Tensor run(const Device& device) const {
+    if (gemm.segments.rows > 0) device.launch(ProjectionParams{gemm});
+    return rows;
   }
 
-  Tensor projected;
-
- private:
-  Tensor w_;
-  bool transposed_;
-  AdapterSteps steps_;
+  Tensor rows;  // [rows,rank]
+  GemmParams gemm;
 };
 
+// Gives `gemm` the matrix as floats, and the steps of its adapter. The result holds those floats.
+[[nodiscard]] inline Tensor set_matrix(const Device& device, GemmParams* gemm,
+                                       const ExpertMatrix& matrix, DataType dtype,
+                                       const Tensor& projected, bool transposed) {
+  const Tensor w = as_floats(device, matrix, dtype, gemm->segments);
+  gemm->w = unquantized(floats(w), transposed);
+  if (const Adapter& adapter = matrix.adapter; adapter.exists())
+    gemm->adapter = {address(projected), address(transposed ? adapter.a : adapter.b),
+                     adapter.rank()};
+  return w;
+}
+
 // Runs one of the forward's GEMMs on x. Returns x's projection.
-inline Tensor run_adapted(const Device& device, const GemmParams& gemm, const ExpertMatrix& matrix,
+inline Tensor run_adapted(const Device& device, GemmParams gemm, const ExpertMatrix& matrix,
                           const RowsOf& x) {
-  const AdaptedMatrix adapted(device, matrix, x, false, gemm.segments);
-  if (gemm.segments.rows > 0) device.launch(adapted.into(gemm));
-  return adapted.projected;
+  const Tensor projected = Projection(device, matrix.adapter, x, false, gemm.segments).run(device);
+  const Tensor w = set_matrix(device, &gemm, matrix, x.matrix.dtype(), projected, false);
+  if (gemm.segments.rows > 0) device.launch(gemm);
+  return projected;
 }
 
 }  // namespace paddle_moe

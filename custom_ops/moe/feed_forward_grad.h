@@ -115,21 +115,21 @@ class GemmsBackward {
       grads->weights = device_.empty({through.dot_parts(), rows}, DataType::FLOAT32);
       through.dots = float32s(grads->weights);
     }
-    const AdaptedMatrix w_out(device_, experts.w_out, dy, true, rows_.segments);
-    GemmParams gemm = w_out.into(
-        input_gradient_gemm(activated, dy.matrix, rows_.segments, rows_.tile_counter(1)));
+    const Adapter& adapter = experts.w_out.adapter;
+    const Tensor projected_dy = Projection(device_, adapter, dy, true, rows_.segments).run(device_);
+    GemmParams gemm =
+        input_gradient_gemm(activated, dy.matrix, rows_.segments, rows_.tile_counter(1));
+    const Tensor w = set_matrix(device_, &gemm, experts.w_out, z.dtype(), projected_dy, true);
     gemm.row_tokens = dy.row_tokens;
     gemm.finished_rows = overlaps_ && wants_.x ? rows_.finished_rows : nullptr;
     if (rows > 0) device_.launch(IntermediateGradParams{gemm, through});
 
-    const auto& [a, b, scale] = experts.w_out.adapter;
-    if (wants_.lora_out.a)
-      grads->lora_out.a = low_rank(a, wants_.lora_out.a, w_out.projected, {activated}, false);
-    if (wants_.lora_out.b) {
-      // The forward's projection would lack the routing weights.
-      const Tensor projected = project(device_, {activated}, a, false, scale, rows_.segments);
-      grads->lora_out.b = low_rank(b, wants_.lora_out.b, projected, dy, true);
-    }
+    // The forward's projection of the activation would lack the routing weights.
+    const auto& [wants_a, wants_b] = wants_.lora_out;
+    const Projection weighted =
+        wants_b ? Projection(device_, adapter, {activated}, false, rows_.segments) : Projection();
+    grads->lora_out.a = low_rank(adapter.a, wants_a, projected_dy, {activated}, false, weighted);
+    grads->lora_out.b = low_rank(adapter.b, wants_b, weighted.rows, dy, true);
     return gemm;
   }
 
@@ -137,28 +137,32 @@ class GemmsBackward {
   void through_first_gemm(const ExpertMatrix& matrix, const GemmParams& made_dz,
                           const Tensor& projected_x, ExpertGradients* grads) const {
     const Segments& segments = rows_.segments;
-    const auto& [a, b, scale] = matrix.adapter;
-    if (wants_.lora_in.b)
-      grads->lora_in.b = low_rank(b, wants_.lora_in.b, projected_x, {dz_}, true);
-    Tensor projected_dz;
-    if (wants_.x) {
-      const AdaptedMatrix w_in(device_, matrix, {dz_}, true, segments);
-      GemmParams gemm =
-          w_in.into(input_gradient_gemm(grads->x, dz_, segments, rows_.tile_counter(2)));
-      gemm.follow(made_dz);
-      if (segments.rows > 0) device_.launch(gemm);
-      projected_dz = w_in.projected;
-    }
-    if (!wants_.lora_in.a) return;
-    if (!wants_.x) projected_dz = project(device_, {dz_}, b, true, scale, segments);
-    grads->lora_in.a = low_rank(a, wants_.lora_in.a, projected_dz, x_, false);
+    const Adapter& adapter = matrix.adapter;
+    const auto& [wants_a, wants_b] = wants_.lora_in;
+    const Projection of_dz =
+        wants_.x || wants_a ? Projection(device_, adapter, {dz_}, true, segments) : Projection();
+    grads->lora_in.b = low_rank(adapter.b, wants_b, projected_x, {dz_}, true, of_dz);
+    grads->lora_in.a = low_rank(adapter.a, wants_a, of_dz.rows, x_, false);
+    if (!wants_.x || segments.rows == 0) return;
+    GemmParams gemm = input_gradient_gemm(grads->x, dz_, segments, rows_.tile_counter(2));
+    const Tensor w = set_matrix(device_, &gemm, matrix, dz_.dtype(), of_dz.rows, true);
+    gemm.follow(made_dz);
+    device_.launch(gemm);
   }
 
-  // The gradient of one of an adapter's two matrices.
+  // The gradient of one of an adapter's two matrices, if it is wanted. Either way it runs `beside`,
+  // a projection of the same wide rows.
   Tensor low_rank(const Tensor& weight, const Request& request, const Tensor& projected,
-                  const RowsOf& wide, bool rank_first) const {
-    return weight_gradient(device_, destination(device_, weight, request), projected, wide,
-                           rows_.segments, rank_first, {order_->experts(), nullptr, false, true});
+                  const RowsOf& wide, bool rank_first, const Projection& beside = {}) const {
+    if (!request) {
+      beside.run(device_);
+      return {};
+    }
+    const Destination dw = destination(device_, weight, request);
+    const WeightGradParams grad =
+        weight_gradient_gemm(dw, projected, wide, rows_.segments, rank_first, {order_->experts()});
+    device_.launch(AdapterGradParams{grad, beside.gemm});
+    return dw.tensor;
   }
 
   WeightGradSchedule schedule(int counter, bool starts_early) const {

@@ -27,7 +27,6 @@ struct WeightGradSchedule {
   const Segment* order = nullptr;
   int32_t* tile_counter = nullptr;
   bool starts_early = false;
-  bool is_low_rank = false;
 };
 
 // Where a weight's gradient goes.
@@ -40,15 +39,25 @@ inline Destination destination(const Device& device, const Tensor& weight, const
   return {request.main_grad ? *request.main_grad : device.empty_like(weight), request.adds};
 }
 
-// Writes and returns dw, whose matrices are [sorted,gathered] if `sorted_first`, or the reverse.
-inline Tensor weight_gradient(const Device& device, const Destination& dw, const Tensor& sorted,
-                              const RowsOf& gathered, const Segments& segments, bool sorted_first,
-                              const WeightGradSchedule& schedule = {}) {
+// dw's matrices are [sorted,gathered] if `sorted_first`, or the reverse.
+inline WeightGradParams weight_gradient_gemm(const Destination& dw, const Tensor& sorted,
+                                             const RowsOf& gathered, const Segments& segments,
+                                             bool sorted_first,
+                                             const WeightGradSchedule& schedule) {
   WeightGradParams params{floats(sorted),      RowsOf{sorted}.width(), floats(gathered.matrix),
                           gathered.width(),    gathered.row_tokens,    segments,
                           writable(dw.tensor), sorted_first,           nullptr,
                           schedule.order,      schedule.tile_counter,  schedule.starts_early};
-  params.adds = dw.adds, params.is_low_rank = schedule.is_low_rank;
+  params.adds = dw.adds;
+  return params;
+}
+
+// Runs that, and returns dw.
+inline Tensor weight_gradient(const Device& device, const Destination& dw, const Tensor& sorted,
+                              const RowsOf& gathered, const Segments& segments, bool sorted_first,
+                              const WeightGradSchedule& schedule = {}) {
+  WeightGradParams params =
+      weight_gradient_gemm(dw, sorted, gathered, segments, sorted_first, schedule);
   const auto scratch = device.provide_scratch(&params);
   device.launch(params);
   return dw.tensor;

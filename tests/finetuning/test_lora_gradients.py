@@ -22,12 +22,10 @@ from support.finetuning import (
     with_adapters,
 )
 from support.launches import (
-    BACKWARD_GEMM,
     GEMM,
+    LORA_STEP,
     LOW_RANK_GEMM,
-    LOW_RANK_WEIGHT_GRADIENT,
     PORTABLE_STEP,
-    TRAINING_GEMM,
     WEIGHT_GRADIENT,
     router_kernel,
     takes,
@@ -37,7 +35,6 @@ from paddle_moe import ops
 
 SIZES = 111, 72, 40, 6, 2  # T, H, I, E, K
 LAYER = 72, 40, 16, 3
-LORA_STEP = TRAINING_GEMM, GEMM, BACKWARD_GEMM, LOW_RANK_GEMM, LOW_RANK_WEIGHT_GRADIENT
 each_base = pytest.mark.parametrize("frozen", [BASE, ()], ids=["frozen", "unfrozen"])
 
 

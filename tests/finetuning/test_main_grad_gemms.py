@@ -16,7 +16,13 @@ from support.backward import (
     trainable,
     upload,
 )
-from support.finetuning import expected_gradients, layer_case, unfreeze, with_adapters
+from support.finetuning import (
+    as_parameters,
+    expected_gradients,
+    layer_case,
+    unfreeze,
+    with_adapters,
+)
 from support.launches import (
     BACKWARD_GEMM,
     GEMM,
@@ -31,7 +37,6 @@ from support.launches import (
 from paddle_moe import ops, reference_gradients
 from paddle_moe._bench.memory import peak_bytes
 from paddle_moe._dtypes import FLOATS, to_numpy, to_tensor
-from paddle_moe._paddle.tensors import share_memory, unfilled_parameter
 
 LAYER = 72, 40, 16, 3
 FUSED = {"fuse_main_grad": True}
@@ -41,16 +46,6 @@ UNROUNDED = 1e-5
 EXACT_SCALE = 2.0
 each_start = pytest.mark.parametrize("start", ["values", "None"])
 each_rank = pytest.mark.parametrize("rank", [None, 16], ids=["no adapters", "adapters"])
-
-
-def as_parameters(state, frozen=()):
-    """Like `upload`. On Paddle 2.6 a plain tensor cannot have a `main_grad`."""
-    given, leaves = upload(state, frozen)
-    for name, tensor in leaves.items():
-        given[name] = unfilled_parameter(tensor.shape, state[name].dtype.name)
-        given[name].trainable = True
-        share_memory(tensor, given[name])
-    return given, {name: given[name] for name in leaves}
 
 
 def matrices_among(tensors):

@@ -13,31 +13,36 @@ from support import (
     experts_case,
     normal,
 )
-from support.backward import assert_gradients_match_reference, gemm_step
+from support.backward import (
+    assert_gradients_close,
+    assert_gradients_match_reference,
+    experts_step,
+    gemm_step,
+)
 from support.catalogue import draw, like
+from support.finetuning import adapted, as_parameters, check_step, expected_gradients
 from support.launches import (
     BACKWARD_GEMM,
     DECODE,
     FEW_TOKENS,
     GEMM,
+    LORA_STEP,
     MANY_TOKENS,
     MIXED_GEMM,
     ONLY_MIXED,
-    PORTABLE_GEMM,
-    PORTABLE_WEIGHT_GRADIENT,
+    PORTABLE_STEP,
     TRAINING_GEMM,
     WEIGHT_GRADIENT,
     takes,
 )
 from support.losses import WEIGHTS, central_differences, loss_and_gradient, skewed_case
-from support.quantized import ALL_FORMATS, FORMATS, check_experts
+from support.quantized import ALL_FORMATS, FORMATS, check_experts, quantized_cases
 
 from paddle_moe import ops, reference
 from paddle_moe._dtypes import to_numpy, to_tensor
 
 # Two tiles of rows for one expert, and a depth that goes more than once round the operand ring.
 MANY = {"tokens": 211, "hidden": 328, "inner": 136, "experts": 3, "bias": True, "skew": 2}
-PORTABLE_STEP = PORTABLE_GEMM, PORTABLE_WEIGHT_GRADIENT
 
 
 def check(device, random, name, gradients=False, **setting):
@@ -199,6 +204,34 @@ def test_weight_gradient(device, random):
         for trans_b in (False, True):
             step = gemm_step(random, "bfloat16", [300], [19, 0, 275, 1], 72, 136, trans_b)
             assert_gradients_match_reference("grouped_gemm", "bfloat16", *step)
+
+
+def test_lora(device, random):
+    """One rank fills a part of a K step, and the other more than one."""
+    dy, case = experts_step(random, "bfloat16", 211, 328, 136, 3, 2)
+    with takes(device, *LORA_STEP, elsewhere=PORTABLE_STEP):
+        check_step(dy, adapted(random, case, (16, 72)))
+
+
+def test_quantized_gradients(device, random):
+    dy, case = experts_step(random, "bfloat16", 43, 136, 72, 3, 2)
+    for format in FORMATS:
+        quantized, exact = quantized_cases(adapted(random, case), format)
+        check_step(dy, quantized, exact=exact)
+
+
+def test_main_grad(device, random):
+    """The first pass writes each sum, and the second adds to it."""
+    dy, case = experts_step(random, "bfloat16", 211, 264, 136, 3, 2)
+    given, matrices = as_parameters(case, ("x", "weights"))
+    for matrix in matrices.values():
+        matrix.main_grad = None
+    kernels = TRAINING_GEMM, GEMM, BACKWARD_GEMM, WEIGHT_GRADIENT
+    with takes(device, *kernels, elsewhere=PORTABLE_STEP):
+        for _ in range(2):
+            ops.fused_experts(**given, fuse_main_grad=True).backward(to_tensor(dy))
+    halves = {name: to_numpy(each.main_grad) / 2 for name, each in matrices.items()}
+    assert_gradients_close(halves, expected_gradients(dy, case, ("x", "weights")), "bfloat16")
 
 
 def check_decode(device, random, suffix):

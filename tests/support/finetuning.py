@@ -8,8 +8,9 @@ import paddle
 
 from paddle_moe import MoELayer, ops, reference, reference_gradients
 from paddle_moe._dtypes import to_numpy, to_tensor
+from paddle_moe._paddle.tensors import share_memory, unfilled_parameter
 from support import assert_rows_close, call, normal, random_layer
-from support.backward import ADAPTERS, MATHS, ROUTING, assert_gradients_close, backward
+from support.backward import ADAPTERS, MATHS, ROUTING, assert_gradients_close, backward, upload
 from support.quantized import E4M3_STEP, FP8_FORMATS, row_errors
 
 BASE = "w_in", "w_out", "b_in", "b_out"
@@ -83,6 +84,16 @@ def check_step(dy, case, frozen=BASE, exact=None, **options):
         assert_rows_close(y, expected)
     assert_gradients_close(found, expected_gradients(dy, exact, frozen), dy.dtype.name)
     return found
+
+
+def as_parameters(state, frozen=()):
+    """Like `upload`. On Paddle 2.6 a plain tensor cannot have a `main_grad`."""
+    given, leaves = upload(state, frozen)
+    for name, tensor in leaves.items():
+        given[name] = unfilled_parameter(tensor.shape, state[name].dtype.name)
+        given[name].trainable = True
+        share_memory(tensor, given[name])
+    return given, {name: given[name] for name in leaves}
 
 
 class LayerCase(NamedTuple):

@@ -20,6 +20,7 @@ SM80_GEMM = "sm80 grouped GEMM"
 # Both tuned back ends run these for adapters.
 LOW_RANK_GEMM = "low-rank GEMM"
 LOW_RANK_WEIGHT_GRADIENT = "low-rank weight gradient"
+LORA_STEP = TRAINING_GEMM, GEMM, BACKWARD_GEMM, LOW_RANK_GEMM, LOW_RANK_WEIGHT_GRADIENT
 PORTABLE_STEP = PORTABLE_GEMM, PORTABLE_WEIGHT_GRADIENT
 # What the sm80 back end runs in the place of each Hopper kernel.
 ON_SM80 = dict.fromkeys([GEMM, TRAINING_GEMM, FEW_TOKENS, MANY_TOKENS], SM80_GEMM) | {

@@ -83,7 +83,7 @@ inline bool runs_on(const Gpu& gpu) {
 }
 
 Status run_projection(const GemmParams& params, const Gpu& gpu);
-Status run_weight_grad(const WeightGradParams& params, const Gpu& gpu);
+Status run_adapter_grad(const AdapterGradParams& params, const Gpu& gpu);
 
 }  // namespace low_rank
 

@@ -50,8 +50,7 @@ struct WeightGradParams {
   bool starts_early = false;        // only with an order: see launch.cuh
   int split_rows = 0;
 
-  bool adds = false;         // to what a float32 `out` holds
-  bool is_low_rank = false;  // The sorted operand is an adapter's projection.
+  bool adds = false;  // to what a float32 `out` holds
 
   MOE_HOST_DEVICE int64_t matrix_size() const { return int64_t{sorted_width} * gathered_width; }
 
@@ -66,5 +65,13 @@ size_t scratch_bytes(const WeightGradParams& params, const Gpu& gpu);
 
 Status run(const WeightGradParams& params, const Cpu& cpu);
 Status run(const WeightGradParams& params, const Gpu& gpu);
+
+// The gradient of one of an adapter's matrices, whose sorted operand is a projection.
+struct AdapterGradParams {
+  WeightGradParams grad;  // with an order
+  GemmParams projection;  // optional, of the gathered operand; see ProjectionParams
+};
+
+Status run(const AdapterGradParams& params, const Target& target);
 
 }  // namespace paddle_moe

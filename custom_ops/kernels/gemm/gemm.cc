@@ -57,6 +57,17 @@ Status run(const ProjectionParams& p, const Target& target) {
   return cpu::run_gemm(p.gemm, target.cpu);
 }
 
+Status run(const AdapterGradParams& p, const Target& target) {
+  const bool projects = p.projection.segments.rows > 0;
+  if constexpr (kBuiltForGpu) {
+    if (target.gpu && low_rank::runs_on(*target.gpu) && suits_tuned(p.grad) &&
+        (!projects || suits_tuned(p.projection)))
+      return low_rank::run_adapter_grad(p, *target.gpu);
+  }
+  const Status status = projects ? run(ProjectionParams{p.projection}, target) : Status{};
+  return status.ok() ? run_on(target, p.grad) : status;
+}
+
 Status run(const IntermediateGradParams& p, const Target& target) {
   const bool is_tuned = suits_tuned(p);
   [[maybe_unused]] const Backend backend = pick_backend(target, {is_tuned, is_tuned});

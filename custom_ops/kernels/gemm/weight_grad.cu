@@ -40,7 +40,6 @@ int split_rows(const WeightGradParams& p, const Gpu& gpu) {
 
 Status multiply(const WeightGradParams& p, const Gpu& gpu) {
   const bool is_tuned = suits_tuned(p);
-  if (p.is_low_rank && is_tuned && low_rank::runs_on(gpu)) return low_rank::run_weight_grad(p, gpu);
   const Backend backend = pick_backend(gpu, {is_tuned, is_tuned, mixed::can_run(p)});
   if constexpr (kBuiltForHopper) {
     if (backend == Backend::kSm90) return sm90::run_weight_grad(p, gpu);

@@ -21,25 +21,28 @@ struct Dimension {
   uint32_t box;
 };
 
-template <size_t kRank>
+// Elements are 16-bit words, which TMA only moves, or floats, which it can also add.
+template <class Element = uint16_t, size_t kRank>
 Status encode(CUtensorMap* map, const void* base, const Dimension (&innermost_first)[kRank],
               CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B) {
   std::array<uint64_t, kRank> sizes, strides;
   std::array<uint32_t, kRank> box, steps;
   for (size_t i = 0; i < kRank; ++i) {
     sizes[i] = innermost_first[i].size;
-    strides[i] = innermost_first[i].stride * kElementBytes;
+    strides[i] = innermost_first[i].stride * sizeof(Element);
     box[i] = innermost_first[i].box;
     steps[i] = 1;
   }
+  constexpr auto kType = std::is_same_v<Element, float> ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32
+                                                        : CU_TENSOR_MAP_DATA_TYPE_UINT16;
   static const auto encoder =
       driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
   const CUresult error =
-      !encoder ? CUDA_ERROR_NOT_FOUND
-               : encoder(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(base),
-                         sizes.data(), strides.data() + 1, box.data(), steps.data(),
-                         CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, promotion,
-                         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+      !encoder
+          ? CUDA_ERROR_NOT_FOUND
+          : encoder(map, kType, kRank, const_cast<void*>(base), sizes.data(), strides.data() + 1,
+                    box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+                    CU_TENSOR_MAP_SWIZZLE_128B, promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return error == CUDA_SUCCESS ? Status{} : explain(error, "making a TMA descriptor");
 }
 
@@ -90,6 +93,16 @@ __device__ __forceinline__ void store_rows(const CUtensorMap& map, const void* b
       "r"(cute::cast_smem_ptr_to_uint(box)), "r"(column), "r"(kEdge - size), "r"(first + size),
       "r"(+kEdge), "l"(hint)
       : "memory");
+}
+
+// Stores a box of a stack of float32 matrices, or adds it to what is there.
+__device__ __forceinline__ void store_floats(const CUtensorMap& map, const void* box, int column,
+                                             int row, int matrix, bool adds) {
+  if (adds) {
+    cute::SM90_TMA_REDUCE_ADD_3D::copy(&map, box, column, row, matrix);
+  } else {
+    cute::SM90_TMA_STORE_3D::copy(&map, box, column, row, matrix);
+  }
 }
 
 __device__ __forceinline__ void load_bytes(void* target, const void* source, int bytes,

@@ -15,8 +15,13 @@ namespace {
 using namespace sm80;
 
 constexpr int kTileM = 128, kWideBoxes = kTileM / kLine;
-constexpr int kStages = 4,
-              kStageBytes = (kWideBoxes + 1) * kBoxBytes;  // They fit any card's 99 KB.
+constexpr int kStages = 3, kStageBytes = (kWideBoxes + 1) * kBoxBytes;
+// Tiles are short, so where a third block fits, it hides more latency than a fourth stage would.
+#if __CUDA_ARCH__ >= 900
+constexpr int kBlocksPerSm = 3;
+#else
+constexpr int kBlocksPerSm = 2;
+#endif
 
 using Accumulators = float[kLine / 8][4];
 
@@ -75,11 +80,7 @@ __device__ __forceinline__ void multiply(Wide wide, Narrow narrow, int shape_k, 
 }
 
 template <class T, bool kTransposed>
-__global__ __launch_bounds__(kThreads) void projection_kernel(const GemmParams p,
-                                                              const Tiling tiling) {
-  await_earlier_kernels();
-  const Tile tile = Scheduler().find(p.segments, tiling, blockIdx.x);
-  if (tile.expert < 0) return;
+__device__ __forceinline__ void project(const GemmParams& p, const Tile& tile) {
   const int first_n = tile.n_tile * kLine, rank = min(p.shape_n - first_n, kLine);
   const int row_bytes = p.shape_k * kElementBytes;
   const KMajorCopy<kTileM> x(p.x.data, row_bytes, 0, row_bytes, [&](int row) {
@@ -103,13 +104,10 @@ __global__ __launch_bounds__(kThreads) void projection_kernel(const GemmParams p
   });
 }
 
-// The grid is (tiles of a matrix, experts).
 template <class T>
-__global__ __launch_bounds__(kThreads) void weight_grad_kernel(const WeightGradParams p) {
-  await_earlier_kernels();
-  const Segment rows = p.segment(blockIdx.y);
+__device__ __forceinline__ void sum_rows(const WeightGradParams& p, const Segment& rows, int tile) {
   const int m_tiles = ceil_div(p.gathered_width, kTileM);
-  const int first_m = blockIdx.x % m_tiles * kTileM, first_n = blockIdx.x / m_tiles * kLine;
+  const int first_m = tile % m_tiles * kTileM, first_n = tile / m_tiles * kLine;
   const OperandCopy<kWideBoxes> wide({p.gathered.data, p.gathered_width, p.row_tokens}, first_m,
                                      p.gathered_width, rows);
   const OperandCopy<1> narrow({p.sorted.data, p.sorted_width}, first_n, p.sorted_width, rows);
@@ -123,10 +121,37 @@ __global__ __launch_bounds__(kThreads) void weight_grad_kernel(const WeightGradP
   });
 }
 
+template <class T, bool kTransposed>
+__global__ __launch_bounds__(kThreads, kBlocksPerSm) void projection_kernel(const GemmParams p,
+                                                                            const Tiling tiling) {
+  await_earlier_kernels();
+  const Tile tile = Scheduler().find(p.segments, tiling, blockIdx.x);
+  if (tile.expert >= 0) project<T, kTransposed>(p, tile);
+}
+
+// The grid is (blocks of an expert, experts). An expert's first `projectors` blocks share the tiles
+// of the projection, and each other has a tile of the gradient. They run side by side, so the wide
+// operand comes from memory only once.
+template <class T, bool kTransposed>
+__global__ __launch_bounds__(kThreads, kBlocksPerSm) void gradient_kernel(const AdapterGradParams p,
+                                                                          const Tiling tiling,
+                                                                          const int projectors) {
+  await_earlier_kernels();
+  const Segment rows = p.grad.segment(blockIdx.y);
+  const int block = blockIdx.x;
+  if (block >= projectors) return sum_rows<T>(p.grad, rows, block - projectors);
+  for (int index = block; index < tiling.tiles(rows.count); index += projectors) {
+    project<T, kTransposed>(p.projection, tiling.tile(rows.expert, rows.start, rows.count, index));
+    __syncthreads();
+  }
+}
+
+Tiling tiling_of(const GemmParams& p) { return {kTileM, 16, ceil_div(p.shape_n, kLine)}; }
+
 }  // namespace
 
 Status run_projection(const GemmParams& p, const Gpu& gpu) {
-  const Tiling tiling{kTileM, 16, ceil_div(p.shape_n, kLine)};
+  const Tiling tiling = tiling_of(p);
   const Grid grid{dim3(tiling.most_tiles(p.segments.rows, p.segments.experts)), kThreads,
                   kStages * kStageBytes};
   return with_half_type(p.x.dtype, [&](auto type) {
@@ -136,11 +161,19 @@ Status run_projection(const GemmParams& p, const Gpu& gpu) {
   });
 }
 
-Status run_weight_grad(const WeightGradParams& p, const Gpu& gpu) {
-  const int tiles = ceil_div(p.gathered_width, kTileM) * ceil_div(p.sorted_width, kLine);
-  const Grid grid{dim3(tiles, p.segments.experts), kThreads, kStages * kStageBytes};
-  return with_half_type(p.sorted.dtype, [&](auto type) {
-    return launch("low-rank weight gradient", weight_grad_kernel<decltype(type)>, grid, gpu, p);
+Status run_adapter_grad(const AdapterGradParams& p, const Gpu& gpu) {
+  const Tiling tiling = tiling_of(p.projection);
+  // Twice the mean leaves few experts whose blocks must take a second tile.
+  const int projectors =
+      tiling.tiles(lesser<int64_t>(2ll * p.grad.segments.mean_rows() + 1, p.grad.segments.rows));
+  const int tiles = ceil_div(p.grad.gathered_width, kTileM) * ceil_div(p.grad.sorted_width, kLine);
+  const Grid grid{dim3(projectors + tiles, p.grad.segments.experts), kThreads,
+                  kStages * kStageBytes};
+  return with_half_type(p.grad.sorted.dtype, [&](auto type) {
+    using T = decltype(type);
+    const auto kernel =
+        p.projection.w.transposed ? gradient_kernel<T, true> : gradient_kernel<T, false>;
+    return launch("low-rank weight gradient", kernel, grid, gpu, p, tiling, projectors);
   });
 }
 

@@ -243,7 +243,7 @@ __global__ __launch_bounds__(Config::kThreads, 1) void gemm_kernel(const __grid_
   if (warp == kConsumerWarps) {
     run_producer(pipeline, producer, epilogue);
   } else if (warp == kConsumerWarps + 1) {
-    if constexpr (Epilogue::kHasStorer) run_storer(pipeline, producer, epilogue);
+    run_storer(pipeline, producer, epilogue);
   } else if (warp == kConsumerWarps + 2) {
     await_earlier_kernels();
     if (threadIdx.x % 32 == 0) pipeline.earlier_ended.arrive();

@@ -240,7 +240,7 @@ __device__ __forceinline__ uint32_t gather_target(Pipeline<Config>& pipeline, in
 
 // An epilogue whose output fits the tile's last stages needs no steps of its own.
 struct NoEpilogueSteps {
-  static constexpr bool kUsesLastStages = true, kHasStorer = true;
+  static constexpr bool kUsesLastStages = true;
   static constexpr int kOutputThreads = kGroupThreads;
 
   __device__ bool gathers() const { return false; }

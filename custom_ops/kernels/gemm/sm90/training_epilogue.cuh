@@ -27,7 +27,7 @@ struct TrainingEpilogue {
   using T = typename Format::Element;
   using Stage = typename Config::Stage;
   using Accumulators = float[kConsumerBoxes][Config::kRows / 2];
-  static constexpr bool kUsesLastStages = false, kHasStorer = true;
+  static constexpr bool kUsesLastStages = false;
   static constexpr int kOutputThreads = Config::kConsumerThreads;
   static constexpr int kBoxes = Config::kBoxes, kPieceRows = Config::kRowBox;
   static_assert(kBoxes * kLine == kDotColumns && kPieceRows == 32);

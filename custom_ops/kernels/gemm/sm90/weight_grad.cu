@@ -90,7 +90,7 @@ struct WeightGradProducer {
 
   __device__ void prefetch_descriptors() const {
     cute::prefetch_tma_descriptor(&p.sorted);
-    if (p.grad.out.dtype != DType::kFloat32) cute::prefetch_tma_descriptor(&p.out);
+    cute::prefetch_tma_descriptor(&p.out);
   }
 
   // Every expert has the same tiles, so this needs no scheduler.
@@ -178,18 +178,23 @@ Status describe_operands(WeightGradKernelParams* p, const WeightGradParams& grad
        grad.row_tokens ? Status{} : describe(&p->gathered, grad.gathered, grad.gathered_width)});
 }
 
+// A box is a square whose rows are lines.
+template <class Element>
+Status describe_out(WeightGradKernelParams* p, const WeightGradParams& grad) {
+  constexpr uint32_t kSide = kLineBytes / sizeof(Element);
+  const uint64_t experts = grad.segments.experts, size = grad.matrix_size();
+  const uint64_t width = grad.sorted_first ? grad.gathered_width : grad.sorted_width;
+  return encode<Element>(&p->out, grad.out.data,
+                         {{width, 1, kSide}, {size / width, width, kSide}, {experts, size, 1}});
+}
+
 template <class Format, class Config>
 struct WeightGradEpilogue : NoEpilogueSteps {
   using Params = WeightGradKernelParams;
   using T = typename Format::Element;
 
   static Status describe(Params* p, const WeightGradParams& grad) {
-    const uint64_t experts = grad.segments.experts, size = grad.matrix_size();
-    const uint64_t width = grad.sorted_first ? grad.gathered_width : grad.sorted_width;
-    return first_failure(
-        {describe_operands<Config>(p, grad),
-         encode(&p->out, grad.out.data,
-                {{width, 1, kLine}, {size / width, width, kLine}, {experts, size, 1}})});
+    return first_failure({describe_operands<Config>(p, grad), describe_out<uint16_t>(p, grad)});
   }
 
   const Params& p;
@@ -241,77 +246,103 @@ struct WeightGradEpilogue : NoEpilogueSteps {
   }
 };
 
-// A float32 tile would fill all the stages, so it goes to memory straight from the registers, while
-// the next tile's steps arrive. L2 does the adding, and each element gets one add.
+// A float32 tile is four times what a stage can hold. So after its K steps, more stages pass
+// through the pipeline, each with 32 of its rows. TMA adds them to main_grad, once for each
+// element.
 template <class Format, class Config>
 struct MainGradEpilogue : NoEpilogueSteps {
   using Params = WeightGradKernelParams;
-  static constexpr bool kUsesLastStages = false, kHasStorer = false;
+  using Stage = typename Config::Stage;
+  static constexpr bool kUsesLastStages = false;
+  static constexpr int kOutputThreads = Config::kConsumerThreads;
+  static constexpr int kSide = kLineBytes / sizeof(float),
+                       kSquares = Config::kBoxes * kLine / kSide;
 
   static Status describe(Params* p, const WeightGradParams& grad) {
-    return describe_operands<Config>(p, grad);
+    return first_failure({describe_operands<Config>(p, grad), describe_out<float>(p, grad)});
   }
 
   const Params& p;
 
   __device__ explicit MainGradEpilogue(const Params& params) : p(params) {}
 
+  __device__ int steps(const WeightGradTile& tile) const {
+    const bool adds_nothing = p.grad.adds && tile.k_range.count == 0;
+    return tile.expert < 0 || adds_nothing ? 0 : ceil_div(tile.rows, kSide);
+  }
+
+  __device__ void load(const Tile& tile, int step, Stage&, Barrier& full) const {
+    full.arrive();
+    if (!p.grad.adds) return;
+    // An add that missed L2 would hold its stage until memory had answered.
+    for_each_square(tile, step, [&](int, int column, int row) {
+      cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&p.out, column, row, tile.expert);
+    });
+  }
+
   template <class Accumulators>
-  __device__ __forceinline__ void finish(const WeightGradTile& tile, Pipeline<Config>&,
-                                         typename Config::Cursor, int consumer,
+  __device__ __forceinline__ void finish(const WeightGradTile& tile, Pipeline<Config>& pipeline,
+                                         typename Config::Cursor& cursor, int /*consumer*/,
                                          Accumulators& acc) const {
-    if (p.grad.adds && tile.k_range.count == 0) return;
-    const unsigned thread = read_thread_index();
-    const int s = (tile.n_tile * Config::kBoxes + consumer * kConsumerBoxes) * kLine +
-                  thread % kGroupThreads / 32 * 16;
-    float* matrix = static_cast<float*>(p.grad.out.data) + tile.expert * p.grad.matrix_size();
-    if (p.grad.sorted_first) {
-      write<true>(acc, matrix, s, tile.first_row, tile.rows, thread % 32);
-    } else {
-      write<false>(acc, matrix, s, tile.first_row, tile.rows, thread % 32);
+    const int count = uniform(steps(tile));
+#pragma unroll
+    for (int step = 0; step < Config::kRows / kSide; ++step, ++cursor.count) {
+      if (step == count) break;
+      const uint32_t squares = shared_address(&pipeline.await_full(cursor));
+      if (p.grad.sorted_first) {
+        store_band<true>(acc, step, squares);
+      } else {
+        store_band<false>(acc, step, squares);
+      }
+      pipeline.hand_to_storer(cursor.index());
+    }
+  }
+
+  __device__ __forceinline__ void store(const WeightGradTile& tile, Storer<Config>& storer) const {
+    for (int step = 0; step < steps(tile); ++step, ++storer.cursor.count) {
+      const Line* lines = storer.await(storer.cursor.index()).output();
+      if (cute::elect_one_sync()) {
+        for_each_square(tile, step, [&](int square, int column, int row) {
+          store_floats(p.out, lines[square * kSide], column, row, tile.expert, p.grad.adds);
+        });
+        cute::tma_store_arrive();
+        cute::tma_store_wait<0>();
+      }
+      __syncwarp();
+      storer.pipeline.release_for(storer.cursor.index(), kOutputThreads / 32);
     }
   }
 
  private:
-  // Lanes trade values until each has four that are adjacent in memory.
-  __device__ __forceinline__ static void trade(float& low, float& high, unsigned lane, int bit) {
-    const bool is_upper = lane & bit;
-    const float other = __shfl_xor_sync(kWholeWarp, is_upper ? low : high, bit);
-    low = is_upper ? other : low, high = is_upper ? high : other;
-  }
-
-  // The warp's columns of the sorted operand begin at `s`, and the tile's of the other at `g`.
-  template <bool kSortedFirst, class Accumulators>
-  __device__ __forceinline__ void write(const Accumulators& acc, float* matrix, int s, int g,
-                                        int rows, unsigned lane) const {
-    const int64_t width = kSortedFirst ? p.grad.gathered_width : p.grad.sorted_width;
-    s += kSortedFirst ? lane / 4 + lane % 2 * 8 : lane / 16 * 4 + lane / 8 % 2 * 8;
-    g += kSortedFirst ? lane / 2 % 2 * 4 : lane % 4 * 2 + lane / 4 % 2;
-    float* out = matrix + (kSortedFirst ? s * width + g : g * width + s);
-#pragma unroll
-    for (int j = 0; j < Config::kRows / 8; ++j, out += kSortedFirst ? 8 : 8 * width) {
-      if (8 * j >= rows) break;
-#pragma unroll
-      for (int box = 0; box < kConsumerBoxes; ++box) {
-        float4 v{acc[box][4 * j], acc[box][4 * j + 1], acc[box][4 * j + 2], acc[box][4 * j + 3]};
-        if (kSortedFirst) {
-          trade(v.x, v.z, lane, 1), trade(v.y, v.w, lane, 1);
-        } else {
-          trade(v.x, v.y, lane, 4), trade(v.z, v.w, lane, 4);
-          trade(v.x, v.z, lane, 8), trade(v.y, v.w, lane, 8);
-        }
-        if (s + box * kLine < p.grad.sorted_width)
-          put(out + box * kLine * (kSortedFirst ? width : 1), v);
-      }
+  // Calls f(square, its first column in the matrix, its first row).
+  template <class F>
+  __device__ __forceinline__ void for_each_square(const Tile& tile, int step, F&& f) const {
+    const int g = tile.first_row + step * kSide;
+#pragma unroll 1
+    for (int square = 0; square < kSquares; ++square) {
+      const int s = (tile.n_tile * kSquares + square) * kSide;
+      if (s >= p.grad.sorted_width) break;
+      f(square, p.grad.sorted_first ? g : s, p.grad.sorted_first ? s : g);
     }
   }
 
-  __device__ __forceinline__ void put(float* target, float4 v) const {
-    if (p.grad.adds) {
-      asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(target), "f"(v.x),
-                   "f"(v.y), "f"(v.z), "f"(v.w));
-    } else {
-      *reinterpret_cast<float4*>(target) = v;
+  // Each 32 columns of the sorted operand make a square of swizzled lines.
+  template <bool kSortedFirst, class Accumulators>
+  __device__ __forceinline__ static void store_band(const Accumulators& acc, int band,
+                                                    uint32_t squares) {
+    const unsigned thread = read_thread_index(), warp = thread / 32, lane = thread % 32;
+    squares += (warp / 4 * 2 * kConsumerBoxes + warp / 2 % 2) * kSide * kLineBytes;
+    const unsigned s = warp % 2 * 16 + lane / 4, g = lane % 4 * 2;
+    const unsigned line = kSortedFirst ? s : g, column = kSortedFirst ? g : s;
+    const uint32_t first = squares + line * kLineBytes + (4 * column ^ 16 * (line % 8));
+#pragma unroll
+    for (int n = 0; n < kConsumerBoxes * kSide / 2; ++n) {
+      const int box = n / (kSide / 2), i = n % (kSide / 2);
+      const int more_s = i / 2 % 2 * 8, more_g = i / 4 * 8 + i % 2;
+      const int lines = kSortedFirst ? more_s : more_g, columns = kSortedFirst ? more_g : more_s;
+      const uint32_t address = first ^ 4 * columns ^ 16 * (lines % 8);
+      store_shared(at_shared<float>(address + (box * kLine + lines) * kLineBytes),
+                   acc[box][band * kSide / 2 + i]);
     }
   }
 };
