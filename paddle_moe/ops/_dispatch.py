@@ -129,7 +129,7 @@ def call_op(
     layouts: Layouts = (),
     differentiable_outputs: int = 1,
 ) -> list[Tensor]:
-    """The op's outputs. A trainable variant adds, after them, what it saves for its gradient.
+    """The op's outputs, without those that a trainable variant saves for its gradient.
 
     Args:
         inputs: all of the op's, with None for an optional one that is absent.
@@ -160,11 +160,14 @@ def call_op(
             _keep_gradient_op(inputs, _INFERENCE_ONLY[op.name])
         return op.run(inputs, options)
     if _wants_gradient(inputs.values()):
-        return _run_with_gradient(op, inputs, options, layouts, differentiable_outputs)
-    if adapted:
+        outputs = _run_with_gradient(op, inputs, options, layouts, differentiable_outputs)
+    elif adapted:
         extended = registered(_EXTENDED[op.name])
-        return extended.run_unrecorded(*_completed(extended, inputs, options | {"recompute": 1}))
-    return op.run(inputs, options)
+        outputs = extended.run_unrecorded(*_completed(extended, inputs, options | {"recompute": 1}))
+    else:
+        outputs = op.run(inputs, options)
+    # SOT may take one variant to infer shapes and another to build its graph, and counts outputs.
+    return outputs[: len(op.outputs)]
 
 
 def _run_with_gradient(
