@@ -104,6 +104,11 @@ Status run(const DecodeParams& params, const Gpu& gpu) {
       if (launches.tile.consumers == 1)
         return launch_both<KernelConfig<T, Format, true>>(launches, gpu);
     }
+    if constexpr (kMayHaveZeroPoints<Format>) {
+      const Variant variant = params.routed.w_in.variant;
+      if (variant.has_zero_points && variant.group_k == 32)
+        return launch_both<FinestGroupsConfig<T, Format>>(launches, gpu);
+    }
     return launch_both<KernelConfig<T, Format>>(launches, gpu);
   });
 }

@@ -42,7 +42,10 @@ struct Mainloop {
   }
 
   // All four matrices have the same format.
-  __device__ Variant variant() const { return p.stacks[kRoutedStack].gemms[0].params.w.variant; }
+  __device__ Variant variant() const {
+    if constexpr (Config::kHasFinestGroups) return {32, true};
+    return p.stacks[kRoutedStack].gemms[0].params.w.variant;
+  }
 
   template <int kN>
   __device__ __forceinline__ void with_wgmma(Accumulators& acc) const {

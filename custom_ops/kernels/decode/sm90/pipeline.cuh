@@ -14,6 +14,7 @@ constexpr int kMostStages = 10;
 template <class T, class F, bool kNarrow = false>
 struct KernelConfig {
   using Element = T;
+  static constexpr bool kHasFinestGroups = false;
   using Format = HopperFormat<T, F>;
   static constexpr bool kQuantizesInput = F::kQuantizesInput;
   static constexpr TileShape kTile = kNarrow ? narrow_tile() : wide_tile(F::kBits);
@@ -32,6 +33,13 @@ struct KernelConfig {
     return p.batch_rows * kLineBytes;
   }
   static int stage_bytes(const ExpertsParams& p) { return kRowsAt + kLines * line_bytes(p); }
+};
+
+// int4 in groups of 32 with zero points has the most loops. A kernel of its own keeps them close to
+// the rest of its code, which shortens a call of few tokens.
+template <class T, class F>
+struct FinestGroupsConfig : KernelConfig<T, F> {
+  static constexpr bool kHasFinestGroups = true;
 };
 
 // The queue needs no "empty" barriers. The producer announces task n only after it has loaded task
