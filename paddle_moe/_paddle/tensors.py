@@ -79,6 +79,11 @@ def entry_of(tensor: Tensor, index: int) -> Tensor:
     return tensor._slice(index, index + 1)
 
 
+def host_copy_of_entry(tensor: Tensor, index: int) -> Tensor:
+    """For `numpy()`, which on a view would copy all of the memory that the view lies in."""
+    return entry_of(tensor, index)._copy_to(paddle.CPUPlace(), True)
+
+
 def moved(tensor: Tensor, place: Any) -> Tensor:
     """The tensor itself if it is there already, or else a copy."""
     return tensor if tensor.place._equals(place) else tensor._copy_to(place, True)

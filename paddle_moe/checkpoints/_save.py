@@ -15,7 +15,7 @@ from paddle.nn import Layer
 
 from .._dtypes import to_numpy
 from .._formats import FORMATS
-from .._paddle.tensors import entry_of, is_filled
+from .._paddle.tensors import host_copy_of_entry, is_filled
 from ..ops._options import option_numbers
 from ._block import Block, Checkpoint
 from ._files import Folder, open_files
@@ -149,7 +149,9 @@ def _write_block(state: Mapping[str, Tensor], block: Block, tensors: Tensors) ->
         if piece.target is not None:
             tensor = state[piece.target]
             values = (
-                to_numpy(entry_of(tensor, *piece.index))[0] if piece.index else to_numpy(tensor)
+                to_numpy(host_copy_of_entry(tensor, *piece.index))[0]
+                if piece.index
+                else to_numpy(tensor)
             )
             with naming(piece.source):
                 tensors[piece.source].write(piece.coding.write(values[piece.where]), piece.row)

@@ -11,7 +11,7 @@ from paddle import Tensor
 
 from .._dtypes import FLOATS, float_name, to_numpy, to_tensor
 from .._paddle.layer import StateDict, StateRequest, default_dtype
-from .._paddle.tensors import entry_of, is_filled, random_seed
+from .._paddle.tensors import entry_of, host_copy_of_entry, is_filled, random_seed
 from ..ops import LoRA, QuantizedWeight
 from ..ops._arguments import finite_float, positive_float, positive_int
 from ..ops._lora import ADAPTER_NAMES, ADAPTERS, check_pairs
@@ -186,8 +186,7 @@ class WithLoRA(Quantizable):
 def _add_product(w: Tensor, a: Tensor, b: Tensor, scale: Any) -> None:
     """Sums in float32 and rounds once. The host holds one expert's matrix at a time."""
     for expert in range(w.shape[0]):
-        target = entry_of(w, expert)
-        old = to_numpy(target)
-        left, right = (to_numpy(entry_of(each, expert)).astype(np.float32) for each in (a, b))
-        new = old.astype(np.float32) + np.float32(scale) * (left @ right)
-        overwrite(target, to_tensor(new.astype(old.dtype), w.place))
+        old, left, right = (to_numpy(host_copy_of_entry(each, expert)) for each in (w, a, b))
+        product = left.astype(np.float32) @ right.astype(np.float32)
+        new = old.astype(np.float32) + np.float32(scale) * product
+        overwrite(entry_of(w, expert), to_tensor(new.astype(old.dtype), w.place))

@@ -18,6 +18,7 @@ from support.checkpoints import write_checkpoint
 from support.layers import EVERYTHING, each_copier
 
 from paddle_moe import ExpertChoiceLayer, Experts, MoELayer, Router, SharedExpert, ops
+from paddle_moe._bench.memory import peak_bytes
 from paddle_moe._dtypes import FLOATS, to_numpy, to_tensor
 from paddle_moe.checkpoints import save_layers
 
@@ -145,6 +146,12 @@ def test_a_checkpoint_takes_only_merged_adapters(device, random, tmp_path):
     layer.merge_lora()
     loaded = MoELayer.from_pretrained(save_layers({1: layer}, source, tmp_path / "copy"), 1)
     assert_same_state(state_of(loaded), state_of(layer))
+
+
+def test_merging_copies_one_expert_at_a_time():
+    experts = Experts(256, 128, 32)
+    experts.add_lora(4)
+    assert peak_bytes(experts.merge_lora) < to_numpy(experts.w_out).nbytes / 2
 
 
 @each_copier
