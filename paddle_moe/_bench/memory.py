@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -19,12 +20,19 @@ def allocated_bytes(statistic: str = "current") -> int:
     return device.allocated_bytes(_current_gpu(), statistic)
 
 
+def settled_bytes() -> int:
+    """What is allocated once garbage is gone. Freed during a measurement, it would hide a rise."""
+    gc.collect()
+    return allocated_bytes()
+
+
 def peak_bytes(call: Callable[[], Any]) -> int | None:
     """The most that `call` adds to what is allocated, or None if there is no room to find out."""
+    settled = settled_bytes()
     device.reset_peak(_current_gpu())
     try:
         # Paddle 2.6 cannot reset its high-water mark, so fill up to the mark.
-        ballast = paddle.empty([max(1, allocated_bytes("peak") - allocated_bytes())], "uint8")
+        ballast = paddle.empty([max(1, allocated_bytes("peak") - settled)], "uint8")
         before = allocated_bytes()
         call()
         del ballast

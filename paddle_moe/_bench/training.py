@@ -173,7 +173,7 @@ class TrainWorkload(LayerWorkload):
         return [x.grad, *(each.main_grad for each in parameters)]
 
     def _bytes_kept_beside_x(self, x: paddle.Tensor, dy: Values) -> int:
-        before = memory.allocated_bytes()
+        before = memory.settled_bytes()
         loss = self._loss(x, dy)
         kept = memory.allocated_bytes() - before
         del loss  # It kept the graph alive for the measurement.
