@@ -39,6 +39,8 @@ PARTS = [*PYTEST_PARTS, *SANITIZER_TOOLS]
 # Builds the library too, so that no job's time limit has to cover that.
 PROBE = "import paddle_moe as m; print(*m._gpu.names(), sep='\\n'); m._gpu.count() and m.load_ops()"
 PYTEST_SUMMARY = re.compile(r"^(\d+ \w+.*) in [\d.]+s", re.MULTILINE)
+FAILED_TEST = re.compile(r"^(?:FAILED|ERROR) (tests/.*)", re.MULTILINE)
+MOST_NAMED = 20
 SANITIZER_SUMMARY = re.compile(r"^=+ (?:ERROR|RACECHECK) SUMMARY: (.*)", re.MULTILINE)
 
 
@@ -143,7 +145,7 @@ def judge(job, status, log):
     tests = (PYTEST_SUMMARY.findall(log) or [f"no test result, exit status {status}"])[-1]
     passed = status == 0 and " passed" in tests
     if job.part not in SANITIZER_TOOLS:
-        return passed, tests
+        return passed, "\n    ".join([tests, *FAILED_TEST.findall(log)[:MOST_NAMED]])
     findings = SANITIZER_SUMMARY.findall(log) or ["no summary from compute-sanitizer"]
     # racecheck's warnings do not change its exit status.
     clean = all(set(re.findall(r"\d+", each)) == {"0"} for each in findings)
@@ -201,7 +203,7 @@ def table(results, parts):
     for part in parts:
         mine = [result for result in results if result.job.part == part]
         failed = [result for result in mine if not result.passed]
-        details = mine[0].summary
+        details = mine[0].summary.partition("\n")[0]
         if part in SANITIZER_TOOLS:
             details = (
                 f"{len(mine) - len(failed)} of {len(mine)} families clean; time of the slowest"

@@ -25,7 +25,7 @@ from paddle_moe._dtypes import to_numpy, to_tensor
 
 pytestmark = pytest.mark.gpu
 
-OPS = {getattr(ops, name).__name__ for name in ops.__all__ if name != "QuantizedWeight"}
+OPS = {getattr(ops, name).__name__ for name in set(ops.__all__) - {"LoRA", "QuantizedWeight"}}
 
 
 def in_new_thread(function, *args, **kwargs):

@@ -97,6 +97,12 @@ def test_a_test_that_does_not_pass_fails_its_family_alone(project, capsys, body)
     assert status == 1 and "1 of 2 families" in row and "memcheck-gemm.log" in detail
 
 
+def test_the_table_names_each_failed_test(project, capsys):
+    (project / "tests/concurrency/test_replays.py").write_text("def test_one(device): assert 0")
+    status, (_, _, name) = verify(capsys, "replays")
+    assert status == 1 and "tests/concurrency/test_replays.py::test_one[gpu]" in name
+
+
 def test_a_hang_is_ended_with_its_children(project, capsys, monkeypatch):
     monkeypatch.setenv("MOCK_TOOL", "memcheck")
     monkeypatch.setenv("MOCK_DOES", "hang")
