@@ -5,7 +5,7 @@ import paddle
 import pytest
 from support import Graph, assert_rows_close, call, experts_case, normal, random_layer
 from support.backward import EVERYTHING, shared_step
-from support.finetuning import adapted, layer_case, with_adapters
+from support.finetuning import adapted, each_rank, layer_case, with_adapters
 from support.launches import GEMM, takes
 from support.quantized import (
     ALL_FORMATS,
@@ -27,7 +27,6 @@ ROW_EDGES = [8, 16, 32, 48, 64, 96, 128, 144, 160, 192, 256, 288, 384]
 MOST_TOKENS = 8192
 CHECKED = 24  # tokens, against the reference
 WIDTHS = {"clusters": (1024, 1024), "sorted FP8 rows": (776, 1536), "sorted rows": (264, 4096)}
-each_rank = pytest.mark.parametrize("rank", [None, 16], ids=["no adapters", "adapters"])
 each_width = pytest.mark.parametrize("widths", WIDTHS.values(), ids=list(WIDTHS))
 
 

@@ -19,13 +19,13 @@ from support import (
     state_of,
 )
 from support.backward import each_tracer
+from support.finetuning import ADAPTER_KEYS
 from support.layers import EVERYTHING, auto_cast, decorate, expected_output
 
 from paddle_moe import ExpertChoiceLayer, Experts, MoELayer, ops
 from paddle_moe._dtypes import FLOATS, to_numpy, to_tensor
 
 SIZES = HIDDEN, INNER, EXPERTS, TOP_K = 72, 40, 12, 3
-ADAPTERS = [f"experts.lora_{matrix}_{half}" for matrix in ("in", "out") for half in "ab"]
 OWN = [f"experts.{name}" for name in ("w_in", "w_out", "b_in", "b_out")]
 
 
@@ -73,8 +73,8 @@ def test_new_adapters_change_nothing_and_freeze_the_experts(device, random, dtyp
     layer, state = random_layer(random, SIZES, dtype=dtype, **EVERYTHING)
     before = trainable(layer)
     assert layer.add_lora() is None
-    assert trainable(layer) == before - {*OWN} | {*ADAPTERS}
-    in_a, in_b, out_a, out_b = (state_of(layer)[name] for name in ADAPTERS)
+    assert trainable(layer) == before - {*OWN} | {*ADAPTER_KEYS}
+    in_a, in_b, out_a, out_b = (state_of(layer)[name] for name in ADAPTER_KEYS)
     assert (in_a.shape, in_b.shape) == ((EXPERTS, HIDDEN, 16), (EXPERTS, 16, 2 * INNER))
     assert (out_a.shape, out_b.shape) == ((EXPERTS, INNER, 16), (EXPERTS, 16, HIDDEN))
     assert {each.dtype.name for each in (in_a, in_b, out_a, out_b)} == {dtype}
@@ -127,7 +127,7 @@ def test_merging_leaves_frozen_what_the_user_froze(random):
 @pytest.mark.parametrize("format", ["int4", "fp8"])
 def test_merging_dequantises_and_keeps_the_function(device, random, format):
     layer, x = adapted(random, format=format), normal(random, "float32", 19, HIDDEN)
-    assert trainable(layer) == {*ADAPTERS}
+    assert trainable(layer) == {*ADAPTER_KEYS}
     ids, weights = np.tile(np.arange(TOP_K), (19, 1)), np.ones((19, TOP_K), np.float32)
     before = call(layer.experts, x, ids, weights)
     shared = to_numpy(layer.shared_expert.w_in.dequantize())
@@ -145,7 +145,7 @@ def test_a_quantised_copy_has_its_own_unmerged_adapters(device, random):
     small = trained(base, random).quantize("int8")
     expected.set_lora_state_dict(base.lora_state_dict())
     base.merge_lora()
-    assert trainable(small) == {*ADAPTERS}
+    assert trainable(small) == {*ADAPTER_KEYS}
     assert_same_bits(call(small, x), call(expected, x))
 
 
@@ -189,7 +189,7 @@ def test_amp_casts_the_adapters(random, composed, level):
         y = layer(to_tensor(x.astype(np.float32)))
     y.backward(to_tensor(dy))
     assert_same_bits(to_numpy(y), call(half, x))
-    for name in ADAPTERS:
+    for name in ADAPTER_KEYS:
         actual, expected = (to_numpy(each.state_dict()[name].grad) for each in (layer, half))
         assert actual.dtype == FLOATS["float32" if level == "O1" else "bfloat16"]
         assert_same_bits(actual, expected.astype(actual.dtype))
@@ -283,7 +283,7 @@ def sharded_step(group, format):
     expected, actual = step(whole, whole, x, dy), step(layer, layer, x[group.rank], dy[group.rank])
     for name in ("y", "x"):
         assert_rows_close(actual[name], expected[name][group.rank])
-    for name in ADAPTERS:
+    for name in ADAPTER_KEYS:
         assert_rows_close(actual[name], expected[name][held])
 
     own = layer.lora_state_dict()

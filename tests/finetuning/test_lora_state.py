@@ -15,6 +15,7 @@ from support import (
     state_of,
 )
 from support.checkpoints import write_checkpoint
+from support.finetuning import ADAPTER_KEYS
 from support.layers import EVERYTHING, each_copier
 
 from paddle_moe import ExpertChoiceLayer, Experts, MoELayer, Router, SharedExpert, ops
@@ -23,7 +24,6 @@ from paddle_moe._dtypes import FLOATS, to_numpy, to_tensor
 from paddle_moe.checkpoints import save_layers
 
 SIZES = HIDDEN, _, _, _ = 24, 16, 12, 3
-ADAPTERS = [f"experts.lora_{matrix}_{half}" for matrix in ("in", "out") for half in "ab"]
 SCALE = "experts.lora_scale"
 OPTIONS = ["fuse_main_grad", "batch_invariant"]
 
@@ -35,7 +35,7 @@ def base(dtype="float32"):
 def adapters(random, dtype="float32", rank=4):
     shapes = (12, 24, rank), (12, rank, 32), (12, 16, rank), (12, rank, 24)
     arrays = (normal(random, dtype, *shape, scale=0.2) for shape in shapes)
-    return dict(zip(ADAPTERS, arrays, strict=True)) | {SCALE: np.array([0.75], np.float32)}
+    return dict(zip(ADAPTER_KEYS, arrays, strict=True)) | {SCALE: np.array([0.75], np.float32)}
 
 
 def adapted(random, dtype="float32"):
@@ -74,7 +74,7 @@ def test_loaded_adapters_are_copies_in_the_layers_dtype(device, random):
     for layer in (same, half):
         layer.set_lora_state_dict(source.lora_state_dict())
     assert same.experts.lora_in_a.data_ptr() != source.experts.lora_in_a.data_ptr()
-    for name in ADAPTERS:
+    for name in ADAPTER_KEYS:
         assert_same_bits(saved(half)[name], saved(source)[name].astype(FLOATS["bfloat16"]))
 
 
@@ -102,12 +102,20 @@ def without(state, *names):
         (lambda s: list(s), TypeError, "state must be a dict of tensors, got list"),
         (lambda s: {}, ValueError, "lacks experts.lora_in_a"),
         (lambda s: without(s, SCALE), ValueError, "lacks experts.lora_scale"),
-        (lambda s: without(s, ADAPTERS[3]), ValueError, "lora_out_b"),
+        (lambda s: without(s, ADAPTER_KEYS[3]), ValueError, "lora_out_b"),
         (lambda s: s | {"router.weight": 0}, ValueError, "no place for .* router.weight"),
         (lambda s: s | {SCALE: np.array([np.nan])}, ValueError, "lora_scale must be finite"),
-        (lambda s: s | {ADAPTERS[3]: [1.0]}, TypeError, "lora_out_b must be a paddle.Tensor"),
-        (lambda s: s | {ADAPTERS[3]: s[ADAPTERS[3]][:, :2]}, ValueError, r"shape \[12, 4, 24\]"),
-        (lambda s: s | {ADAPTERS[3]: s[ADAPTERS[3]].astype(int)}, ValueError, "got paddle.int64"),
+        (lambda s: s | {ADAPTER_KEYS[3]: [1.0]}, TypeError, "lora_out_b must be a paddle.Tensor"),
+        (
+            lambda s: s | {ADAPTER_KEYS[3]: s[ADAPTER_KEYS[3]][:, :2]},
+            ValueError,
+            r"shape \[12, 4, 24\]",
+        ),
+        (
+            lambda s: s | {ADAPTER_KEYS[3]: s[ADAPTER_KEYS[3]].astype(int)},
+            ValueError,
+            "got paddle.int64",
+        ),
     ],
 )
 def test_a_bad_state_changes_nothing(random, has_adapters, spoil, error, message):

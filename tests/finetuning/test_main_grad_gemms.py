@@ -18,18 +18,15 @@ from support.backward import (
 )
 from support.finetuning import (
     as_parameters,
+    each_rank,
     expected_gradients,
     layer_case,
     unfreeze,
     with_adapters,
 )
 from support.launches import (
-    BACKWARD_GEMM,
-    GEMM,
-    LOW_RANK_GEMM,
-    LOW_RANK_WEIGHT_GRADIENT,
+    LORA_STEP,
     PORTABLE_STEP,
-    TRAINING_GEMM,
     WEIGHT_GRADIENT,
     takes,
 )
@@ -45,7 +42,6 @@ MATRICES = "w_in", "w_out", "weight", "router_weights", "gate", *ADAPTERS
 UNROUNDED = 1e-5
 EXACT_SCALE = 2.0
 each_start = pytest.mark.parametrize("start", ["values", "None"])
-each_rank = pytest.mark.parametrize("rank", [None, 16], ids=["no adapters", "adapters"])
 
 
 def matrices_among(tensors):
@@ -169,9 +165,7 @@ def test_experts_with_frozen_matrices(device, random, frozen):
     ids=["row tiles", "clusters", "sorted rows"],
 )
 def test_experts_with_many_rows(device, random, hidden, inner, counts, start):
-    kernels = TRAINING_GEMM, GEMM, BACKWARD_GEMM, WEIGHT_GRADIENT
-    low_rank = LOW_RANK_GEMM, LOW_RANK_WEIGHT_GRADIENT
-    with takes(device, *kernels, *low_rank, elsewhere=PORTABLE_STEP):
+    with takes(device, *LORA_STEP, WEIGHT_GRADIENT, elsewhere=PORTABLE_STEP):
         check_experts(random, "bfloat16", hidden, inner, counts, 16, start)
 
 

@@ -1,7 +1,5 @@
 """Gradients through quantised experts: those of x, the routing, the biases and the adapters."""
 
-from functools import partial
-
 import paddle
 import pytest
 from support import assert_same_bits, call, each_dtype
@@ -19,6 +17,7 @@ from support.finetuning import (
     adapted,
     check_layer_step,
     check_step,
+    each_rank,
     expected_gradients,
     experts_gradients,
     layer_case,
@@ -26,10 +25,8 @@ from support.finetuning import (
 from support.launches import (
     BACKWARD_GEMM,
     GEMM,
-    LOW_RANK_GEMM,
-    LOW_RANK_WEIGHT_GRADIENT,
+    LORA_STEP,
     PORTABLE_STEP,
-    TRAINING_GEMM,
     takes,
 )
 from support.quantized import ALL_FORMATS, each_format, quantized_cases, token_dtype, weight_dtype
@@ -41,7 +38,6 @@ SIZES = 111, 136, 40, 6, 2  # T, H, I, E, K
 LAYER = 136, 40, 16, 3
 MATRICES = "w_in", "w_out"
 every_format = pytest.mark.parametrize("format", ALL_FORMATS)
-each_rank = pytest.mark.parametrize("rank", [None, 16], ids=["no adapters", "adapters"])
 
 
 def check(random, format, rank, dy, case, **options):
@@ -151,7 +147,9 @@ def test_many_rows(device, random, format, rank, sizes):
 def test_a_step_takes_tuned_kernels(device, random, format, rank):
     dy, case = experts_step(random, "bfloat16", 270, *SIZES[1:])
     quantized, _ = quantized_cases(adapted(random, case, (rank, rank)), format)
-    expecting = partial(takes, device, GEMM, BACKWARD_GEMM)
-    low_rank = TRAINING_GEMM, LOW_RANK_GEMM, LOW_RANK_WEIGHT_GRADIENT
-    with expecting(*low_rank, elsewhere=PORTABLE_STEP) if rank else expecting():
+    with (
+        takes(device, *LORA_STEP, elsewhere=PORTABLE_STEP)
+        if rank
+        else takes(device, GEMM, BACKWARD_GEMM)
+    ):
         experts_gradients(dy, quantized)

@@ -7,8 +7,7 @@ from support.launches import (
     BACKWARD_GEMM,
     DECODE,
     GEMM,
-    PORTABLE_GEMM,
-    PORTABLE_WEIGHT_GRADIENT,
+    PORTABLE_STEP,
     TRAINING_GEMM,
     WEIGHT_GRADIENT,
     launches,
@@ -19,7 +18,6 @@ from support.pipelines import PIPELINES
 
 pytestmark = pytest.mark.gpu
 
-PORTABLE_STEP = PORTABLE_GEMM, PORTABLE_WEIGHT_GRADIENT
 # Eight experts make the rows of the logits' gradient aligned.
 ALIGNED = {"hidden": 144, "inner": 80, "experts": 8}
 

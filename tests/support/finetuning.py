@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import paddle
+import pytest
 
 from paddle_moe import MoELayer, ops, reference, reference_gradients
 from paddle_moe._dtypes import to_numpy, to_tensor
@@ -15,6 +16,8 @@ from support.quantized import E4M3_STEP, FP8_FORMATS, row_errors
 
 BASE = "w_in", "w_out", "b_in", "b_out"
 SCALE = 1.5
+ADAPTER_KEYS = [f"experts.{name}" for name in ADAPTERS]
+each_rank = pytest.mark.parametrize("rank", [None, 16], ids=["no adapters", "adapters"])
 
 
 def draw_adapters(random, dtype, w_in, w_out, ranks):
