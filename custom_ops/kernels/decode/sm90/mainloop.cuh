@@ -194,7 +194,7 @@ __device__ __forceinline__ void multiply(const ExpertsParams& p, const Memory& m
       return Config::Format::template with_fragments<true>(
           mainloop.variant(), [&](auto fragments) MOE_INLINE {
             using Fragments = decltype(fragments);
-            if constexpr (Fragments::kUnscaledGroupK == 32) {
+            if constexpr (Config::kHasFinestGroups && Fragments::kUnscaledGroupK == 32) {
               if (rows <= 2)
                 return mainloop.template with_mma_sync<8, typename Fragments::template OnN<4>>(acc);
               if (rows <= 4)

@@ -115,7 +115,8 @@ struct UnscaledFragments<T, kScaleBlock> : GroupedWords<T> {
 };
 
 // With at most 8 / kGroups rows, that many groups of 32 share an MMA's columns. A thread's results
-// then all belong to one of them, so it scales as seldom as if they were one group.
+// then all belong to one of them, so it scales as seldom as if they were one group. It always
+// reads zero points, so it serves only the variant that has them.
 template <class T, int kGroups>
 struct GroupsOnN : UnscaledFragments<T, 32 * kGroups> {
   using Words = GroupedWords<T>;
