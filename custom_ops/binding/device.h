@@ -142,6 +142,9 @@ class Device {
 
   Tensor empty_like(const Tensor& other) const { return empty(other.shape(), other.dtype()); }
 
+  // An output that shares an input's memory, if that has any.
+  Tensor alias(const Tensor& input) const { return input.numel() ? input : empty_like(input); }
+
   // Points each array into one allocation, which the result keeps alive.
   Tensor int32_arrays(std::initializer_list<std::pair<int32_t**, int64_t>> arrays) const {
     int64_t total = 0;

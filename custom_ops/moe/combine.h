@@ -50,4 +50,14 @@ inline Tensor spread_rows(const Device& device, const Tensor& x, SpreadParams pa
   return rows;
 }
 
+// The same, with zeros in the rows that belong to no pair.
+inline Tensor spread_with_zeros(const Device& device, const Tensor& x, SpreadParams params,
+                                const Shape& shape) {
+  InvertParams inverse{params.map};
+  const Tensor storage = device.int32_arrays({{&inverse.row_pairs, params.row_count()}});
+  device.launch(inverse);
+  params.row_pairs = inverse.row_pairs;
+  return spread_rows(device, x, params, shape);
+}
+
 }  // namespace paddle_moe

@@ -171,18 +171,19 @@ inline Tensor decode_choices(const Device& device, const Tensor& x, const Choice
 // All of fused_experts, in any format.
 inline Tensor check_and_run_routed(const Device& device, const Tokens& tokens,
                                    const Choices& choices, const Experts& experts,
-                                   float capacity_factor, ToSave saved = {}) {
+                                   const RowLimits& limits, ToSave saved = {}) {
   const Tensor& x = tokens.x;
-  const RowLimits limits{capacity_factor};
   limits.check(device);
   check_floats("x", x);
   const int count = check_matrix("x", x).rows;
-  const int most_choices = lesser(experts.check_stacked(device, x), kMaxChoices);
+  const int stack = experts.check_stacked(device, x);
+  // A rank's share of the experts, which comes with a bound on its rows, may be fewer than K.
+  const int most_choices = limits.most_rows < INT32_MAX ? kMaxChoices : lesser(stack, kMaxChoices);
   check_pair_integers(device, "expert_ids", choices.expert_ids, count, most_choices);
   check_pair_weights(device, "weights", choices.weights, choices.expert_ids.shape());
   DecodeParams decode = decode_params(x, last_size(choices.expert_ids), experts);
   decode.routed_quantized_x = tokens.quantized;
-  if (!saved.routed && capacity_factor <= 0 && suits_decode(device, decode, experts))
+  if (!saved.routed && !limits.drops() && suits_decode(device, decode, experts))
     return decode_choices(device, x, choices, experts, decode);
   return run_routed(device, tokens, choices, experts, limits, {}, saved);
 }

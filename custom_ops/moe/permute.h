@@ -78,17 +78,13 @@ struct RowSum {
     check_gradient(device, dy, {params.map.tokens, last_size(rows)}, rows.dtype(), "dy", "[T, H]");
     check_positions(true);
     SpreadParams copy{{address(dy), params.rows.dtype}, params.map};
-    InvertParams inverse{params.map};
-    const Tensor storage = device.int32_arrays({{&inverse.row_pairs, copy.row_count()}});
-    device.launch(inverse);
-    copy.row_pairs = inverse.row_pairs;
-    if (!weights.defined()) return {spread_rows(device, dy, copy, rows.shape())};
+    if (!weights.defined()) return {spread_with_zeros(device, dy, copy, rows.shape())};
     Tensor d_weights = device.empty(weights.shape(), weights.dtype());
     copy.weights = params.weights;
     copy.normalize = params.normalize;
     copy.dot_rows = params.rows.data;
     copy.dots = writable(d_weights);
-    return {spread_rows(device, dy, copy, rows.shape()), d_weights};
+    return {spread_with_zeros(device, dy, copy, rows.shape()), d_weights};
   }
 
   // Under PADDLE_MOE_CHECK, raises where the sum would mark a token with NaN, or where its gradient

@@ -24,9 +24,12 @@ inline int capacity_of(double factor, int count, int experts) {
 struct RowLimits {
   float capacity_factor = 0;  // if positive, an expert keeps only its first capacity_of() pairs
   int most_rows = INT32_MAX;  // a known bound on the pairs that have an expert
+  int capacity = 0;           // if positive, it takes the place of capacity_of()
+
+  bool drops() const { return capacity_factor > 0 || capacity > 0; }
 
   void check(const Device& device) const {
-    if (capacity_factor > 0 && device.is_batch_invariant()) {
+    if (drops() && device.is_batch_invariant()) {
       refuse("batch_invariant cannot be used with capacity_factor, since the other tokens then ",
              "decide whether a pair is dropped");
     }
@@ -58,8 +61,10 @@ class ExpertPlan {
     PlanParams plan = plan_of(choices.expert_ids, experts);
     int64_t most = lesser(plan.pairs, limits.most_rows);
     Tensor kept_ids;
-    if (limits.capacity_factor > 0) {
-      const int capacity = capacity_of(limits.capacity_factor, plan.pairs, experts);
+    if (limits.drops()) {
+      const int capacity = limits.capacity > 0
+                               ? limits.capacity
+                               : capacity_of(limits.capacity_factor, plan.pairs, experts);
       most = lesser(most, int64_t{capacity} * experts);
       kept_ids = drop_overflow(device, plan, capacity);
       plan.expert_ids = integers(kept_ids);

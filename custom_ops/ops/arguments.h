@@ -48,6 +48,12 @@ RouteOptions routing_of(const Options& options) {
           options.scale};
 }
 
+template <class Options>
+RowLimits limits_of(const Options& options) {
+  return {options.capacity_factor, options.most_pairs > 0 ? options.most_pairs : INT32_MAX,
+          options.expert_capacity};
+}
+
 template <class Inputs, class Options>
 Experts experts_of(const Inputs& in, const Options& options) {
   return {{in.w_in, in.b_in}, {in.w_out, in.b_out}, activation_of(options)};

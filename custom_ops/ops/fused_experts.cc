@@ -9,7 +9,7 @@ MOE_INPUTS(x, expert_ids, weights, w_in, w_out, OPTIONAL(b_in), OPTIONAL(b_out))
 Tensors forward(const Inputs<Tensor>& in, const Options& options) {
   const Device device("x", in.x, options.batch_invariant);
   return {check_and_run_routed(device, {in.x}, {in.weights, in.expert_ids},
-                               routed_experts_of(in, options), options.capacity_factor)};
+                               routed_experts_of(in, options), limits_of(options))};
 }
 
 constexpr auto infer_shapes = like_x, infer_dtypes = like_x;
@@ -26,7 +26,7 @@ Tensors forward(const Inputs<Tensor>& in, const Options& options) {
   const Device device("x", in.x, options.batch_invariant);
   Tensor z;
   const Tensor y = check_and_run_routed(device, {in.x}, {in.weights, in.expert_ids},
-                                        routed_experts_of(in, options), options.capacity_factor,
+                                        routed_experts_of(in, options), limits_of(options),
                                         {to_save(&z, options)});
   return {y, or_one_row(device, z, in.x, in.w_in)};
 }
@@ -44,7 +44,7 @@ Tensors backward(const GradInputs<Tensor>& in, const Options& options) {
   const auto wants = wanted_gradients<Inputs>(options);
   RoutedBackward routed(device, in.x, in.d_y, {in.weights, in.expert_ids},
                         routed_experts_of(in, options), {if_saved(in.z, options)},
-                        {options.capacity_factor}, wanted_of_experts(wants, wants.weights));
+                        limits_of(options), wanted_of_experts(wants, wants.weights));
   routed.finish();
   const ExpertGradients& d = routed.grads;
   return {d.x, d.weights, d.w_in, d.w_out, d.b_in, d.b_out};
@@ -64,7 +64,7 @@ Tensors forward(const Inputs<Tensor>& in, const Options& options) {
   const Device device("x", in.x, options.batch_invariant);
   const Experts experts = with_format_of(device, routed_experts_of(in, options), in, options);
   return {check_and_run_routed(device, {in.x}, {in.weights, in.expert_ids}, experts,
-                               options.capacity_factor)};
+                               limits_of(options))};
 }
 
 constexpr auto infer_shapes = like_x, infer_dtypes = like_x;
@@ -93,7 +93,7 @@ Tensors forward(const Inputs<Tensor>& in, const Options& options) {
   const Experts experts = with_format_of(device, routed_experts_of(in, options), in, options);
   const Tensor like_y = device.empty(in.x.shape(), dtype_of(options.dtype));
   return {check_and_run_routed(device, {like_y, rows}, {in.weights, in.expert_ids}, experts,
-                               options.capacity_factor)};
+                               limits_of(options))};
 }
 
 constexpr auto infer_shapes = like_x;
@@ -123,9 +123,9 @@ Tensors forward(const Inputs<Tensor>& in, const Options& options) {
   const Device device("x", in.x, options.batch_invariant);
   const Experts experts = extended_experts_of(device, in, options);
   Tensor z, projected;
-  const Tensor y = check_and_run_routed(
-      device, {in.x}, {in.weights, in.expert_ids}, experts, options.capacity_factor,
-      saves_rows(experts, options) ? ToSave{&z, &projected} : ToSave{});
+  const Tensor y =
+      check_and_run_routed(device, {in.x}, {in.weights, in.expert_ids}, experts, limits_of(options),
+                           saves_rows(experts, options) ? ToSave{&z, &projected} : ToSave{});
   return {y, or_one_row(device, z, in.x, kAbsent), or_one_row(device, projected, in.x, kAbsent)};
 }
 
@@ -144,7 +144,7 @@ Tensors backward(const GradInputs<Tensor>& in, const Options& options,
   const Experts experts = extended_experts_of(device, in, options);
   RoutedBackward routed(device, in.x, in.d_y, {in.weights, in.expert_ids}, experts,
                         saves_rows(experts, options) ? Saved{in.z, in.projected} : Saved{},
-                        {options.capacity_factor}, wanted_with_adapters(wants, wants.weights));
+                        limits_of(options), wanted_with_adapters(wants, wants.weights));
   routed.finish();
   const ExpertGradients& d = routed.grads;
   return {d.x,     d.weights,   d.w_in,      d.w_out,      d.b_in,

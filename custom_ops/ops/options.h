@@ -13,11 +13,16 @@
 //   capacity           the tokens that an expert picks; if negative, capacity_factor decides
 //   capacity_factor    0 to drop no pair; in expert choice, 0 for a capacity of S / 16
 //   dtype              float32, float16 or bfloat16, from 0
+//   expert_capacity    if positive, the pairs that an expert keeps, whatever capacity_factor is
 //   experts            of a stack of matrices; 0 for one matrix with no axis for experts
+//   first_expert       the id of this rank's first expert
+//   flags              bits that the op only passes on to the other ranks
 //   format             its place in kernels/formats/formats.h, from 1
 //   fp8_format         how to read rows of uint8: 1 for e4m3, 2 for e5m2
 //   group_score        0 to rate a group by its two best experts, 1 by its best
 //   lora_scale         what multiplies an adapter's a · b
+//   max_tokens_per_rank  if positive, the rows of a message for each rank
+//   most_pairs         if positive, the caller vouches that no more pairs have an expert
 //   num_out_tokens     the rows of the result, if positive
 //   only_y             a direct call wants no other output
 //   overwritten        a bit for each input: see binding/main_grad.h
@@ -82,19 +87,21 @@ FLOAT_OPTIONS(extended_layer, scale, capacity_factor, activation_alpha, activati
               shared_activation_alpha, shared_activation_limit, lora_scale)
 
 // Experts
-INT_OPTIONS(fused_experts, activation, weight_on_input, batch_invariant)
+INT_OPTIONS(fused_experts, activation, weight_on_input, batch_invariant, expert_capacity,
+            most_pairs)
 FLOAT_OPTIONS(fused_experts, capacity_factor, activation_alpha, activation_limit)
 INT_OPTIONS(trainable_fused_experts, absent, frozen, recompute, activation, weight_on_input,
-            batch_invariant)
+            batch_invariant, expert_capacity, most_pairs)
 FLOAT_OPTIONS(trainable_fused_experts, capacity_factor, activation_alpha, activation_limit)
 INT_OPTIONS(quantized_experts, format, hidden_size, intermediate_size, activation, weight_on_input,
-            batch_invariant)
+            batch_invariant, expert_capacity, most_pairs)
 FLOAT_OPTIONS(quantized_experts, capacity_factor, activation_alpha, activation_limit)
 INT_OPTIONS(fp8_experts, format, hidden_size, intermediate_size, activation, weight_on_input, dtype,
-            batch_invariant)
+            batch_invariant, expert_capacity, most_pairs)
 FLOAT_OPTIONS(fp8_experts, capacity_factor, activation_alpha, activation_limit)
 INT_OPTIONS(extended_experts, absent, frozen, recompute, overwritten, format, hidden_size,
-            intermediate_size, activation, weight_on_input, batch_invariant)
+            intermediate_size, activation, weight_on_input, batch_invariant, expert_capacity,
+            most_pairs)
 FLOAT_OPTIONS(extended_experts, capacity_factor, activation_alpha, activation_limit, lora_scale)
 INT_OPTIONS(shared_expert, activation, batch_invariant)
 FLOAT_OPTIONS(shared_expert, activation_alpha, activation_limit)
@@ -147,6 +154,12 @@ INT_OPTIONS(unpermute_backward, fp8_format)
 INT_OPTIONS(unpermute_sum, fp8_format, top_k)
 INT_OPTIONS(moe_gather, normalize_scores)
 INT_OPTIONS(deepgemm_permute, num_experts, max_tokens_per_expert)
+
+// Between ranks
+INT_OPTIONS(plan_exchange, num_experts, ranks, max_tokens_per_rank, hidden_size, dtype, flags)
+INT_OPTIONS(pack_tokens, num_experts, rows)
+INT_OPTIONS(unpack_tokens, hidden_size, dtype, fp8_format, top_k, first_expert)
+INT_OPTIONS(trainable_sum_results, absent, frozen, recompute)
 
 // Conversions of rows and of weights
 INT_OPTIONS(quantize_rows, ue8m0)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -37,6 +37,7 @@ class Format(NamedTuple):
             dtype of the weight, and that kernels read them in x's.
         is_finite: marks the scales that are numbers. A GPU reports a NaN weight in its scale.
         is_for_bfloat16: whether it quantises only bfloat16 weights, and takes no float16 x.
+        input_scales: if its kernels quantise x too, the kind of x's scales.
     """
 
     name: str
@@ -47,6 +48,7 @@ class Format(NamedTuple):
     values_dtype: str = "uint8"
     is_finite: Callable[[np.ndarray], np.ndarray] = np.isfinite
     is_for_bfloat16: bool = False
+    input_scales: Literal["float32", "ue8m0", None] = None
 
     def scales_dtype_for(self, weight_dtype: DTypeLike) -> str:
         return self.scales_dtype or float_name(weight_dtype)

@@ -34,6 +34,11 @@ def _kernel_per_output(sizes: Sizes) -> Shapes:
     return Shapes(values, (*values[:2], 1))
 
 
-FORMAT = Format("fp8", 1, _stored_shapes, _kernel_shapes, scales_dtype="float32")
-PER_OUTPUT = Format("fp8_per_output", 11, _stored_per_output, _kernel_per_output, "float32")
-UE8M0 = FORMAT._replace(name="fp8_ue8m0", code=12)  # The scales of x's rows are powers of two too.
+FORMAT = Format("fp8", 1, _stored_shapes, _kernel_shapes, "float32", input_scales="float32")
+PER_OUTPUT = FORMAT._replace(
+    name="fp8_per_output",
+    code=11,
+    stored_shapes=_stored_per_output,
+    kernel_shapes=_kernel_per_output,
+)
+UE8M0 = FORMAT._replace(name="fp8_ue8m0", code=12, input_scales="ue8m0")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,30 +11,55 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from .. import ops
-from .._dtypes import FLOATS, float_name, to_tensor
+from .._dtypes import FLOATS, float_name
+from .._paddle.device import is_capturing
 from .._paddle.tracing import always_eager
-from .._paddle.training import without_amp
-from ._exchange import exchanged, reshaped
+from ..ops import quantize_rows
+from ..ops._exchange import Rows, pack_tokens, plan_exchange, sum_results, unpack_tokens
+from ._exchange import Exchange
 from ._partition import Partition
 from ._transport import all_gather
 
-# Takes x, local expert ids and weights, and the number of pairs in the whole group.
-LocalExperts = Callable[[Tensor, Tensor, Tensor, int], Tensor]
+
+class Load(NamedTuple):
+    """What a rank's experts must know besides their rows."""
+
+    dtype: str  # of x before it travelled
+    local_pairs: int  # No more than these have an expert here.
+    group_pairs: int  # T · K of all ranks together
 
 
-class _Call(NamedTuple):
-    """What a rank tells the others of its call."""
+class LocalExperts(NamedTuple):
+    run: Callable[[Rows, Tensor, Tensor, Load], Tensor]  # takes x, local expert ids and weights
+    want_grad: bool
+    input_scales: str | None  # the kind of scales with which they take x as FP8, if they do
 
-    tokens: int
-    hidden_size: int
-    top_k: int
-    num_experts: int
-    dtype: int
-    grad_enabled: int
-    x_wants_grad: int
-    weights_want_grad: int
-    experts_want_grad: int
+
+class _Flag(enum.IntFlag):
+    GRAD_ENABLED = enum.auto()
+    MESSAGE_GRAD = enum.auto()  # for x or the weights
+    EXPERTS_GRAD = enum.auto()
+    # The forms of x that the experts cannot take.
+    NO_FLOAT32_SCALES = enum.auto()
+    NO_UE8M0_SCALES = enum.auto()
+
+
+_REFUSALS = {"float32": _Flag.NO_FLOAT32_SCALES, "ue8m0": _Flag.NO_UE8M0_SCALES}
+
+
+class _Traffic(NamedTuple):
+    """What the ranks know of each other's calls."""
+
+    rows: np.ndarray  # [R, R]: rank i sends rows[i, j] to rank j
+    local_pairs: int
+    group_pairs: int
+    flags: int  # those that any rank has set
+
+    def input_scales(self) -> str | None:
+        """x travels as FP8 if every rank takes it so. A backward pass would need it unrounded."""
+        if self.flags & (_Flag.MESSAGE_GRAD | _Flag.EXPERTS_GRAD):
+            return None
+        return next((kind for kind, flag in _REFUSALS.items() if not self.flags & flag), None)
 
 
 @always_eager
@@ -43,108 +69,90 @@ def run_across_ranks(
     expert_ids: Tensor,
     weights: Tensor,
     experts: LocalExperts,
-    experts_want_grad: bool,
+    max_tokens: int | None,
+    meanwhile: Callable[[], Tensor] | None,
 ) -> Tensor:
-    """The tensors are those of `ops.fused_experts`, with ids that count all ranks' experts."""
-    tokens, top_k = math.prod(x.shape[:-1]), expert_ids.shape[-1]
-    dtype = list(FLOATS).index(float_name(x.dtype, "x"))
-    sizes = tokens, x.shape[-1], top_k, partition.num_experts, dtype
-    wanted = not x.stop_gradient, not weights.stop_gradient, experts_want_grad
-    call = _Call(*sizes, paddle.is_grad_enabled(), *wanted)
-    with without_amp():
-        dispatch = _Dispatch(partition, call, expert_ids)
-        received = dispatch.send(x, weights)
-    y_rows = experts(*received, dispatch.total.tokens * top_k)
-    with without_amp():
-        return reshaped(dispatch.combine(y_rows), x.shape)
+    """The tensors are those of `ops.fused_experts`, with ids that count all ranks' experts.
+
+    `meanwhile` runs while the tokens travel, and its result is added.
+    """
+    group, top_k, flags = partition.group, expert_ids.shape[-1], _flags(x, weights, experts)
+    dtype = float_name(x.dtype, "x")
+    like_x = {"hidden_size": x.shape[-1], "dtype": dtype}
+    _check_tokens(math.prod(x.shape[:-1]), max_tokens)
+    sizes = {"num_experts": partition.num_experts, "ranks": group.nranks}
+    plan = plan_exchange(expert_ids, **sizes, **like_x, max_tokens_per_rank=max_tokens, flags=flags)
+    if max_tokens is None:
+        traffic = _gathered_traffic(partition, plan.summary)
+    else:
+        pairs = group.nranks * max_tokens * top_k
+        traffic = _Traffic(np.full((group.nranks,) * 2, max_tokens), pairs, pairs, flags)
+
+    scales = traffic.input_scales()
+    sent = quantize_rows(x, ue8m0=scales == "ue8m0") if scales else x
+    rows = int(traffic.rows[partition.rank].sum())
+    message = pack_tokens(sent, expert_ids, weights, plan, partition.num_experts, rows)
+    outward = Exchange(group, traffic.rows, overlaps=meanwhile is not None)
+    message = outward.start(_wanting_grad(message, traffic.flags & _Flag.MESSAGE_GRAD))
+    try:
+        addend = meanwhile() if meanwhile else None
+    finally:
+        outward.finish()
+
+    x_rows, local_ids, row_weights = unpack_tokens(
+        message, bool(scales), **like_x, top_k=top_k, first_expert=partition.held.start
+    )
+    del message  # The experts need the memory.
+    load = Load(dtype, traffic.local_pairs, traffic.group_pairs)
+    results = experts.run(x_rows, local_ids, row_weights, load)
+    results = _wanting_grad(results, traffic.flags & _Flag.EXPERTS_GRAD)
+    return sum_results(Exchange(group, traffic.rows.T).start(results), plan, addend)
 
 
-class _Dispatch:
-    """One call's dispatch and combine. A rank with no tokens uses one token that has no expert."""
-
-    def __init__(self, partition: Partition, call: _Call, expert_ids: Tensor) -> None:
-        self.partition, self.pairs = partition, [max(call.tokens, 1), call.top_k]
-        if call.tokens == 0:
-            expert_ids = paddle.full(self.pairs, -1, "int32")
-        expert_ids = expert_ids.detach().reshape(self.pairs)
-        has_expert = (expert_ids >= 0) & (expert_ids < partition.num_experts)
-        self.expert_ids = _or_none(has_expert, expert_ids)
-        self.destinations = _without_repeats(_or_none(has_expert, partition.owners(expert_ids)))
-        self.counts, self.total = _gather_counts(partition, self.destinations, call)
-
-    def send(self, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The x, local expert ids and weights of the tokens that come to this rank."""
-        partition, (tokens, top_k) = self.partition, self.pairs
-        x, self.row_id_map = self._rows(reshaped(x, [tokens, x.shape[-1]]))
-        weights, _ = self._rows(_float32(reshaped(weights, self.pairs)))
-        # `permute` moves only floats. The ids count from 1, so a row of zeros has no expert.
-        ids, _ = self._rows(_float32(self.expert_ids + 1))
-        x = _wanting_grad(x, self.total.x_wants_grad)
-        weights = _wanting_grad(weights, self.total.weights_want_grad)
-        x, weights, ids = exchanged(partition.group, self.counts, x, weights, ids)
-
-        ids = ids.detach().astype("int32") - (partition.held.start + 1)
-        if top_k > partition.num_experts // partition.group.nranks:  # on every rank, or on none
-            ids, weights = _by_expert(ids, weights, len(partition.held))
-        return x, ids, weights
-
-    def _rows(self, tensor: Tensor) -> tuple[Tensor, Tensor]:
-        sent = int(self.counts[self.partition.rank].sum())
-        return ops.permute(tensor, self.destinations, max(sent, 1))
-
-    def combine(self, y_rows: Tensor) -> Tensor:
-        y_rows = _wanting_grad(y_rows, self.total.experts_want_grad)
-        (y_rows,) = exchanged(self.partition.group, self.counts.T, y_rows)
-        return ops.unpermute(y_rows, self.row_id_map, top_k=self.pairs[1])
+def _flags(x: Tensor, weights: Tensor, experts: LocalExperts) -> int:
+    flags = sum(flag for kind, flag in _REFUSALS.items() if kind != experts.input_scales)
+    if not paddle.is_grad_enabled():
+        return flags
+    wanted = {
+        _Flag.GRAD_ENABLED: True,
+        _Flag.MESSAGE_GRAD: not (x.stop_gradient and weights.stop_gradient),
+        _Flag.EXPERTS_GRAD: experts.want_grad,
+    }
+    return flags + sum(flag for flag, is_set in wanted.items() if is_set)
 
 
-def _or_none(keep: Tensor, values: Tensor) -> Tensor:
-    return paddle.where(keep, values, paddle.full_like(values, -1))
+def _check_tokens(tokens: int, max_tokens: int | None) -> None:
+    if max_tokens is not None and tokens > max_tokens:
+        raise ValueError(f"x has {tokens} tokens, but max_tokens_per_rank is {max_tokens}")
+    if max_tokens is None and is_capturing():
+        raise RuntimeError(
+            "a layer with an expert_group needs max_tokens_per_rank in a CUDA graph, because "
+            "otherwise the host waits to learn the sizes of its messages"
+        )
 
 
-def _without_repeats(ranks: Tensor) -> Tensor:
-    """ranks [T, K] with −1 for each repeat within a token."""
-    ranks = paddle.sort(ranks, axis=1)
-    is_first = paddle.arange(ranks.shape[1]) == 0
-    return _or_none(is_first | (ranks != paddle.roll(ranks, 1, axis=1)), ranks)
-
-
-def _by_expert(expert_ids: Tensor, weights: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    """Turns ids [R, K] into one choice for each local expert, because ops refuse a K above E."""
-    each = paddle.arange(experts, dtype="int32").expand([expert_ids.shape[0], experts])
-    chosen = expert_ids.unsqueeze(1) == each.unsqueeze(2)
-    spread = weights.unsqueeze(1).expand(chosen.shape)
-    summed = paddle.where(chosen, spread, paddle.zeros_like(spread)).sum(axis=2)
-    return _or_none(chosen.any(axis=2), each), summed
-
-
-def _float32(tensor: Tensor) -> Tensor:
-    return tensor if tensor.dtype == paddle.float32 else tensor.astype("float32")
-
-
-def _wanting_grad(rows: Tensor, ranks_wanting_grad: int) -> Tensor:
+def _wanting_grad(rows: Tensor, any_rank_wants_grad: int) -> Tensor:
     """A rank that wants no gradient must still take part in the others' exchange of theirs."""
-    if ranks_wanting_grad and paddle.is_grad_enabled():
+    if any_rank_wants_grad:
         rows.stop_gradient = False
     return rows
 
 
-def _gather_counts(
-    partition: Partition, destinations: Tensor, call: _Call
-) -> tuple[np.ndarray, _Call]:
-    """How many rows each rank sends to each, and the sum of their calls. This waits for the GPU."""
-    size = partition.group.nranks
-    sent = ops.count_load_(to_tensor(np.zeros(size, np.int64)), destinations)
-    table = all_gather(partition.group, paddle.concat([sent, to_tensor(np.array(call, np.int64))]))
-    calls = [_Call(*row) for row in table[:, size:].tolist()]
-    settings: dict[str, list[object]] = {
-        "H": [each.hidden_size for each in calls],
-        "K": [each.top_k for each in calls],
-        "E": [each.num_experts for each in calls],
-        "dtype": [list(FLOATS)[each.dtype] for each in calls],
-        "gradient mode": ["on" if each.grad_enabled else "off" for each in calls],
+def _gathered_traffic(partition: Partition, summary: Tensor) -> _Traffic:
+    """This waits for the GPU."""
+    ranks, table = partition.group.nranks, all_gather(partition.group, summary).astype(np.int64)
+    calls, tokens_sent, pairs_sent = np.split(table, [-2 * ranks, -ranks], axis=1)
+    tokens, top_k, experts, hidden, dtypes, flags = calls.T.tolist()
+    settings = {
+        "H": hidden,
+        "K": top_k,
+        "E": experts,
+        "dtype": [list(FLOATS)[each] for each in dtypes],
+        "gradient mode": ["on" if each & _Flag.GRAD_ENABLED else "off" for each in flags],
     }
     for name, values in settings.items():
         if len(set(values)) > 1:
             raise ValueError(f"every rank of expert_group must have the same {name}, got {values}")
-    return table[:, :size], _Call(*table[:, size:].sum(axis=0).tolist())
+    local_pairs, group_pairs = int(pairs_sent[:, partition.rank].sum()), sum(tokens) * top_k[0]
+    # Each part of a message begins with a row of no token.
+    return _Traffic(tokens_sent + 1, local_pairs, group_pairs, int(np.bitwise_or.reduce(flags)))

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from paddle import Tensor
 from paddle.distributed import get_rank
 from paddle.distributed.communication.group import Group
 
@@ -50,7 +49,3 @@ class Partition:
 
     def _first(self, rank: int) -> int:
         return -(-rank * self.num_experts // self.group.nranks)
-
-    def owners(self, expert_ids: Tensor) -> Tensor:
-        """The rank of each expert in [0, E)."""
-        return expert_ids * self.group.nranks // self.num_experts

@@ -13,6 +13,8 @@ from .._formats import variant_of
 from .._paddle.layer import skippable
 from ..ops._activations import ActivationLike, as_activation
 from ..ops._arguments import MAX_EXPERTS, flag, positive_int
+from ..ops._exchange import Rows
+from ..ops._experts import run_experts
 from ..ops._options import check_batch_invariance
 from ._amp import auto_cast, cast_matrix
 from ._lora import WithLoRA
@@ -127,29 +129,37 @@ class Experts(WithLoRA, _FeedForward):
         super()._set_option(name, value)
 
     def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
-        return self._run(x, expert_ids, weights, self.capacity_factor)
+        limits = {"capacity_factor": self.capacity_factor}
+        return self._run(auto_cast(x)[0], expert_ids, weights, limits, None)
 
     def _run(
-        self, x: Tensor, expert_ids: Tensor, weights: Tensor, capacity_factor: float | None
+        self,
+        x: Rows,
+        expert_ids: Tensor,
+        weights: Tensor,
+        limits: dict[str, Any],
+        out_dtype: DTypeLike,
     ) -> Tensor:
-        x, b_in, b_out = auto_cast(x, self.b_in, self.b_out)
-        w_in, w_out = cast_matrix(self.w_in), cast_matrix(self.w_out)
-        return ops.fused_experts(
-            x,
-            expert_ids,
-            weights,
-            w_in,
-            w_out,
-            b_in,
-            b_out,
-            self.activation,
-            capacity_factor=capacity_factor,
-            weight_on_input=self.weight_on_input,
-            recompute=self._recomputes(),
-            lora=self._cast_lora(),
-            batch_invariant=self.batch_invariant,
-            fuse_main_grad=self._fuses_main_grad(),
-        )
+        """`limits` are the settings that bound the experts' rows."""
+        b_in, b_out = auto_cast(self.b_in, self.b_out)
+        inputs = {
+            "x": x,
+            "expert_ids": expert_ids,
+            "weights": weights,
+            "w_in": cast_matrix(self.w_in),
+            "w_out": cast_matrix(self.w_out),
+            "b_in": b_in,
+            "b_out": b_out,
+        }
+        settings = {
+            "activation": self.activation,
+            "recompute": self._recomputes(),
+            "weight_on_input": self.weight_on_input,
+            "batch_invariant": self.batch_invariant,
+            "fuse_main_grad": self._fuses_main_grad(),
+        }
+        settings.update(limits)
+        return run_experts(inputs, settings, self._cast_lora(), out_dtype)
 
 
 @skippable()

@@ -23,6 +23,7 @@ from ..ops import QuantizedWeight
 from ..ops._activations import ActivationLike
 from ..ops._arguments import flag, positive_int
 from ..ops._dispatch import LayerSettings, call_layer
+from ..ops._exchange import forked
 from ..ops._lora import ADAPTER_NAMES
 from ..ops._registered import Inputs
 from ._amp import cast_matrix, cast_once
@@ -48,8 +49,8 @@ class MoELayer(WithDelegatedOptions):
     do neither, and override none of their methods, the whole layer runs as one op.
 
     `top_k`, `route`'s options, `activation`, `capacity_factor`, `recompute`, `weight_on_input`,
-    `fuse_main_grad` and `batch_invariant` are attributes that you may assign. The other options
-    are fixed.
+    `fuse_main_grad`, `batch_invariant` and `max_tokens_per_rank` are attributes that you may
+    assign. The other options are fixed.
 
     Args:
         activation: a name, or an `Activation`. The shared expert uses it too.
@@ -68,12 +69,14 @@ class MoELayer(WithDelegatedOptions):
             too.
         expert_group: a `paddle.distributed` group over which to spread the routed experts. See
             `ShardedExperts`.
+        max_tokens_per_rank: see `ShardedExperts`.
     """
 
     _OWNERS = {
         **dict.fromkeys(Router._OPTIONS, ("router",)),
         **dict.fromkeys(SharedExpert._OPTIONS, ("experts", "shared_expert")),
         **dict.fromkeys(("capacity_factor", "weight_on_input"), ("experts",)),
+        "max_tokens_per_rank": ("experts",),
         **dict.fromkeys(WithGemmOptions._OPTIONS, ("experts", "router", "shared_expert")),
     }
     _OPTIONS = tuple(_OWNERS)
@@ -117,6 +120,7 @@ class MoELayer(WithDelegatedOptions):
         expert_group: Any = None,
         fuse_main_grad: bool = False,
         batch_invariant: bool = False,
+        max_tokens_per_rank: int | None = None,
     ) -> None:
         dtype = float_name(dtype)
         super().__init__(dtype=dtype)
@@ -125,6 +129,8 @@ class MoELayer(WithDelegatedOptions):
             raise ValueError(f"router_dtype must be float32 or {dtype}, got {router_dtype}")
         if flag("shared_gate", shared_gate) and not shared_intermediate_size:
             raise ValueError("shared_gate needs a shared expert: set shared_intermediate_size")
+        if max_tokens_per_rank is not None and expert_group is None:
+            raise ValueError("max_tokens_per_rank needs an expert_group")
         gemm_options = {"fuse_main_grad": fuse_main_grad, "batch_invariant": batch_invariant}
         self.router = Router(
             hidden_size,
@@ -145,7 +151,9 @@ class MoELayer(WithDelegatedOptions):
         )
         if router_dtype == "float32":
             keep_float32(self.router)
-        sharded = functools.partial(ShardedExperts, expert_group=expert_group)
+        sharded = functools.partial(
+            ShardedExperts, expert_group=expert_group, max_tokens_per_rank=max_tokens_per_rank
+        )
         self.experts = (Experts if expert_group is None else sharded)(
             hidden_size,
             intermediate_size,
@@ -334,8 +342,12 @@ class MoELayer(WithDelegatedOptions):
         self, x: Tensor, mask: Tensor | None, return_routing: bool, expert_ids: Tensor | None
     ) -> Any:
         router, experts, shared = sublayers = self.router, self.experts, self.shared_expert
-        kinds = Router, Experts, SharedExpert
-        for_router, for_experts, for_shared = cast_once(x, sublayers, kinds)
+        is_sharded = is_unmodified(experts, ShardedExperts)
+        kinds = Router, ShardedExperts if is_sharded else Experts, SharedExpert
+        inputs = cast_once(x, sublayers, kinds)
+        if is_sharded:
+            inputs = forked(inputs if shared is not None else [*inputs[:2], None])
+        for_router, for_experts, for_shared = inputs
         # A replaced router need only take the options that are in use.
         options = {} if mask is None else {"mask": mask}
         if expert_ids is not None:
@@ -345,10 +357,14 @@ class MoELayer(WithDelegatedOptions):
             weights, expert_ids, logits = router(for_router, return_logits=True, **options)
         else:
             weights, expert_ids = router(for_router, **options)
-        y = experts(for_experts, expert_ids, weights)
-        if shared is not None:
-            adds = is_unmodified(shared, SharedExpert)
-            y = shared(for_shared, add_to=y) if adds else y + shared(for_shared)
+        if is_sharded and shared is not None and is_unmodified(shared, SharedExpert):
+            meanwhile = functools.partial(shared, for_shared)
+            y = experts._run_beside(meanwhile, for_experts, expert_ids, weights)
+        else:
+            y = experts(for_experts, expert_ids, weights)
+            if shared is not None:
+                adds = is_unmodified(shared, SharedExpert)
+                y = shared(for_shared, add_to=y) if adds else y + shared(for_shared)
         return (y, logits, expert_ids) if return_routing else y
 
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,14 +11,17 @@ import paddle
 from paddle import Tensor
 
 from .._dtypes import DTypeLike, float_name, to_tensor
-from .._paddle.layer import Slot, StateDict, StateRequest
+from .._formats import format_named
+from .._paddle.layer import Slot, StateDict, StateRequest, skippable
 from .._paddle.stack import Loading
 from .._paddle.tensors import check_tensor
-from ..distributed._dispatch import run_across_ranks
+from ..distributed._dispatch import Load, LocalExperts, run_across_ranks
 from ..distributed._gradients import mark_as_expert
 from ..distributed._partition import Partition
+from ..ops import QuantizedWeight
 from ..ops._activations import ActivationLike
 from ..ops._arguments import MAX_CHOICES, MAX_EXPERTS, capacity_of, int_in_range, positive_int
+from ..ops._exchange import Rows
 from ..ops._lora import ADAPTER_NAMES
 from ._amp import auto_cast
 from ._experts import Experts
@@ -36,12 +38,20 @@ _STACKS = (
 _HELD = "local_experts"
 
 
+@skippable()
 class ShardedExperts(Experts):
     """`Experts` of which this rank holds only `local_experts`, a range of the E ids.
 
     Every rank of `expert_group` must take part in each forward and backward pass, with any number
     of tokens. Together they compute what `Experts` would on their tokens joined in rank order.
+
+    Args:
+        max_tokens_per_rank: the most tokens that a rank may bring. Messages then have a fixed size,
+            so the host never waits, and a CUDA graph can hold the call. Give every rank the same.
     """
+
+    _OPTIONS = (*Experts._OPTIONS, "max_tokens_per_rank")
+    max_tokens_per_rank: int | None = None
 
     def __init__(
         self,
@@ -58,6 +68,7 @@ class ShardedExperts(Experts):
         weight_on_input: bool = False,
         fuse_main_grad: bool = False,
         batch_invariant: bool = False,
+        max_tokens_per_rank: int | None = None,
     ) -> None:
         partition = Partition(expert_group, positive_int("num_experts", num_experts, MAX_EXPERTS))
         self.__dict__["_partition"] = partition  # `_new_matrix` needs it before this is a Layer
@@ -74,6 +85,7 @@ class ShardedExperts(Experts):
             fuse_main_grad=fuse_main_grad,
             batch_invariant=batch_invariant,
         )
+        self.max_tokens_per_rank = max_tokens_per_rank
         self._mark_parameters()
 
     def _sizes(self) -> dict[str, int]:
@@ -104,7 +116,22 @@ class ShardedExperts(Experts):
         super().__setstate__(state)
         self._mark_parameters()
 
+    def _set_option(self, name: str, value: Any) -> None:
+        options = self._settings() | {name: value}
+        if options.get("max_tokens_per_rank") and options.get("capacity_factor"):
+            raise ValueError(
+                "max_tokens_per_rank cannot be combined with capacity_factor, because no rank then "
+                "learns how many tokens the group has"
+            )
+        super()._set_option(name, value)
+
     def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+        return self._run_beside(None, x, expert_ids, weights)
+
+    def _run_beside(
+        self, other: Callable[[], Tensor] | None, x: Tensor, expert_ids: Tensor, weights: Tensor
+    ) -> Tensor:
+        """Adds the result of `other`, which runs while the tokens travel."""
         if not paddle.in_dynamic_mode():
             raise NotImplementedError(
                 "a layer with an expert_group runs only in eager mode, because its routing decides "
@@ -112,9 +139,16 @@ class ShardedExperts(Experts):
             )
         self._check_inputs(x, expert_ids, weights)
         want_grad = any(not parameter.stop_gradient for parameter in self.parameters())
-        return run_across_ranks(
-            self._partition, auto_cast(x)[0], expert_ids, weights, self._run_local, want_grad
-        )
+        local = LocalExperts(self._run_local, want_grad, self._input_scales())
+        tensors = auto_cast(x)[0], expert_ids, weights
+        return run_across_ranks(self._partition, *tensors, local, self.max_tokens_per_rank, other)
+
+    def _input_scales(self) -> str | None:
+        """The kind of scales with which `ops.fused_experts` would take x as FP8, if any."""
+        needs_floats = self.weight_on_input or self._lora_scale is not None
+        if needs_floats or self.hidden_size % 16 or not isinstance(self.w_in, QuantizedWeight):
+            return None
+        return format_named(self.w_in.format).input_scales
 
     def _check_inputs(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> None:
         """The op refuses the same mistakes, but its message would describe the exchanged rows."""
@@ -135,14 +169,13 @@ class ShardedExperts(Experts):
         most = min(self.num_experts, MAX_CHOICES)
         int_in_range("K, the last axis of expert_ids,", pairs[-1], 1, most)
 
-    def _run_local(self, x: Tensor, expert_ids: Tensor, weights: Tensor, pairs: int) -> Tensor:
-        """`pairs` is the whole group's number, from which an expert's capacity follows."""
-        factor = self.capacity_factor
-        if factor is not None:
-            capacity = max(capacity_of(factor, pairs, self.num_experts), 1)
-            # The factor that the op rounds up to this capacity, given the rows that came here.
-            factor = (capacity - 0.5) * len(self.local_experts) / math.prod(expert_ids.shape)
-        return self._run(x, expert_ids, weights, factor)
+    def _run_local(self, x: Rows, expert_ids: Tensor, weights: Tensor, load: Load) -> Tensor:
+        limits = {"most_pairs": max(load.local_pairs, 1)}
+        if self.capacity_factor is not None:
+            capacity = capacity_of(self.capacity_factor, load.group_pairs, self.num_experts)
+            limits["expert_capacity"] = min(capacity, load.local_pairs)
+        out_dtype = load.dtype if isinstance(x, tuple) else None
+        return self._run(x, expert_ids, weights, limits, out_dtype)
 
     def sharded_state_dict(self, structured_name_prefix: str = "") -> dict[str, Any]:
         """For `paddle.distributed.save_state_dict` and `load_state_dict`."""

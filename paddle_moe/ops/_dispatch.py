@@ -33,6 +33,7 @@ _TRAINABLE = {
     "masked_grouped_gemm": "trainable_grouped_gemm",
     "router_gemm": "trainable_router_gemm",
     "shared_expert": "trainable_shared_expert",
+    "sum_results": "trainable_sum_results",
 }
 _QUANTIZED = {
     "fp8_experts": "fp8_experts",

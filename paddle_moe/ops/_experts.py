@@ -74,6 +74,14 @@ def fused_experts(
         "batch_invariant": batch_invariant,
         "fuse_main_grad": fuse_main_grad,
     }
+    return run_experts(inputs, settings, lora, out_dtype)
+
+
+def run_experts(
+    inputs: dict[str, Any], settings: dict[str, Any], lora: LoRA | None, out_dtype: DTypeLike
+) -> Tensor:
+    """`fused_experts` by name. Its settings may also be `expert_capacity` and `most_pairs`."""
+    x = inputs["x"]
     if lora is not None:
         inputs.update(adapter_inputs(lora))
         settings["lora_scale"] = lora.scale
@@ -81,7 +89,7 @@ def fused_experts(
         return call_with_matrices("fused_experts", inputs, settings)
     if lora is not None:
         raise TypeError("lora needs x unquantised, got FP8 values and scales")
-    if not isinstance(w_in, QuantizedMatrix):
+    if not isinstance(inputs["w_in"], QuantizedMatrix):
         raise TypeError("x may be FP8 values and scales only if the weights are in FP8 too")
     inputs["x"], inputs["x_scales"] = fp8_pair("x", x)
     settings["dtype"] = dtype

@@ -258,8 +258,8 @@ def rows_sent(group, expert_ids):
     sent = {}
     for each in send.call_args_list:
         rows, destination = each.args
-        if rows.shape[1] == HIDDEN:  # x first, and later the results
-            sent.setdefault(destination, rows.numpy()[:, 0].tolist())
+        # The tokens go first, after a row of no token, and later the results.
+        sent.setdefault(destination, rows.numpy()[1:, 0].tolist())
     return sent
 
 
@@ -314,16 +314,23 @@ def step_through_alltoall(group, **case):
         ours = [each[group.rank] for each in everything]
         assert [len(each) for each in ours] == given["out_split_sizes"]
         assert given["out_tensor"].shape[0] == sum(given["out_split_sizes"])
-        if sum(given["out_split_sizes"]):
-            given["out_tensor"].set_value(np.concatenate(ours))
+        assert min(given["in_split_sizes"]) > 0  # Paddle 2.6 refuses an empty part.
+        given["out_tensor"].set_value(np.concatenate(ours))
         calls.append(given)
+
+    def all_gather(out, values, *args, into_list=paddle.distributed.stream.all_gather, **kwargs):
+        if isinstance(out, list):
+            return into_list(out, values, *args, **kwargs)
+        into_list(parts := [], values, group)
+        return out.set_value(paddle.concat(parts))
 
     with (
         mock.patch.object(type(group), "backend", "NCCL"),
+        mock.patch.object(paddle.distributed.stream, "all_gather", all_gather),
         mock.patch.object(paddle.distributed.stream, "alltoall_single", alltoall_single),
     ):
         result = sharded_step(group, **case)
-    assert len(calls) == 7  # x, weights, ids and y; then the gradients of all but the ids
+    assert len(calls) == 4  # the tokens and the results, and then their gradients
     return result
 
 

@@ -14,8 +14,8 @@ namespace paddle_moe {
 Status run(const CombineParams& p, const Cpu&) {
   return cpu::parallel_for(p.map.tokens, 32, [&](int64_t begin, int64_t end) {
     std::vector<float> acc(p.width), values(p.width);
-    const auto add = [&](float weight, const void* rows, int64_t row) {
-      cpu::read({rows, p.rows.dtype}, row * p.width, p.width, values.data());
+    const auto add = [&](float weight, const void* rows, int64_t row_start) {
+      cpu::read({rows, p.rows.dtype}, row_start, p.width, values.data());
       for (int i = 0; i < p.width; ++i) acc[i] += weight * values[i];
     };
     for (int64_t token = begin; token < end; ++token) {
@@ -27,14 +27,15 @@ Status run(const CombineParams& p, const Cpu&) {
         if (row < 0) continue;
         float weight = 1.f;
         if (p.weights.data) cpu::read(p.weights, token * p.map.choices + k, 1, &weight);
-        add(weight, p.rows.data, row);
+        add(weight, p.rows.data, int64_t{row} * p.row_stride());
         kept_weight += weight;
       }
       if (p.normalize && kept_weight > 0.f) {
         for (float& sum : acc) sum /= kept_weight;
       }
       if (p.extra)
-        add(p.extra_logits ? ExactMath::sigmoid(p.extra_logits[token]) : 1.f, p.extra, token);
+        add(p.extra_logits ? ExactMath::sigmoid(p.extra_logits[token]) : 1.f, p.extra,
+            token * p.width);
       cpu::write(acc.data(), p.width, p.out, token * p.width);
     }
   });

@@ -13,7 +13,7 @@ namespace {
 void spread_weighted(const SpreadParams& p, int64_t token) {
   const int choices = p.map.choices;
   std::vector<float> x(p.width), values(p.width), weights(choices), dots(choices);
-  cpu::read(p.x, token * p.width, p.width, x.data());
+  cpu::read(p.x, token * p.x_stride(), p.width, x.data());
   cpu::read(p.weights, token * choices, choices, weights.data());
   float total = 0.f, mean = 0.f;
   for (int k = 0; p.normalize && k < choices; ++k) {
@@ -24,9 +24,9 @@ void spread_weighted(const SpreadParams& p, int64_t token) {
     if (row < 0) continue;
     const float weight = total > 0.f ? weights[k] / total : weights[k];
     for (int i = 0; i < p.width; ++i) values[i] = weight * x[i];
-    if (p.rows) cpu::write(values.data(), p.width, {p.rows, p.x.dtype}, row * p.width);
+    if (p.rows) cpu::write(values.data(), p.width, {p.rows, p.x.dtype}, row * p.row_stride());
     if (!p.dot_rows) continue;
-    cpu::read({p.dot_rows, p.x.dtype}, row * p.width, p.width, values.data());
+    cpu::read({p.dot_rows, p.x.dtype}, row * p.row_stride(), p.width, values.data());
     dots[k] = std::inner_product(x.begin(), x.end(), values.begin(), 0.0);
     mean += weight * dots[k];
   }
@@ -39,10 +39,12 @@ void spread_weighted(const SpreadParams& p, int64_t token) {
 }  // namespace
 
 Status run(const SpreadParams& p, const Cpu&) {
-  const int64_t bytes = int64_t{p.width} * size_of(p.x.dtype);
-  char* rows = static_cast<char*>(p.rows);
+  const int64_t size = size_of(p.x.dtype), bytes = p.width * size;
+  const auto row_at = [&](int row) {
+    return static_cast<char*>(p.rows) + row * p.row_stride() * size;
+  };
   for (int row = 0; p.row_pairs && row < p.row_count(); ++row) {
-    if (p.is_spare(row)) std::memset(rows + row * bytes, 0, bytes);
+    if (p.is_spare(row)) std::memset(row_at(row), 0, bytes);
   }
   return cpu::parallel_for(p.map.tokens, 32, [&](int64_t begin, int64_t end) {
     for (int64_t token = begin; token < end; ++token) {
@@ -53,7 +55,8 @@ Status run(const SpreadParams& p, const Cpu&) {
       for (int k = 0; k < p.map.choices; ++k) {
         const int row = p.map.row(token, k);
         if (row < 0) continue;
-        std::memcpy(rows + row * bytes, static_cast<const char*>(p.x.data) + token * bytes, bytes);
+        std::memcpy(row_at(row), static_cast<const char*>(p.x.data) + token * p.x_stride() * size,
+                    bytes);
       }
     }
   });

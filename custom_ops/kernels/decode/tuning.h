@@ -30,7 +30,8 @@ class Tuning {
  public:
   Tuning(const DecodeParams& p, const Gpu& gpu, Backend backend)
       : p_(p), sms_(gpu.sm_count), is_hopper_(backend == Backend::kSm90) {
-    const float idle = std::pow(1.f - float(p.top_k) / p.routed.experts, float(p.tokens));
+    const float chosen = std::min(float(p.top_k) / p.routed.experts, 1.f);
+    const float idle = std::pow(1.f - chosen, float(p.tokens));
     busy_experts_ = std::max<int>(std::lround(p.routed.experts * (1.f - idle)), 1);
     tile_ = wide_tile(with_format(p.routed.w_in.format, [](auto f) { return decltype(f)::kBits; }));
     batch_rows_ = p.tokens;

@@ -14,22 +14,22 @@ constexpr int kThreads = 128;
 // With few choices, rows come in bursts and are read as ordinary data, which measured faster. A
 // thread of a token's first block fetches one row.
 __device__ __forceinline__ void prefetch_burst(const CombineParams& p, const Bursts& bursts,
-                                               int64_t token, int chunks) {
+                                               int64_t token, int chunks, int stride) {
   const int64_t first = bursts.fetched_by(token, p.map.tokens);
   if (first < 0 || threadIdx.x >= bursts.each * p.map.choices) return;
   const int64_t row = p.map.row(first + threadIdx.x % bursts.each, threadIdx.x / bursts.each);
   if (row >= 0)
-    prefetch_bytes(static_cast<const uint4*>(p.rows.data) + row * chunks, chunks * sizeof(uint4));
+    prefetch_bytes(static_cast<const uint4*>(p.rows.data) + row * stride, chunks * sizeof(uint4));
 }
 
 // The lanes that have read a line of each of a token's rows share those rows out.
 __device__ __forceinline__ void discard_lines(const CombineParams& p, int64_t token, int chunk,
-                                              int chunks) {
+                                              int stride) {
   constexpr int kLineChunks = kCacheLineBytes / sizeof(uint4);
   const uint4* line = static_cast<const uint4*>(p.rows.data) + (chunk & -kLineChunks);
   for (int choice = chunk % kLineChunks; choice < p.map.choices; choice += kLineChunks) {
     const int64_t row = p.map.row(token, choice);
-    if (row >= 0) discard_line(line + row * chunks);
+    if (row >= 0) discard_line(line + row * stride);
   }
 }
 
@@ -39,19 +39,18 @@ template <class In, class Out, int kSize, int kRows, int kChunks>
 __global__ __launch_bounds__(kThreads) void combine_kernel(const CombineParams p, const int slabs,
                                                            const Bursts bursts) {
   using Values = Chunk<In, kSize>[kChunks];
-  const int chunks = p.width / kSize, lane = threadIdx.x % 32;
+  const int chunks = p.width / kSize, stride = p.row_stride() / kSize, lane = threadIdx.x % 32;
   const int64_t token = blockIdx.x / slabs;
   const int first_chunk = blockIdx.x % slabs * kChunks * blockDim.x + threadIdx.x;
   if (!p.starts_early || blockIdx.x == gridDim.x - 1) await_earlier_kernels();
   if (kRows == kFewChoices && bursts.tokens && first_chunk == threadIdx.x)
-    prefetch_burst(p, bursts, token, chunks);
+    prefetch_burst(p, bursts, token, chunks, stride);
 
   float acc[kChunks][kSize] = {};
-  const auto read = [&](const void* rows, int64_t row, Values& values) {
+  const auto read = [&](const void* rows, int64_t row_start, Values& values) {
     for (int j = 0, chunk = first_chunk; j < kChunks; ++j, chunk += blockDim.x) {
       if (chunk < chunks)
-        values[j] =
-            Chunk<In, kSize>::template read<(kRows > kFewChoices)>(rows, row * chunks + chunk);
+        values[j] = Chunk<In, kSize>::template read<(kRows > kFewChoices)>(rows, row_start + chunk);
     }
   };
   const auto add = [&](float weight, const Values& values) {
@@ -73,7 +72,7 @@ __global__ __launch_bounds__(kThreads) void combine_kernel(const CombineParams p
 #pragma unroll
       for (int k = 0; k < kRows; ++k, unread &= unread - 1) {
         const int row = __shfl_sync(kWholeWarp, my_row, __ffs(unread) - 1);
-        if (unread != 0) read(p.rows.data, row, values[k]);
+        if (unread != 0) read(p.rows.data, int64_t{row} * stride, values[k]);
       }
       // The weight is loaded after the rows, so that the two waits overlap.
       const float my_weight =
@@ -93,7 +92,7 @@ __global__ __launch_bounds__(kThreads) void combine_kernel(const CombineParams p
   }
   if (p.extra) {
     Values values;
-    read(p.extra, token, values);
+    read(p.extra, token * chunks, values);
     add(p.extra_logits ? ExactMath::sigmoid(p.extra_logits[token]) : 1.f, values);
   }
   for (int j = 0, chunk = first_chunk; j < kChunks; ++j, chunk += blockDim.x) {
@@ -103,7 +102,7 @@ __global__ __launch_bounds__(kThreads) void combine_kernel(const CombineParams p
   if (!Chunk<In, kSize>::kWide || !p.discards_rows) return;
   __syncwarp();
   for (int j = 0, chunk = first_chunk; j < kChunks && chunk < chunks; ++j, chunk += blockDim.x)
-    discard_lines(p, token, chunk, chunks);
+    discard_lines(p, token, chunk, stride);
 }
 
 template <class In, class Out, int kSize, int kRows, int kChunks>
@@ -123,9 +122,8 @@ Status launch_combine(const CombineParams& params, const Gpu& gpu) {
 template <class In, class Out>
 Status choose_loads(const CombineParams& p, const Gpu& gpu) {
   constexpr int kSize = 16 / sizeof(In);
-  const int64_t row_bytes = p.width * sizeof(In);
-  if (!rows_aligned(p.rows.data, row_bytes) || !rows_aligned(p.extra, 0) ||
-      !rows_aligned(p.out.data, 0)) {
+  if (!rows_aligned(p.rows.data, p.row_stride() * sizeof(In)) ||
+      !rows_aligned(p.extra, p.width * sizeof(In)) || !rows_aligned(p.out.data, 0)) {
     return launch_combine<In, Out, 1, 4, 2>(p, gpu);
   }
   return p.map.choices <= kFewChoices ? launch_combine<In, Out, kSize, kFewChoices, 2>(p, gpu)

@@ -21,6 +21,10 @@ struct CombineParams {
   // The rows are scratch, in whole cache lines, and only one pair has each. They are undefined
   // afterwards.
   bool discards_rows = false;
+
+  int row_gap = 0;  // the elements between the end of one of `rows` and the start of the next
+
+  MOE_HOST_DEVICE int row_stride() const { return width + row_gap; }
 };
 
 Status run(const CombineParams& params, const Cpu& cpu);

@@ -25,6 +25,12 @@ struct SpreadParams {
   // anything, because an entry is trusted only if the map leads from its pair back to its row.
   const int32_t* row_pairs = nullptr;  // [row_count()], t·K + k
 
+  // The elements between the end of a row and the start of the next, in x and in `rows`.
+  int x_gap = 0, row_gap = 0;
+
+  int64_t x_stride() const { return int64_t{width} + x_gap; }
+  int64_t row_stride() const { return int64_t{width} + row_gap; }
+
   // What the launch before should prefetch, so that the memory works while it plans.
   Bytes first_rows() const {
     const int64_t size = int64_t{map.tokens} * width * size_of(x.dtype);
