@@ -4,6 +4,7 @@
 package cannot be imported.
 """
 
+from paddle_moe._bench.exchange import OPS as EXCHANGE_OPS
 from paddle_moe._bench.peers import Peer
 from paddle_moe._bench.row_ops import OPS as ROW_OPS
 
@@ -19,5 +20,5 @@ PEERS = [
     Peer("sonicmoe", "peer_adapters.sonic_moe:step", ["train"]),
     Peer("cublas", "peer_adapters.torch_ops:linear", ["router"]),
     Peer("torch", "peer_adapters.torch_ops:expert_choice_pipeline", ["expert-choice"]),
-    Peer("copy", "peer_adapters.torch_ops:plain_copy", ROW_OPS),
+    Peer("copy", "peer_adapters.torch_ops:plain_copy", [*ROW_OPS, *EXCHANGE_OPS]),
 ]

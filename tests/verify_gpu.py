@@ -1,7 +1,7 @@
 """Checks paddle_moe on this machine's GPU, and prints a table of the results.
 
 Parts: the GPU tests, 2,000 random configurations, 12,000 graph replays, tensors past 2³¹ elements,
-and compute-sanitizer's three tools over each kernel family.
+2 and 4 ranks over NCCL, and compute-sanitizer's three tools over each kernel family.
 """
 
 import argparse
@@ -26,7 +26,7 @@ LEFT_OUT = ["examples/test_granite.py", "checkpoints/test_checkpoints_families.p
 LEFT_OUT += ["checkpoints/test_checkpoints_hub.py", "checkpoints/test_checkpoints_libraries.py"]
 LEFT_OUT += ["paddleformers_integration"]
 BACK_ENDS = ["gpu", "sm80", "sm86", "portable"]
-OTHER_PARTS = ["ops/test_random.py", "concurrency/test_replays.py"]
+OTHER_PARTS = ["ops/test_random.py", "concurrency/test_replays.py", "distributed/test_nccl.py"]
 # Each part's arguments for pytest, and whether several processes may share it. The replays measure
 # the whole GPU's memory, and the large tensors fill it.
 PYTEST_PARTS = {
@@ -34,6 +34,7 @@ PYTEST_PARTS = {
     "random": (["-m", "gpu", "tests/ops/test_random.py", "--configurations=0-1999"], True),
     "replays": (["-m", "gpu", "tests/concurrency/test_replays.py"], False),
     "large": (["-m", "gpu and large"], False),
+    "nccl": (["-m", "gpu", "tests/distributed/test_nccl.py"], False),
 }
 PARTS = [*PYTEST_PARTS, *SANITIZER_TOOLS]
 # Builds the library too, so that no job's time limit has to cover that.

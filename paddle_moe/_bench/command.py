@@ -23,7 +23,7 @@ from .. import __version__, _gpu, load_ops
 from .._dtypes import FLOATS
 from .._formats import FORMATS
 from ..ops._arguments import positive_int
-from . import memory, peers, row_ops, timing
+from . import exchange, memory, peers, row_ops, timing
 from .cases import Trial
 from .data import Source
 from .formats import FLAGS, relative_gemm_rate, row_rounding
@@ -48,6 +48,7 @@ _WORKLOADS: dict[str, Callable[..., Workload]] = {
     "expert-choice": ExpertChoiceWorkload,
     "masked-gemm": MaskedGemmWorkload,
     **{op: partial(row_ops.RowWorkload, op) for op in row_ops.OPS},
+    **{op: partial(exchange.ExchangeWorkload, op) for op in exchange.OPS},
 }
 _WITH_OUTSIDE_PEERS = ("experts", "route-experts")
 _WITH_LAYER = ("layer", "train")

@@ -11,46 +11,14 @@ import pytest
 from paddle.distributed.fleet.utils import recompute
 from support import assert_rows_close, assert_same_bits, call, load, normal, random_layer, randomize
 from support.layers import auto_cast
+from support.parallel import EVERYTHING, assert_joined, split, step
 from support.quantized import weight_dtype
 from support.ranks import own_group
 
 from paddle_moe import Experts, MoELayer, ShardedExperts
-from paddle_moe._dtypes import to_numpy, to_tensor
 from paddle_moe.distributed import _transport
 
 HIDDEN, INNER = 24, 10
-EVERYTHING = {
-    "bias": True,
-    "router_bias": True,
-    "selection_bias": True,
-    "scoring": "sigmoid",
-    "renormalize": True,
-    "shared_intermediate_size": 12,
-    "shared_gate": True,
-}
-
-
-def step(layer, inputs, dy, frozen=(), forward=None):
-    """y, and the gradients of the inputs and parameters, by name."""
-    tensors = {name: to_tensor(array) for name, array in inputs.items()}
-    for name in tensors.keys() & {"x", "weights"} - set(frozen):
-        tensors[name].stop_gradient = False
-    y = forward(layer, *tensors.values()) if forward else layer(*tensors.values())
-    y.backward(to_tensor(dy))
-    found = {"y": to_numpy(y)}
-    for name, tensor in [*tensors.items(), *layer.named_parameters()]:
-        if not tensor.stop_gradient:
-            found[name] = to_numpy(tensor.grad if 0 not in tensor.shape else tensor)
-    return found
-
-
-def split(arrays, tokens):
-    """For each rank, its run of each array's tokens."""
-    ends = np.cumsum(tokens)
-    return [
-        {name: array[end - count : end] for name, array in arrays.items()}
-        for count, end in zip(tokens, ends, strict=True)
-    ]
 
 
 def sharded_step(group, kind, sizes, options, state, shares, forward=None):
@@ -58,15 +26,6 @@ def sharded_step(group, kind, sizes, options, state, shares, forward=None):
     inputs = dict(shares[max(group.rank, 0)])
     dy = inputs.pop("dy")
     return step(layer, inputs, dy, forward=forward)
-
-
-def assert_joined(results, expected, dtype):
-    """Tokens and experts are split between the ranks; other parameters' gradients add up."""
-    for name, array in expected.items():
-        parts = [each[name] for each in results]
-        is_shared = name.startswith(("router.", "shared_expert."))
-        actual = np.sum(parts, 0, np.float64) if is_shared else np.concatenate(parts)
-        assert_rows_close(actual, array, dtype)
 
 
 def check(on_ranks, whole, sizes, options, state, inputs, tokens, forward=None):

@@ -20,6 +20,7 @@ from support.backward import (
     gemm_step,
 )
 from support.catalogue import draw, like
+from support.exchange import check_exchange
 from support.finetuning import adapted, as_parameters, check_step, expected_gradients
 from support.launches import (
     BACKWARD_GEMM,
@@ -313,6 +314,13 @@ def test_expert_choice(device, random):
         gate = normal(random, "float32", 2, length, 3)
         weights = call(ops.expert_choice_route, gate, 7)[0]
         assert_rows_close(weights, reference.expert_choice_route(gate, 7)[0])
+
+
+def test_exchange(device, random):
+    for most in (None, 21):
+        check_exchange(random, "bfloat16", 19, 136, 7, 3, 2, most)
+        check_exchange(random, "float16", 19, 131, 7, 3, 5, most)
+        check_exchange(random, "bfloat16", 19, 144, 7, 3, 3, most, fp8=True)
 
 
 def test_losses(device, random):

@@ -65,6 +65,18 @@ def test_every_size_of_tile(device, random, format, tokens, dtype):
         check_experts(device, format, case)
 
 
+@pytest.mark.gpu
+@each_grouped
+@each_half_dtype
+@pytest.mark.parametrize("rows", [1, 2, 3, 4, 7])
+def test_fault_stale_shared_memory_counts_for_nothing(device, random, format, dtype, rows):
+    """A variant without zero points must not read their place, which the first call soils."""
+    call(ops.fused_experts, **experts_case(random, dtype, 16, 1024, 512, 4, 4))
+    case = uneven(random, experts_case(random, dtype, rows, 328, 168, 3, 3))
+    with takes(device, DECODE):
+        check_experts(device, format, case)
+
+
 @each_variant
 def test_many_tokens_with_few_rows_for_each_expert(device, random, format):
     with takes(device, GEMM):

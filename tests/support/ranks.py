@@ -1,4 +1,4 @@
-"""Processes joined by Gloo on the loopback interface, which run a test's function together."""
+"""Processes joined by Gloo or NCCL on one machine, which run a test's function together."""
 
 import contextlib
 import functools
@@ -14,6 +14,7 @@ from unittest import mock
 import paddle_moe  # isort: skip  (before paddle: see its __init__)
 import paddle
 
+from paddle_moe import _gpu
 from support import run_python
 
 PATIENCE = 180  # seconds, after which the ranks are taken to wait for each other
@@ -55,10 +56,24 @@ def own_group(partition):
         return [distributed.new_group(ranks) for ranks in partition][partition.index(ours)]
 
 
-def _serve(connection, rank, endpoints, library):
+def _nccl_variables(rank, size):
+    """NCCL refuses two ranks on one card of one host. So with too few cards each rank poses as a
+    host of its own, and they talk through sockets."""
+    variables = {"PADDLE_DISTRI_BACKEND": "nccl", "FLAGS_selected_gpus": str(rank % _gpu.count())}
+    variables |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_RAS_ENABLE": "0"}
+    if size > _gpu.count():
+        variables |= {
+            "NCCL_HOSTID": f"rank{rank}",
+            "NCCL_IB_DISABLE": "1",
+            "NCCL_NET_PLUGIN": "none",
+        }
+    return variables
+
+
+def _serve(connection, rank, endpoints, library, on_gpus):
     os.environ.update(
-        LOOPBACK,
-        CUDA_VISIBLE_DEVICES="",
+        LOOPBACK
+        | (_nccl_variables(rank, len(endpoints)) if on_gpus else {"CUDA_VISIBLE_DEVICES": ""}),
         PADDLE_MOE_LIBRARY=library,
         PADDLE_TRAINER_ID=str(rank),
         PADDLE_TRAINERS_NUM=str(len(endpoints)),
@@ -66,7 +81,7 @@ def _serve(connection, rank, endpoints, library):
         PADDLE_CURRENT_ENDPOINT=endpoints[rank],
         PADDLE_MASTER=endpoints[0],
     )
-    paddle.set_device("cpu")
+    paddle.set_device(f"gpu:{rank % _gpu.count()}" if on_gpus else "cpu")
     group = paddle.distributed.init_parallel_env()
     while True:
         function = connection.recv()
@@ -79,15 +94,15 @@ def _serve(connection, rank, endpoints, library):
 class Ranks:
     """Calling it runs function(group, ...) on each rank, and returns their results in order."""
 
-    def __init__(self, size):
-        self.size, self._processes, self._connections = size, [], []
+    def __init__(self, size, on_gpus=False):
+        self.size, self.on_gpus, self._processes, self._connections = size, on_gpus, [], []
 
     def _start(self):
         context = multiprocessing.get_context("spawn")
         endpoints = [free_address() for _ in range(self.size)]
         for rank in range(self.size):
             ours, theirs = context.Pipe()
-            arguments = theirs, rank, endpoints, paddle_moe.load_ops()
+            arguments = theirs, rank, endpoints, paddle_moe.load_ops(), self.on_gpus
             self._processes.append(context.Process(target=_serve, args=arguments, daemon=True))
             self._processes[-1].start()
             theirs.close()

@@ -39,6 +39,7 @@ FILES = {
     "ops/test_random.py": "def test_one(device, request):\n"
     "    assert request.config.getoption('configurations') == '0-1999'",
     "concurrency/test_replays.py": "def test_one(device): pass",
+    "distributed/test_nccl.py": "def test_one(device): pass",
     "kernels/test_large.py": "import pytest\n@pytest.mark.large\ndef test_one(device): pass",
     "examples/test_granite.py": "raise ImportError",
 }
@@ -69,8 +70,8 @@ def test_every_part_runs_its_own_tests(project, capsys):
     status, table = verify(capsys, "--jobs", "1", "--logs", str(project / "logs"))
     assert status == 0
     assert [line.split()[:2] for line in table] == [[part, "ok"] for part in verify_gpu.PARTS]
-    assert [line.split()[3] for line in table] == ["2", "1", "1", "1", "2", "2", "2"]
-    assert len(list((project / "logs").iterdir())) == 4 + 3 * 2
+    assert [line.split()[3] for line in table] == ["2", "1", "1", "1", "1", "2", "2", "2"]
+    assert len(list((project / "logs").iterdir())) == 5 + 3 * 2
 
 
 @pytest.mark.parametrize(
