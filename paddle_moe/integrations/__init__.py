@@ -1,5 +1,5 @@
 """Puts our layers into other libraries' models."""
 
-from . import paddleformers
+from . import fastdeploy, paddlefleet, paddleformers
 
-__all__ = ["paddleformers"]
+__all__ = ["fastdeploy", "paddlefleet", "paddleformers"]
