@@ -35,7 +35,7 @@ CASES = {
     "many_tokens": ((700, 333, 1, 520), None),
     "a_rank_with_no_tokens": ((150, 0, 9, 0), None),
     "no_tokens_at_all": ((0, 0, 0, 0), None),
-    "a_rank_that_receives_none": ((40, 200, 5, 17), range(2, 4)),
+    "a_rank_that_receives_none": ((40, 200, 5, 17), range(4)),
     "all_to_the_last_rank": ((300, 4, 60, 90), range(6, 8)),
 }
 REPLAYS, GRAPH_TOKENS = 1000, 24
