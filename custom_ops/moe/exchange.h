@@ -9,22 +9,18 @@
 
 namespace paddle_moe {
 
-// What a rank tells the others of its call, besides the sizes of its ids.
-struct CallNote {
-  int hidden_size, dtype, flags;
-};
-
-// Returns each slot's row [..., slots], each row's slot, and a summary for the other ranks: T, K,
-// E, the note, and then the tokens and the pairs for each rank. With `max_tokens` there is none.
+// Returns each slot's row [..., slots], each row's slot, and a summary for the other ranks: `call`,
+// and then the tokens and the pairs for each rank. With `max_tokens` there is none. `call` need not
+// have the sizes of the ids.
 inline Tensors plan_destinations(const Device& device, const Tensor& expert_ids, int experts,
-                                 int ranks, int max_tokens, const CallNote& note) {
+                                 int ranks, int max_tokens, CallHeader call) {
   const auto [tokens, top_k] = check_pair_integers(device, "expert_ids", expert_ids, kAnyTokens);
   check_range("the number of ranks", ranks, 1, experts);
   check_range("max_tokens_per_rank", max_tokens, 0, (INT32_MAX - ranks) / ranks / top_k);
   check_range("the number of tokens", tokens, 0,
               max_tokens ? max_tokens : (INT32_MAX - 2 * kMaxExperts) / top_k);
   const Destinations to{integers(expert_ids), tokens, top_k, experts, ranks};
-  constexpr int kHeaderSize = DestinationParams::kHeaderSize;
+  constexpr int kHeaderSize = sizeof(CallHeader) / sizeof(int32_t);
   const Tensor positions = device.empty(with_last(expert_ids.shape(), to.slots()), DataType::INT32),
                row_slots = device.empty({max_tokens ? ranks * max_tokens : to.all_slots() + ranks},
                                         DataType::INT32),
@@ -33,11 +29,9 @@ inline Tensors plan_destinations(const Device& device, const Tensor& expert_ids,
   if (max_tokens == 0) {
     PlanParams plan{{}, to.all_slots(), to.slots(), ranks, place.positions};
     plan.counts = int32s(summary) + kHeaderSize, place.pair_counts = plan.counts + ranks;
-    DestinationParams first{to,
-                            nullptr,
-                            place.pair_counts,
-                            int32s(summary),
-                            {tokens, top_k, experts, note.hidden_size, note.dtype, note.flags}};
+    call.tokens = tokens, call.top_k = top_k, call.experts = experts;
+    DestinationParams first{to, nullptr, place.pair_counts,
+                            static_cast<CallHeader*>(address(summary)), call};
     const Tensor storage =
         device.int32_arrays({{&first.ranks, plan.pairs}, {&plan.scratch, plan.scratch_size()}});
     plan.expert_ids = {first.ranks};

@@ -1,5 +1,4 @@
-// The ops of a layer that is spread over ranks. They run only in eager mode, so no graph holds
-// them.
+// The ops of a layer that is spread over ranks. They are eager, so no exported model holds them.
 #include "moe/exchange.h"
 
 #include "ops/arguments.h"
@@ -23,9 +22,10 @@ MOE_INPUTS(expert_ids);
 
 Tensors forward(const Inputs<Tensor>& in, const Options& options) {
   const Device device("expert_ids", in.expert_ids);
+  CallHeader call{};
+  call.hidden_size = options.hidden_size, call.dtype = options.dtype, call.flags = options.flags;
   return plan_destinations(device, in.expert_ids, options.num_experts, options.ranks,
-                           options.max_tokens_per_rank,
-                           {options.hidden_size, options.dtype, options.flags});
+                           options.max_tokens_per_rank, call);
 }
 
 constexpr auto infer_shapes = unknown_shapes<3>;
@@ -51,7 +51,7 @@ Tensors forward(const Inputs<Tensor>& in, const Options& options) {
   device.check_here("expert_ids", in.expert_ids), device.check_here("weights", in.weights);
   check_range("the message's rows", options.rows, 1, in.row_slots.numel());
   PackParams params{};
-  params.copy.map = slot_map(in.positions, options.rows),
+  params.copy.map = slot_map(in.positions, options.rows);
   params.copy.row_pairs = int32s(in.row_slots);
   params.expert_ids = integers(in.expert_ids), params.experts = options.num_experts;
   return {message_of(device, in).pack(in.x, in.x_scales, in.weights, params)};
@@ -158,8 +158,7 @@ MOE_GRAD_OP(trainable_sum_results, results, add_to);
 
 }  // namespace paddle_moe::trainable_sum_results
 
-// x → x twice, in the same memory. Its two gradients are thus summed by our kernel, not by
-// Paddle's.
+// x → x twice, in the same memory. So our kernel sums its two gradients, and not Paddle's.
 namespace paddle_moe::fork_tensor {
 
 MOE_INPUTS(x);

@@ -41,32 +41,31 @@ struct Destinations {
   }
 };
 
-// The step before the plan, which sorts the slots by rank.
-struct DestinationParams {
-  static constexpr int kHeaderSize = 6;
+// What a rank tells the others of its call.
+struct CallHeader {
+  int32_t tokens, top_k, experts, hidden_size, dtype, flags;
+};
 
+// This step comes before the plan, which sorts the slots by rank.
+struct DestinationParams {
   Destinations destinations;
   int32_t* ranks;        // [T,slots]
   int32_t* pair_counts;  // [R] are zeroed
-  int32_t* header;       // gets `call`, which thus reaches the GPU with no copy from the host
-  int32_t call[kHeaderSize];
+  CallHeader* header;    // gets `call`, which thus reaches the GPU with no copy from the host
+  CallHeader call;
 
-  MOE_HOST_DEVICE int count() const {
-    return destinations.all_slots() + destinations.ranks + kHeaderSize;
-  }
+  MOE_HOST_DEVICE int count() const { return destinations.all_slots() + destinations.ranks; }
 
   MOE_HOST_DEVICE void operator()(int i) const {
-    const int rank = i - destinations.all_slots(), entry = rank - destinations.ranks;
+    const int rank = i - destinations.all_slots();
     if (rank < 0) ranks[i] = destinations[i].rank;
-    if (rank >= 0 && entry < 0) pair_counts[rank] = 0;
-    for (int j = 0; j < kHeaderSize; ++j) {
-      if (j == entry) header[j] = call[j];
-    }
+    if (rank >= 0) pair_counts[rank] = 0;
+    if (rank == 0) *header = call;
   }
 };
 
-// The step after the plan. It leaves a row of no token before each rank's rows, because Paddle 2.6
-// refuses an empty part of an all-to-all.
+// This step comes after the plan. It leaves a row of no token before each rank's rows, because
+// Paddle 2.6 refuses an empty part of an all-to-all.
 //
 // With `max_tokens` there is no plan: each rank gets that many rows, and a token keeps its place.
 struct PlaceParams {

@@ -187,7 +187,7 @@ Status launch_spread(const SpreadParams& p, const Source& source, const Gpu& gpu
                 source);
 }
 
-// Rows with gaps between them are those of a message, which are always aligned.
+// Only a message has gaps between its rows, and its stride is always aligned.
 inline bool is_aligned(const SpreadParams& p) {
   return rows_aligned(p.x.data, int64_t{p.width} * size_of(p.x.dtype)) && rows_aligned(p.rows, 0) &&
          rows_aligned(p.dot_rows, 0);
