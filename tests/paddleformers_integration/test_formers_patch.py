@@ -8,30 +8,18 @@ from paddleformers.quantization.quantization_linear import QuantizationLinear
 from support import run_python
 from tiny_models import (
     KINDS,
+    assert_refused,
     blocks_of,
     last_block,
     loss_of,
     modeling,
+    structure,
     tiny_config,
     tiny_model,
 )
 
 from paddle_moe import Experts
 from paddle_moe.integrations.paddleformers import patch
-
-
-def structure(model):
-    return [
-        (name, id(layer), "forward" in vars(layer), getattr(layer, "fd_fallback", None))
-        for name, layer in model.named_sublayers()
-    ]
-
-
-def assert_refused(model, message):
-    before = structure(model)
-    with pytest.raises(ValueError, match=message):
-        patch(model)
-    assert structure(model) == before
 
 
 def unbuilt(kind):
@@ -167,20 +155,10 @@ def test_an_impossible_gpt_oss_activation_is_refused():
     assert_refused(model, "limit must be positive")
 
 
-@pytest.mark.parametrize(
-    "kind, name",
-    [("deepseek_v3", "DeepseekV3MoEFlexToken"), ("glm4_moe", "Glm4MoeFlexMoE")],
-)
-def test_expert_parallel_blocks_are_refused(kind, name):
-    model = tiny_model(kind)
-    model.model.layers[2].mlp = unbuilt(getattr(modeling(kind), name))
-    assert_refused(model, f"{name} is PaddleFormers' expert-parallel block")
-
-
-def test_expert_parallel_ernie_is_refused():
-    model = tiny_model("ernie4_5_moe")
-    last_block(model).world_size = 2
-    assert_refused(model, "expert parallel, over 2 ranks")
+def test_a_missing_expert_is_refused():
+    model = tiny_model("qwen3_moe")
+    last_block(model).experts[7] = None
+    assert_refused(model, r"must hold experts \[0, .*7\], but has \[0, .*6\]")
 
 
 def test_tensor_and_sequence_parallel_blocks_are_refused():

@@ -4,6 +4,7 @@ import importlib
 
 import numpy as np
 import paddle
+import pytest
 from paddleformers.peft import LoRAConfig, LoRAModel
 
 from paddle_moe._dtypes import to_numpy, to_tensor
@@ -96,8 +97,9 @@ def tiny_config(kind, **options):
     family, _, stacked = kind.partition("+")
     settings = {**_COMMON, **FAMILIES[family][1], "fd_fallback": bool(stacked), **options}
     config = model_class(kind).config_class(**settings)
-    for name in (name for name in options if name.startswith("recompute")):
-        setattr(config, name, options[name])  # ERNIE's constructor forgets these
+    for name in options:
+        if name.startswith(("recompute", "moe_subbatch", "use_unified_moe")):
+            setattr(config, name, options[name])  # Some families' constructors forget these.
     return config
 
 
@@ -162,6 +164,20 @@ def blocks_of(model):
 
 def last_block(model):
     return list(blocks_of(model).values())[-1]
+
+
+def structure(model):
+    return [
+        (name, id(layer), "forward" in vars(layer), getattr(layer, "fd_fallback", None))
+        for name, layer in model.named_sublayers()
+    ]
+
+
+def assert_refused(model, message):
+    before = structure(model)
+    with pytest.raises(ValueError, match=message):
+        patch(model)
+    assert structure(model) == before
 
 
 def snapshot(model):

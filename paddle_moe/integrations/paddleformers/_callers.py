@@ -19,14 +19,15 @@ _ASKERS = (
 )
 
 
-def caller_wants_parameters() -> bool:
+def caller_wants_parameters(stack_key: str) -> bool:
+    """`stack_key` is the end of a key that a checkpoint must have for the run to resume."""
     caller = _asker()
     if caller is None or caller.function != _FLEX_LOAD:
         return caller is not None
     if caller.variables["self"].args.load_from_hf:  # It loads only weights, by the original keys.
         return False
     if "model_sharded_state_dict" not in caller.variables:  # nothing has been loaded yet
-        _refuse_unpatched_run(Path(caller.variables["resume_from_checkpoint"]))
+        _refuse_other_run(Path(caller.variables["resume_from_checkpoint"]), stack_key)
     return True
 
 
@@ -40,12 +41,13 @@ def _asker() -> Caller | None:
     return None
 
 
-def _refuse_unpatched_run(folder: Path) -> None:
+def _refuse_other_run(folder: Path, stack_key: str) -> None:
     """The trainer would find no moments or master weights for our stacks, and might not say so."""
     for path in folder.glob("model_state/*.metadata"):
-        if b".experts.w_in" not in path.read_bytes():  # quicker than unpickling it for each block
+        if stack_key.encode() not in path.read_bytes():  # quicker than unpickling it for each block
             raise ValueError(
-                f"{folder} is from a run that was not patched, so its optimiser state does not "
-                "fit our stacked experts. Resume it unpatched, or load only its weights: "
+                f"{folder} is from a run that was not patched, or had another expert-parallel "
+                "size, so its optimiser state does not fit our stacked experts. Resume it as it "
+                "was run, or load only its weights: "
                 f"paddle.distributed.load_state_dict(model.sharded_state_dict(), '{path.parent}')"
             )

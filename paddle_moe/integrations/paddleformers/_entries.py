@@ -11,7 +11,7 @@ from paddle import Tensor
 
 from ..._paddle.stack import callers
 from ..._paddle.tensors import over_storage, shares_memory
-from ._layout import Piece
+from ._layout import Piece, copy_marks
 
 
 class Entries:
@@ -41,6 +41,7 @@ class Entries:
         entry.copy_ = writer.copy_
         entry.value = writer.value
         entry.name, entry.stop_gradient = piece.name, stack.stop_gradient
+        copy_marks(stack, entry)  # The trainer reads them here to decide which rank saves an entry.
         return entry
 
     def settle(self) -> None:

@@ -12,7 +12,7 @@ from ._refusals import UnsupportedError
 
 def check(block: Layer) -> None:
     if block.world_size > 1:
-        raise UnsupportedError(f"it is expert parallel, over {block.world_size} ranks")
+        _check_parallel(block)
     options = {
         "moe_group_experts": block.group_experts,
         "multimodel_experts": block.multimodal_experts or block.gate.use_multimodel_experts,
@@ -23,6 +23,18 @@ def check(block: Layer) -> None:
     for option, value in options.items():
         if value:
             raise UnsupportedError(f"{option} is not supported")
+
+
+def _check_parallel(block: Layer) -> None:
+    if block.is_mp_moe:
+        raise UnsupportedError("its moe_group is the tensor-parallel group")
+    if block.gate.global_aux_loss:
+        raise UnsupportedError("global_aux_loss is not supported under expert parallelism")
+    if min(block.gate.cap) < block.num_experts:
+        raise UnsupportedError(
+            f"moe_capacity {block.gate.cap} can drop tokens, which is not supported under expert "
+            f"parallelism. Set each of its values to at least {block.num_experts}"
+        )
 
 
 def forward(
@@ -63,6 +75,8 @@ def _add_router_losses(block: Layer, loss: Tensor, logits: Tensor, expert_ids: T
     balance, z = config.router_aux_loss_coef or 0.0, config.router_z_loss_coef or 0.0
     if balance and block.use_correction_bias:  # it counts the choices as they are without the bias
         expert_ids = ops.route(logits.detach(), block.k, config.scoring_func)[1]
+    if balance and block.world_size > 1:
+        loss, balance = loss + balance * _group_balance_loss(block, logits, expert_ids), 0.0
     if balance or z:
         scoring = config.scoring_func
         loss = loss + ops.router_loss(logits, expert_ids, balance=balance, z=z, scoring=scoring)
@@ -70,6 +84,19 @@ def _add_router_losses(block: Layer, loss: Tensor, logits: Tensor, expert_ids: T
         orthogonal = block.gate._cal_orthogonal_loss(0, False)
         loss = loss + config.moe_orthogonal_loss_lambda * orthogonal
     return loss
+
+
+def _group_balance_loss(block: Layer, logits: Tensor, expert_ids: Tensor) -> Tensor:
+    """Weighs this rank's mean probabilities by the whole group's choices."""
+    counts = ops.count_load_(paddle.zeros([block.num_experts], "int64"), expert_ids)
+    paddle.distributed.all_reduce(counts, group=block.group)
+    pairs = counts.astype("float32")
+    scores = block.gate.act(logits.astype("float32"))
+    probabilities = (scores / scores.sum(-1, keepdim=True)).mean(0)
+    loss = block.num_experts * block.k * (probabilities * pairs / pairs.sum()).sum()
+    # PaddleFormers divides the gradient by the number of ranks, but not the value.
+    share = loss / block.world_size
+    return share + (loss - share).detach()
 
 
 def _count_usage(statics: Layer, expert_ids: Tensor) -> None:

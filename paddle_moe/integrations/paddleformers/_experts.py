@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import paddle
 from paddle import Tensor
 from paddle.nn import Layer
 
 from ..._paddle.layer import StateDict, StateRequest, run_state_hooks
-from ...layers._parameters import new_bias
+from ...layers import ShardedExperts
+from ...layers._parameters import new_bias, new_matrix
 from ._adapters import WithAdapters
 from ._callers import caller_wants_parameters
 from ._entries import Entries
@@ -32,14 +33,16 @@ class PatchedExperts(WithAdapters):
 
     def __init__(self, original: Layer, described: UnmodifiedExperts, recompute: bool) -> None:
         """Takes the values of `original`, and leaves it as it is."""
-        pieces, activation, experts, hidden, intermediate, dtype, adapters = described
+        pieces, activation, experts, hidden, intermediate, dtype, adapters, group = described
         has_bias = any(piece.parameter == "bias_in" for piece in pieces)
+        options: dict[str, Any] = {"activation": activation, "recompute": recompute}
+        if group is not None:
+            options["expert_group"] = group
         with paddle.LazyGuard():
-            super().__init__(
-                hidden, intermediate, experts, dtype, activation=activation, recompute=recompute
-            )
-            self.bias_in = new_bias(self, [experts, 2 * intermediate]) if has_bias else None
-            self.bias_out = new_bias(self, [experts, hidden]) if has_bias else None
+            super().__init__(hidden, intermediate, experts, dtype, **options)
+            held = self.w_in.shape[0]
+            self.bias_in = new_bias(self, [held, 2 * intermediate]) if has_bias else None
+            self.bias_out = new_bias(self, [held, hidden]) if has_bias else None
         self._pieces, self._entries = pieces, Entries()
         self.training = original.training
         tensors = dict(original.named_parameters())
@@ -88,8 +91,31 @@ class PatchedExperts(WithAdapters):
             stack = stack if request.keep_vars else stack.detach()
             entries[prefix + piece.key] = self._entries.new(piece, stack, only_to_load)
         new_names = [each.parameter for each in pieces if not each.is_whole_parameter]
-        if new_names and not only_to_load and caller_wants_parameters():
-            entries.update((prefix + name, getattr(self, name)) for name in new_names)
+        own = self._stack_prefix()
+        if new_names and not only_to_load and caller_wants_parameters(f".experts.{own}w_in"):
+            entries.update((prefix + own + name, getattr(self, name)) for name in new_names)
+
+    def _stack_prefix(self) -> str:
+        """What precedes a stack's name in the key under which its optimiser state is saved."""
+        return ""
+
+
+class PatchedShardedExperts(PatchedExperts, ShardedExperts):
+    """This rank's share of an expert-parallel block's experts."""
+
+    def _new_matrix(self, shape: list[int]) -> Tensor:
+        """`ShardedExperts` would draw a seed, and so change the model's later random numbers."""
+        return new_matrix(self, shape, shape[-2])
+
+    def _mark_parameters(self) -> None:
+        """The stacks get the marks of the tensors that they replace."""
+
+    def _stack_prefix(self) -> str:
+        """A checkpoint would take stacks with one key for copies, and keep only one rank's."""
+        return f"held_{self.local_experts[0]}_to_{self.local_experts[-1]}."
+
+    def quantize(self, *_args: Any, **_kwargs: Any) -> NoReturn:
+        raise TypeError("the patched experts of an expert-parallel block cannot be quantised")
 
 
 class PatchedStackedExperts(PatchedExperts):

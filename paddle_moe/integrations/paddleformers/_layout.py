@@ -16,13 +16,16 @@ from ..._paddle.training import without_amp
 Columns = Literal["all", "gate", "up", "interleaved"]
 # What an optimiser reads from a parameter. A stack has one value of each.
 TRAINING_ATTRIBUTES = ("stop_gradient", "optimize_attr", "regularizer", "need_clip")
+# These tell the trainer which parameters differ between ranks. It scales a gradient only if it
+# finds `color`, which ERNIE does not set, so a stack must have the marks of its pieces and no more.
+PARALLEL_MARKS = ("is_distributed", "is_moe_param", "no_sync", "expert", "color")
 
 
 class Piece(NamedTuple):
     key: str  # in the unmodified experts' state dict
     name: str  # the unmodified tensor's own
     parameter: str  # ours
-    expert: int | None  # None for the whole stack
+    expert: int | None  # its place in this rank's stack, or None for the whole stack
     columns: Columns
 
     @property
@@ -65,7 +68,14 @@ class Piece(NamedTuple):
             drop_initializer(stack)
             for attribute in TRAINING_ATTRIBUTES:
                 setattr(stack, attribute, getattr(tensor, attribute))
+            copy_marks(tensor, stack)
         self.write(stack, tensor)
+
+
+def copy_marks(source: Tensor, target: Tensor) -> None:
+    for mark in PARALLEL_MARKS:
+        if value := getattr(source, mark, None):
+            setattr(target, mark, value)
 
 
 def _regrouped(tensor: Tensor, grid: list[int]) -> Tensor:

@@ -16,6 +16,7 @@ import paddle
 from paddle import nn
 
 from ..._paddle.tensors import unfilled_parameter
+from ...layers import ShardedExperts
 from ._adapters import WithAdapters
 from ._layout import Piece
 from ._paddlefleet import is_installed
@@ -24,6 +25,7 @@ from ._unmodified_adapters import (
     NO_DROPOUT,
     NO_GPT_OSS,
     NO_LORAGA,
+    NO_SHARDED,
     check_all_adapted,
     describe_adapters,
 )
@@ -95,6 +97,8 @@ def _is_target(name: str, experts: WithAdapters, config: Any) -> bool:
     elif not _matches(config.target_modules, name):
         return False
     try:
+        if isinstance(experts, ShardedExperts):
+            raise UnsupportedError(NO_SHARDED)
         if config.loraga:
             raise UnsupportedError(NO_LORAGA)
         if experts._is_listed():

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 _PROVIDER, _OPS = "paddleformers.transformers.gpt_provider", "paddlefleet_ops"
-_OPS_USER = "paddleformers.transformers.fused_a2a"
+_OPS_USER, _DEEP_EP = "paddleformers.transformers.fused_a2a", f"{_OPS}.deep_ep"
 
 
 class GPTModelProvider:
@@ -30,9 +30,22 @@ class GPTModelProvider:
         )
 
 
+class Buffer:
+    """DeepEP's exchange. Expert-parallel blocks demand it, but do not use it once patched."""
+
+    @staticmethod
+    def get_dispatch_config(_ranks: int) -> NoReturn:
+        raise ImportError(
+            "this expert-parallel block needs PaddleFleet's DeepEP, which is not installed. "
+            "Call paddle_moe's patch(model) to run it without",
+            name=_DEEP_EP,
+        )
+
+
 _CONTENTS: dict[str, dict[str, Any]] = {
     _PROVIDER: {"GPTModelProvider": GPTModelProvider},
-    _OPS: {"is_deep_ep_available": lambda: False},
+    _OPS: {"is_deep_ep_available": lambda: True, "__path__": []},
+    _DEEP_EP: {"Buffer": Buffer},
 }
 
 
@@ -40,7 +53,8 @@ class _StandIns(MetaPathFinder, Loader):
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         # Until PaddleFormers needs the ops, other libraries still see that they are missing.
         lacks_ops = name == _OPS and _OPS_USER in sys.modules and not PathFinder.find_spec(name)
-        return ModuleSpec(name, self) if name == _PROVIDER or lacks_ops else None
+        lacks_deep_ep = name == _DEEP_EP and sys.modules[_OPS].__loader__ is self
+        return ModuleSpec(name, self) if name == _PROVIDER or lacks_ops or lacks_deep_ep else None
 
     def exec_module(self, module: ModuleType) -> None:
         vars(module).update(_CONTENTS[module.__name__])

@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 import types
+from typing import Any
 
 from paddle.nn import Layer
 
 from ...ops._arguments import flag
-from . import _ernie
+from . import _ernie, _expert_parallel
 from ._classes import has_unmodified_forward, is_a, is_within
-from ._experts import PatchedExperts, PatchedGptOssExperts, PatchedStackedExperts
+from ._experts import (
+    PatchedExperts,
+    PatchedGptOssExperts,
+    PatchedShardedExperts,
+    PatchedStackedExperts,
+)
 from ._holders import check_not_held
 from ._refusals import UnsupportedError
 from ._unmodified_adapters import NO_GPT_OSS, NO_LORAGA
@@ -24,8 +30,6 @@ _BLOCKS = (
     _ERNIE,
     _GPT_OSS,
 )
-# What the models build in place of those under expert parallelism.
-_PARALLEL_BLOCKS = ("ModularMoELayer", "MoEFlexTokenLayer")
 
 
 def patch(model: Layer, *, fuse_main_grad: bool = False) -> list[str]:
@@ -33,6 +37,7 @@ def patch(model: Layer, *, fuse_main_grad: bool = False) -> list[str]:
 
     Routers, shared experts and the state dict stay as they are. Call it before making the
     optimiser or wrapping the model for distributed training, and before or after `LoRAModel`.
+    Under expert parallelism, call it on every rank.
 
     Args:
         fuse_main_grad: turns on that option of `Experts` in every block, for a trainer with
@@ -68,9 +73,8 @@ def patch(model: Layer, *, fuse_main_grad: bool = False) -> list[str]:
 
 def _find_blocks(model: Layer) -> dict[str, Layer]:
     layers = dict(model.named_sublayers(include_self=True))
-    blocks = {
-        name: each for name, each in layers.items() if is_a(each, *_BLOCKS, *_PARALLEL_BLOCKS)
-    }
+    kinds = *_BLOCKS, *_expert_parallel.BLOCKS
+    blocks = {name: each for name, each in layers.items() if is_a(each, *kinds)}
     if blocks:
         return blocks
     classes = {base for each in layers.values() for base in type(each).__mro__}
@@ -102,8 +106,6 @@ def _is_patched(block: Layer) -> bool:
 
 def _inspect_block(block: Layer) -> UnmodifiedExperts:
     """Changes nothing. Raises UnsupportedError for a block that `_swap_experts` cannot serve."""
-    if is_a(block, *_PARALLEL_BLOCKS):
-        raise UnsupportedError(f"{type(block).__name__} is PaddleFormers' expert-parallel block")
     config = getattr(block, "config", block)
     if getattr(config, "tensor_model_parallel_size", 1) > 1 or config.sequence_parallel:
         raise UnsupportedError("it is tensor or sequence parallel")
@@ -111,16 +113,29 @@ def _inspect_block(block: Layer) -> UnmodifiedExperts:
         raise UnsupportedError("its forward is not PaddleFormers' own. Patch before to_static")
     if is_a(block, _ERNIE):
         _ernie.check(block)
+    if is_a(block, *_expert_parallel.BLOCKS):
+        _expert_parallel.check(block)
     if is_a(block, _GPT_OSS) and is_a(block.experts, "LoRAMoeExperts"):
         raise UnsupportedError(NO_GPT_OSS)
-    return describe(block.experts)
+    return describe(block.experts, _expert_group(block))
+
+
+def _expert_group(block: Layer) -> Any:
+    """None if this rank holds all of the block's experts."""
+    if is_a(block, _ERNIE):
+        return block.group if block.world_size > 1 else None
+    return block.moe_group if is_a(block, *_expert_parallel.BLOCKS) else None
 
 
 def _swap_experts(block: Layer, described: UnmodifiedExperts) -> None:
     if is_a(block, _ERNIE):
-        block.experts = PatchedExperts(block.experts, described, block.recompute)
+        kind = PatchedExperts if described.group is None else PatchedShardedExperts
+        block.experts = kind(block.experts, described, block.recompute)
         # Unlike a closure, a bound method follows the block through deepcopy.
         block.forward = types.MethodType(_ernie.forward, block)
+    elif is_a(block, *_expert_parallel.BLOCKS):
+        block.experts = PatchedShardedExperts(block.experts, described, False)
+        _expert_parallel.use_our_exchange(block)
     elif is_a(block, _GPT_OSS):
         block.experts = PatchedGptOssExperts(block.experts, described, False)
     else:

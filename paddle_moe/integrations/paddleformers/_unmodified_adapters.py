@@ -23,6 +23,10 @@ _PARTS = {
 NO_DROPOUT = "our adapters have no dropout, but lora_dropout is not 0"
 NO_LORAGA = "our adapters cannot start from the weights' gradients, but loraga is set"
 NO_GPT_OSS = "PaddleFormers' LoRAMoeExperts cannot run gpt-oss: take them out of target_modules"
+NO_SHARDED = (
+    "LoRAModel does not mark the adapters of expert-parallel experts as no_sync, so different "
+    "experts' would be averaged: take the routed experts out of target_modules"
+)
 
 
 class UnmodifiedAdapters(NamedTuple):
