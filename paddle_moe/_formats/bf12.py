@@ -20,5 +20,12 @@ def _kernel_shapes(sizes: Sizes) -> Shapes:
 
 
 FORMAT = Format(
-    "bf12", 5, _stored_shapes, _kernel_shapes, scales_dtype="float32", is_for_bfloat16=True
+    "bf12",
+    5,
+    _stored_shapes,
+    _kernel_shapes,
+    scales_dtype="float32",
+    is_for_bfloat16=True,
+    block=2,  # Two codes fill three bytes.
+    has_scale_per_output=True,
 )

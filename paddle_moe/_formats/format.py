@@ -38,6 +38,9 @@ class Format(NamedTuple):
         is_finite: marks the scales that are numbers. A GPU reports a NaN weight in its scale.
         is_for_bfloat16: whether it quantises only bfloat16 weights, and takes no float16 x.
         input_scales: if its kernels quantise x too, the kind of x's scales.
+        block: a stored matrix can be cut at the multiples of this, along either axis.
+        has_scale_per_output: whether all inputs share a scale, which each cut then keeps.
+        has_zero_points: whether a stored row of values ends with a byte for each of its scales.
     """
 
     name: str
@@ -49,6 +52,9 @@ class Format(NamedTuple):
     is_finite: Callable[[np.ndarray], np.ndarray] = np.isfinite
     is_for_bfloat16: bool = False
     input_scales: Literal["float32", "ue8m0", None] = None
+    block: int = 1
+    has_scale_per_output: bool = False
+    has_zero_points: bool = False
 
     def scales_dtype_for(self, weight_dtype: DTypeLike) -> str:
         return self.scales_dtype or float_name(weight_dtype)

@@ -34,11 +34,15 @@ def _kernel_per_output(sizes: Sizes) -> Shapes:
     return Shapes(values, (*values[:2], 1))
 
 
-FORMAT = Format("fp8", 1, _stored_shapes, _kernel_shapes, "float32", input_scales="float32")
+FORMAT = Format(
+    "fp8", 1, _stored_shapes, _kernel_shapes, "float32", input_scales="float32", block=_BLOCK
+)
 PER_OUTPUT = FORMAT._replace(
     name="fp8_per_output",
     code=11,
     stored_shapes=_stored_per_output,
     kernel_shapes=_kernel_per_output,
+    block=1,
+    has_scale_per_output=True,
 )
 UE8M0 = FORMAT._replace(name="fp8_ue8m0", code=12, input_scales="ue8m0")

@@ -26,7 +26,9 @@ def _kernel_shapes(group: int, zero_point: bool, sizes: Sizes) -> Shapes:
 def _format(code: int, group: int, zero_point: bool) -> Format:
     name = f"int4_g{group}{'_zp' if zero_point else ''}"
     stored, kernel = (partial(each, group, zero_point) for each in (_stored_shapes, _kernel_shapes))
-    return Format(name, code, stored, kernel, scales_dtype=None)
+    return Format(
+        name, code, stored, kernel, scales_dtype=None, block=group, has_zero_points=zero_point
+    )
 
 
 # By the size of a group, and whether it has a zero point. "int4" itself is (128, False).

@@ -21,4 +21,4 @@ def _kernel_shapes(sizes: Sizes) -> Shapes:
     return Shapes((*grid, weights // 2), (*grid, weights // _GROUP))
 
 
-FORMAT = Format("int4", 3, _stored_shapes, _kernel_shapes, scales_dtype="float32")
+FORMAT = Format("int4", 3, _stored_shapes, _kernel_shapes, scales_dtype="float32", block=_GROUP)

@@ -14,4 +14,6 @@ def _kernel_shapes(sizes: Sizes) -> Shapes:
     return Shapes((*grid, TILE_OUTPUTS * TILE_INPUTS), (grid[0], 1, TILE_OUTPUTS))
 
 
-FORMAT = Format("int8", 2, _stored_shapes, _kernel_shapes, scales_dtype="float32")
+FORMAT = Format(
+    "int8", 2, _stored_shapes, _kernel_shapes, scales_dtype="float32", has_scale_per_output=True
+)

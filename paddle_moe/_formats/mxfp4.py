@@ -29,4 +29,5 @@ FORMAT = Format(
     _kernel_shapes,
     scales_dtype="uint8",
     is_finite=lambda scales: scales != _NAN_SCALE,
+    block=GROUP,
 )

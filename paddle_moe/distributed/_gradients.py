@@ -30,6 +30,11 @@ def mark_as_expert(parameter: Tensor) -> None:
         parameter.color["group"] = hybrid.get_moe_sharding_parallel_group()
 
 
+def mark_as_slice(parameter: Tensor, axis: int) -> None:
+    """As Fleet marks the weights of its own tensor-parallel layers."""
+    parameter.is_distributed, parameter.split_axis = True, axis
+
+
 def _is_expert(parameter: Tensor) -> bool:
     return bool(getattr(parameter, "expert", False))
 

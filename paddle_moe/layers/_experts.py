@@ -29,7 +29,7 @@ class _FeedForward(Quantizable):
     """`w_in` [*stack, H, 2I] (or I, if the activation is not gated) and `w_out` [*stack, I, H]."""
 
     _OPTIONS: tuple[str, ...] = (*Quantizable._OPTIONS, "activation", "recompute")
-    _FIXED: tuple[str, ...] = ("hidden_size", "intermediate_size", "dtype")
+    _FIXED: tuple[str, ...] = ("hidden_size", "intermediate_size", "dtype", "tensor_group")
 
     def __init__(
         self,
@@ -45,17 +45,21 @@ class _FeedForward(Quantizable):
         self.recompute = recompute
         hidden = positive_int("hidden_size", hidden_size)
         intermediate = positive_int("intermediate_size", intermediate_size)
-        columns = 2 * intermediate if as_activation(activation).gated else intermediate
-        self.w_in = self._new_matrix([*stack, hidden, columns])
-        self.w_out = self._new_matrix([*stack, intermediate, hidden])
+        width = self._own_width(intermediate)
+        columns = 2 * width if as_activation(activation).gated else width
+        self.w_in = self._new_matrix([*stack, hidden, columns], hidden)
+        self.w_out = self._new_matrix([*stack, width, hidden], intermediate)
         self.__dict__.update(self._sizes())
 
     def _sizes(self) -> dict[str, int]:
         intermediate, hidden = self.w_out.shape[-2:]
         return {"hidden_size": hidden, "intermediate_size": intermediate}
 
-    def _new_matrix(self, shape: list[int]) -> Tensor:
-        return new_matrix(self, shape, shape[-2])
+    def _own_width(self, whole: int) -> int:
+        return whole
+
+    def _new_matrix(self, shape: list[int], fan_in: int) -> Tensor:
+        return new_matrix(self, shape, fan_in)
 
     def quantize(
         self: _Self, format: str, *, group_size: int | None = None, zero_point: bool = False
@@ -141,7 +145,22 @@ class Experts(WithLoRA, _FeedForward):
         out_dtype: DTypeLike,
     ) -> Tensor:
         """`limits` are the settings that bound the experts' rows."""
-        b_in, b_out = auto_cast(self.b_in, self.b_out)
+        return self._run_on(
+            x, expert_ids, weights, self.b_out, self._cast_lora(), limits, out_dtype
+        )
+
+    def _run_on(
+        self,
+        x: Rows,
+        expert_ids: Tensor,
+        weights: Tensor,
+        b_out: Tensor | None,
+        lora: ops.LoRA | None,
+        limits: dict[str, Any],
+        out_dtype: DTypeLike,
+    ) -> Tensor:
+        """A tensor group gives its own forms of `b_out` and of the adapters."""
+        b_in, b_out = auto_cast(self.b_in, b_out)
         inputs = {
             "x": x,
             "expert_ids": expert_ids,
@@ -159,7 +178,7 @@ class Experts(WithLoRA, _FeedForward):
             "fuse_main_grad": self._fuses_main_grad(),
         }
         settings.update(limits)
-        return run_experts(inputs, settings, self._cast_lora(), out_dtype)
+        return run_experts(inputs, settings, lora, out_dtype)
 
 
 @skippable()
@@ -185,7 +204,10 @@ class SharedExpert(_FeedForward):
         self.gate = new_matrix(self, [1, self.hidden_size], self.hidden_size) if gate else None
 
     def forward(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
-        x, gate, add_to = auto_cast(x, self.gate, add_to)
+        return self._run(x, self.gate, add_to)
+
+    def _run(self, x: Tensor, gate: Tensor | None, add_to: Tensor | None) -> Tensor:
+        x, gate, add_to = auto_cast(x, gate, add_to)
         w_in, w_out = cast_matrix(self.w_in), cast_matrix(self.w_out)
         return ops.shared_expert(
             x,

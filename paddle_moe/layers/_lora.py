@@ -44,16 +44,17 @@ class WithLoRA(Quantizable):
         dtype, place, seed = FLOATS[self._adapter_dtype()], self._adapter_place(), random_seed()
         adapters = {}
         for number, (matrix, (a, b)) in enumerate(ADAPTERS.items()):
-            experts, inputs, outputs = getattr(self, matrix).shape
+            experts, inputs, outputs = self._whole_shape(matrix)
             # Each expert has its own generator, so it starts alike on any number of ranks.
             generators = (np.random.default_rng([seed, number, e]) for e in self._expert_ids())
             bound = inputs**-0.5
             first = [
                 each.uniform(-bound, bound, (inputs, rank)).astype(dtype) for each in generators
             ]
-            adapters[a] = to_tensor(np.stack(first), place)
-            adapters[b] = to_tensor(np.zeros((experts, rank, outputs), dtype), place)
-        self._attach(adapters, scale)
+            adapters[a] = np.stack(first)
+            adapters[b] = np.zeros((experts, rank, outputs), dtype)
+        ours = self._own_part(adapters, "")
+        self._attach({name: to_tensor(each, place) for name, each in ours.items()}, scale)
 
     def merge_lora(self) -> None:
         """Adds alpha / rank · a · b to each matrix, in place, and removes the adapters.

@@ -19,6 +19,7 @@ from .._paddle.tracing import in_sot
 from .._paddle.training import amp_dtype, keep_float32, keeps_float32
 from ..checkpoints import read_layer
 from ..distributed._partition import Partition
+from ..distributed._sums import sum_parts
 from ..ops import QuantizedWeight
 from ..ops._activations import ActivationLike
 from ..ops._arguments import flag, positive_int
@@ -35,6 +36,7 @@ from ._quantized import Quantizable, quantized_copy
 from ._refill import refill
 from ._router import Router
 from ._sharded import ShardedExperts
+from ._sliced import SlicedExperts, SlicedSharedExpert
 
 # The inputs that AMP casts. The router's are not cast if it keeps float32.
 _CAST = ("x", "w_in", "w_out", "b_in", "b_out", "shared_w_in", "shared_w_out", "shared_gate")
@@ -70,6 +72,8 @@ class MoELayer(WithDelegatedOptions):
         expert_group: a `paddle.distributed` group over which to spread the routed experts. See
             `ShardedExperts`.
         max_tokens_per_rank: see `ShardedExperts`.
+        tensor_group: a `paddle.distributed` group whose ranks each hold a slice of every expert's
+            width. They all pass the same x, and all get the whole y and the whole gradient of x.
     """
 
     _OWNERS = {
@@ -121,6 +125,7 @@ class MoELayer(WithDelegatedOptions):
         fuse_main_grad: bool = False,
         batch_invariant: bool = False,
         max_tokens_per_rank: int | None = None,
+        tensor_group: Any = None,
     ) -> None:
         dtype = float_name(dtype)
         super().__init__(dtype=dtype)
@@ -129,8 +134,7 @@ class MoELayer(WithDelegatedOptions):
             raise ValueError(f"router_dtype must be float32 or {dtype}, got {router_dtype}")
         if flag("shared_gate", shared_gate) and not shared_intermediate_size:
             raise ValueError("shared_gate needs a shared expert: set shared_intermediate_size")
-        if max_tokens_per_rank is not None and expert_group is None:
-            raise ValueError("max_tokens_per_rank needs an expert_group")
+        new_experts, new_shared = _builders(expert_group, max_tokens_per_rank, tensor_group)
         gemm_options = {"fuse_main_grad": fuse_main_grad, "batch_invariant": batch_invariant}
         self.router = Router(
             hidden_size,
@@ -151,10 +155,7 @@ class MoELayer(WithDelegatedOptions):
         )
         if router_dtype == "float32":
             keep_float32(self.router)
-        sharded = functools.partial(
-            ShardedExperts, expert_group=expert_group, max_tokens_per_rank=max_tokens_per_rank
-        )
-        self.experts = (Experts if expert_group is None else sharded)(
+        self.experts = new_experts(
             hidden_size,
             intermediate_size,
             num_experts,
@@ -167,7 +168,7 @@ class MoELayer(WithDelegatedOptions):
             **gemm_options,
         )
         self.shared_expert = (
-            SharedExpert(
+            new_shared(
                 hidden_size,
                 positive_int("shared_intermediate_size", shared_intermediate_size),
                 dtype,
@@ -332,6 +333,8 @@ class MoELayer(WithDelegatedOptions):
                 inputs[name] = cast_matrix(getattr(experts, name))
         counts = router._is_counting()
         outputs = call_layer(inputs, settings, experts.training, eager, return_routing, counts)
+        if type(experts) is SlicedExperts:
+            outputs[0] = sum_parts(experts.tensor_group, outputs[0])
         if not (return_routing or counts):
             return outputs[0]
         y, logits, _, expert_ids = outputs[:4]
@@ -343,10 +346,13 @@ class MoELayer(WithDelegatedOptions):
     ) -> Any:
         router, experts, shared = sublayers = self.router, self.experts, self.shared_expert
         is_sharded = is_unmodified(experts, ShardedExperts)
-        kinds = Router, ShardedExperts if is_sharded else Experts, SharedExpert
-        inputs = cast_once(x, sublayers, kinds)
-        if is_sharded:
-            inputs = forked(inputs if shared is not None else [*inputs[:2], None])
+        is_sliced = is_unmodified(experts, SlicedExperts)
+        kind = ShardedExperts if is_sharded else SlicedExperts if is_sliced else Experts
+        shared_kind = SlicedSharedExpert if type(shared) is SlicedSharedExpert else SharedExpert
+        inputs = cast_once(x, sublayers, (Router, kind, shared_kind))
+        sums_once = is_sliced and experts._sums_with(shared)
+        if is_sharded or is_sliced:
+            inputs = forked([*inputs[:2], None] if shared is None or sums_once else inputs)
         for_router, for_experts, for_shared = inputs
         # A replaced router need only take the options that are in use.
         options = {} if mask is None else {"mask": mask}
@@ -357,15 +363,34 @@ class MoELayer(WithDelegatedOptions):
             weights, expert_ids, logits = router(for_router, return_logits=True, **options)
         else:
             weights, expert_ids = router(for_router, **options)
-        if is_sharded and shared is not None and is_unmodified(shared, SharedExpert):
+        if sums_once:
+            y = experts._run_with(shared, for_experts, expert_ids, weights)
+        elif is_sharded and shared is not None and is_unmodified(shared, SharedExpert):
             meanwhile = functools.partial(shared, for_shared)
             y = experts._run_beside(meanwhile, for_experts, expert_ids, weights)
         else:
             y = experts(for_experts, expert_ids, weights)
             if shared is not None:
-                adds = is_unmodified(shared, SharedExpert)
+                adds = is_unmodified(shared, shared_kind)
                 y = shared(for_shared, add_to=y) if adds else y + shared(for_shared)
         return (y, logits, expert_ids) if return_routing else y
+
+
+def _builders(expert_group: Any, max_tokens: int | None, tensor_group: Any) -> tuple[Any, Any]:
+    """What makes the routed experts, and what makes the shared expert."""
+    if expert_group is not None:
+        if tensor_group is not None:
+            raise ValueError("a layer takes an expert_group or a tensor_group, but not both")
+        options = {"expert_group": expert_group, "max_tokens_per_rank": max_tokens}
+        return functools.partial(ShardedExperts, **options), SharedExpert
+    if max_tokens is not None:
+        raise ValueError("max_tokens_per_rank needs an expert_group")
+    if tensor_group is None:
+        return Experts, SharedExpert
+    return (
+        functools.partial(SlicedExperts, tensor_group=tensor_group),
+        functools.partial(SlicedSharedExpert, tensor_group=tensor_group),
+    )
 
 
 def _agree(a: WithGemmOptions, b: WithGemmOptions) -> bool:
@@ -385,8 +410,12 @@ def _gather(
     router = found["router"] if "router" in found else layer.router
     experts = found["experts"] if "experts" in found else layer.experts
     shared = found["shared_expert"] if "shared_expert" in found else layer.shared_expert
-    unmodified = is_unmodified(router, Router) and is_unmodified(experts, Experts)
-    if not (unmodified and _agree(router, experts)):
+    is_sliced = not is_unmodified(experts, Experts)
+    if is_sliced and not (
+        eager and is_unmodified(experts, SlicedExperts) and experts._sums_with(shared)
+    ):
+        return None
+    if not (is_unmodified(router, Router) and _agree(router, experts)):
         return None
     if router._is_hashed and expert_ids is None:
         return None  # The router refuses this itself.
@@ -412,7 +441,7 @@ def _gather(
         "shared_gate": None,
     }
     if shared is not None:
-        if not (is_unmodified(shared, SharedExpert) and _agree(shared, experts)):
+        if not ((is_sliced or is_unmodified(shared, SharedExpert)) and _agree(shared, experts)):
             return None
         found = parameters_of(shared) if eager else _NOTHING
         inputs["shared_w_in"] = w_in = found["w_in"] if "w_in" in found else shared.w_in
@@ -420,5 +449,9 @@ def _gather(
         inputs["shared_gate"] = found["gate"] if "gate" in found else shared.gate
         if isinstance(w_in, QuantizedWeight) and not isinstance(inputs["w_in"], QuantizedWeight):
             return None  # No op takes a quantised shared expert beside unquantised routed ones.
+    if is_sliced and experts._records_gradient(inputs.values()):
+        return None  # The ranks must sum the weights' gradient before it reaches the router.
+    if is_sliced and experts._share.rank:
+        inputs["b_out"] = None  # Only the first rank adds it.
     snapshots = router._snapshot, experts._snapshot, None if shared is None else shared._snapshot
     return router, experts, inputs, snapshots

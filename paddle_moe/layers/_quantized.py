@@ -64,8 +64,16 @@ class Quantizable(WithGemmOptions):
         """Runs after the layer has gained parameters."""
 
     def _own_part(self, state: Mapping[str, Any], prefix: str) -> Mapping[str, Any]:
-        """`state` without any experts that other ranks hold."""
+        """`state` without what other ranks hold."""
         return state
+
+    def _whole_shape(self, matrix: str) -> list[int]:
+        """The shape that a matrix has with all of its width."""
+        return list(getattr(self, matrix).shape)
+
+    def _quantized_matrix(self, matrix: str, key: str, w: Tensor, format: str) -> QuantizedWeight:
+        """`w` is what this layer holds of `matrix`. Errors call it `key`."""
+        return checked_quantization(key, w, format, self._is_gated(matrix))
 
     def _exact_tensors(self) -> list[Tensor]:
         weights = self._quantized_weights().values()
@@ -120,7 +128,7 @@ def quantized_copy(layer: AnyLayer, format: str, blocks: dict[str, Quantizable])
     for prefix, block in blocks.items():
         for name in _MATRICES:
             w = getattr(block, name)
-            memo[id(w)] = checked_quantization(prefix + name, w, format, block._is_gated(name))
+            memo[id(w)] = block._quantized_matrix(name, prefix + name, w, format)
     result = copy.deepcopy(layer, memo)
     for block in blocks.values():
         for name in _MATRICES:
@@ -151,11 +159,13 @@ def checked_quantization(name: str, w: Tensor, format: str, gated: bool) -> Quan
     return weight
 
 
-def empty_weight(format: str, shape: list[int], gated: bool, dtype: DTypeLike) -> QuantizedWeight:
+def empty_weight(
+    format: str, shape: list[int], gated: bool, dtype: DTypeLike, place: Any = None
+) -> QuantizedWeight:
     """A weight to load into. Its values hold no memory yet, and its scales mark the device."""
     shapes, spec = QuantizedWeight.kernel_shapes(format, shape, gated=gated), format_named(format)
     values = unfilled_parameter(shapes.values, spec.values_dtype)
-    scales = _named(to_tensor(np.zeros(shapes.scales, spec.scales_dtype_for(dtype))))
+    scales = _named(to_tensor(np.zeros(shapes.scales, spec.scales_dtype_for(dtype)), place))
     return QuantizedWeight(values, scales, format, shape, gated)
 
 

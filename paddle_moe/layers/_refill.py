@@ -10,7 +10,7 @@ from paddle.nn import Layer
 from .._paddle.layer import registered_state
 from ..ops import QuantizedWeight
 from ._entries import check_entry, check_keys, check_mapping, converted, on_device, overwrite
-from ._quantized import Quantizable, checked_quantization, copy_weight
+from ._quantized import Quantizable, copy_weight
 
 
 def refill(layer: Layer, state: Mapping[str, Any], blocks: dict[str, Quantizable]) -> None:
@@ -31,15 +31,20 @@ def refill(layer: Layer, state: Mapping[str, Any], blocks: dict[str, Quantizable
         check_entry(key, state[key], target.shape)
 
     new_tensors = {k: converted(k, state[k], each.dtype, each.place) for k, each in tensors.items()}
-    new_weights = {key: _quantized_like(key, state[key], each) for key, each in weights.items()}
+    new_weights = {
+        prefix + name: _quantized_like(block, name, prefix + name, state[prefix + name])
+        for prefix, block in blocks.items()
+        for name in block._quantized_weights()
+    }
     for key, tensor in tensors.items():
         overwrite(tensor, new_tensors[key])
     for key, weight in weights.items():
         copy_weight(weight, new_weights[key])
 
 
-def _quantized_like(key: str, entry: Any, old: QuantizedWeight) -> QuantizedWeight:
-    new = checked_quantization(key, on_device(old.scales.place, entry), old.format, old.gated)
+def _quantized_like(block: Quantizable, matrix: str, key: str, entry: Any) -> QuantizedWeight:
+    old = getattr(block, matrix)
+    new = block._quantized_matrix(matrix, key, on_device(old.scales.place, entry), old.format)
     if new.scales.dtype != old.scales.dtype:
         raise ValueError(
             f"{key} must be {old.scales.dtype}, which the layer's {old.format} scales are in, "

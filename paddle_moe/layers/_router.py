@@ -16,9 +16,10 @@ from .._dtypes import FLOATS, DTypeLike, float_name, to_tensor
 from .._paddle.layer import Slot, StateDict, StateRequest, skippable
 from .._paddle.stack import inside_backward
 from .._paddle.tensors import is_filled
-from .._paddle.tracing import always_eager, keeps_defaults, untraced
+from .._paddle.tracing import always_eager, in_sot, keeps_defaults, untraced
 from .._paddle.training import keeps_float32
 from ..ops._arguments import MAX_EXPERTS, flag, int_in_range, non_negative_float, positive_int
+from ..ops._exchange import forked
 from ..ops._options import option_numbers
 from ._amp import auto_cast
 from ._attributes import WithGemmOptions
@@ -196,7 +197,9 @@ class Router(WithGemmOptions):
                 "this layer's experts follow from the token ids: "
                 "pass expert_ids=layer.router.hash_table[input_ids]"
             )
-        logits = self.logits(x)
+        logits = returned = self.logits(x)
+        if flag("return_logits", return_logits) and in_dynamic_mode() and not in_sot():
+            logits, returned = forked([logits, logits])
         weights, expert_ids = ops.route(
             logits,
             self.top_k,
@@ -211,9 +214,7 @@ class Router(WithGemmOptions):
             expert_ids=expert_ids,
         )
         self._count(expert_ids)
-        if flag("return_logits", return_logits):
-            return weights, expert_ids, logits
-        return weights, expert_ids
+        return (weights, expert_ids, returned) if return_logits else (weights, expert_ids)
 
     @keeps_defaults
     def loss(

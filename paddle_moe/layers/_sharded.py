@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection
 from typing import Any
 
-import numpy as np
 import paddle
 from paddle import Tensor
 
-from .._dtypes import DTypeLike, float_name, to_tensor
+from .._dtypes import DTypeLike, float_name
 from .._formats import format_named
-from .._paddle.layer import Slot, StateDict, StateRequest, skippable
-from .._paddle.stack import Loading
+from .._paddle.layer import skippable
 from .._paddle.tensors import check_tensor
 from ..distributed._dispatch import Load, LocalExperts, run_across_ranks
 from ..distributed._gradients import mark_as_expert
@@ -24,8 +21,10 @@ from ..ops._arguments import MAX_CHOICES, MAX_EXPERTS, capacity_of, int_in_range
 from ..ops._exchange import Rows
 from ..ops._lora import ADAPTER_NAMES
 from ._amp import auto_cast
+from ._entries import Entry
 from ._experts import Experts
 from ._parameters import new_matrix
+from ._part import HoldsPart
 
 # The entries of a state dict whose first axis counts experts.
 _STACKS = (
@@ -34,12 +33,10 @@ _STACKS = (
     "b_out",
     *ADAPTER_NAMES,
 )
-# The entry that names the experts in those stacks. Older state dicts lack it.
-_HELD = "local_experts"
 
 
 @skippable()
-class ShardedExperts(Experts):
+class ShardedExperts(HoldsPart, Experts):
     """`Experts` of which this rank holds only `local_experts`, a range of the E ids.
 
     Every rank of `expert_group` must take part in each forward and backward pass, with any number
@@ -51,6 +48,7 @@ class ShardedExperts(Experts):
     """
 
     _OPTIONS = (*Experts._OPTIONS, "max_tokens_per_rank")
+    _LABEL = "local_experts"
     max_tokens_per_rank: int | None = None
 
     def __init__(
@@ -102,19 +100,14 @@ class ShardedExperts(Experts):
     def _expert_ids(self) -> range:
         return self.local_experts
 
-    def _new_matrix(self, shape: list[int]) -> Tensor:
+    def _new_matrix(self, shape: list[int], fan_in: int) -> Tensor:
         """Ranks with one seed get different experts, and their generators stay in step."""
         seed = int(paddle.randint(1, 2**31 - MAX_EXPERTS, [1]).item()) + self.local_experts.start
-        return new_matrix(self, shape, shape[-2], seed=seed)
+        return new_matrix(self, shape, fan_in, seed=seed)
 
     def _mark_parameters(self) -> None:
         for parameter in self.parameters(include_sublayers=False):
             mark_as_expert(parameter)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A parameter's deep copy loses the attributes that mark it as an expert's."""
-        super().__setstate__(state)
-        self._mark_parameters()
 
     def _set_option(self, name: str, value: Any) -> None:
         options = self._settings() | {name: value}
@@ -179,77 +172,31 @@ class ShardedExperts(Experts):
 
     def sharded_state_dict(self, structured_name_prefix: str = "") -> dict[str, Any]:
         """For `paddle.distributed.save_state_dict` and `load_state_dict`."""
-        if not hasattr(paddle.distributed, "ShardedWeight"):
-            raise NotImplementedError(
-                f"sharded checkpoints need Paddle 3.3, but this is {paddle.__version__}"
-            )
-        entries = super().sharded_state_dict(structured_name_prefix)
-        entries.pop(structured_name_prefix + _HELD, None)  # the offsets say the same
+        entries = self._unlabelled_shards(structured_name_prefix)
         for key in entries.keys() & {structured_name_prefix + name for name in _STACKS}:
             entry = entries[key]
             entry.global_shape = (self.num_experts, *entry.local_shape[1:])
             entry.global_offset = (self.local_experts.start, *entry.global_offset[1:])
         return entries
 
-    def _whole_stacks(self, state: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-        """The entries that hold all E experts."""
-        found = {prefix + name: state.get(prefix + name) for name in _STACKS}
-        return {
-            key: entry
-            for key, entry in found.items()
-            if isinstance(entry, (Tensor, np.ndarray)) and [*entry.shape][:1] == [self.num_experts]
-        }
+    def _label(self) -> list[int] | None:
+        return None if len(self.local_experts) == self.num_experts else list(self.local_experts)
 
-    def _ours(self, stack: Any) -> Any:
-        return stack[self.local_experts.start : self.local_experts.stop]
+    def _describe(self, label: list[int]) -> str:
+        return f"experts {label}"
 
-    def _state_entries(self, entries: StateDict, request: StateRequest) -> StateDict:
-        """Lets `set_state_dict` take an unsharded layer's entries, but not another rank's."""
-        prefix, loading = request.prefix, request.loading
-        if not loading:
-            if request.for_saving and not request.for_export:
-                entries.update(self._held_entry(prefix))
-            return super()._state_entries(entries, request)
+    def _divided(self) -> Collection[str]:
+        return _STACKS
 
-        if prefix + _HELD in loading.state:
-            entries[prefix + _HELD] = Slot(tuple(loading.state[prefix + _HELD].shape))
-        whole = self._whole_stacks(loading.state, prefix)
-        # The base class checks and loads quantised weights as if the state held only our experts.
-        ours = self._own_part(loading.state, prefix)
-        request = request._replace(loading=Loading(ours, loading.use_structured_name))
-        entries = super()._state_entries(entries, request)
-        for key in entries.keys() & whole if loading.use_structured_name else ():
-            shape = self.num_experts, *entries[key].shape[1:]
-            entries[key] = Slot(shape, functools.partial(self._set_ours, entries[key]))
-        return entries
+    def _is_whole(self, name: str, shape: list[int]) -> bool:
+        return shape[:1] == [self.num_experts]
+
+    def _part_of(self, name: str, whole: Entry) -> Entry:
+        return whole[self.local_experts.start : self.local_experts.stop]
 
     def lora_state_dict(self) -> dict[str, Tensor]:
         """This rank's adapters and their scale, and as `local_experts` whose they are."""
-        return super().lora_state_dict() | self._held_entry("")
-
-    def _held_entry(self, prefix: str) -> dict[str, Tensor]:
-        if len(self.local_experts) == self.num_experts:
-            return {}
-        held = np.array(self.local_experts, np.int32)
-        return {prefix + _HELD: to_tensor(held, paddle.CPUPlace())}
-
-    def _own_part(self, state: Mapping[str, Any], prefix: str) -> Mapping[str, Any]:
-        if prefix + _HELD in state:
-            self._check_held(state, prefix)
-        ours = {key: self._ours(each) for key, each in self._whole_stacks(state, prefix).items()}
-        return {key: each for key, each in state.items() if key != prefix + _HELD} | ours
-
-    def _check_held(self, state: Mapping[str, Any], prefix: str) -> None:
-        stacks = state.keys() & {prefix + name for name in _STACKS}
-        saved, ours = state[prefix + _HELD].tolist(), list(self.local_experts)
-        if saved != ours and stacks - self._whole_stacks(state, prefix).keys():
-            raise ValueError(
-                f"{prefix}{_HELD} says that the state dict holds experts {saved}, but this rank "
-                f"holds {ours}: load the one that this rank saved, or use sharded_state_dict()"
-            )
-
-    def _set_ours(self, target: Any, stack: Any) -> None:
-        target.set_value(self._ours(stack))
+        return super().lora_state_dict() | self._label_entry("")
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, local_experts={self.local_experts} of {self.num_experts}"
