@@ -36,6 +36,8 @@ struct PackedRows : MessageRows {
 };
 
 struct UnpackedRows : MessageRows {
+  static constexpr int kMostTurns = 4;
+
   UnpackParams p;
 
   __device__ uint32_t read_trailer(int64_t row) const {

@@ -23,6 +23,8 @@ constexpr int kChunks = 2;                  // that a thread has in flight
 // together with x, so that the block waits for memory only once.
 struct PlainRows {
   static constexpr bool kReadsEarly = true;  // See SpreadParams::x.
+  static constexpr int kMostTurns =
+      1;  // See Shape::turns. More need a Source with no spare blocks.
 
   __device__ uint32_t read_trailer(int64_t) const { return 0; }
   __device__ void write_trailer(int64_t, const int*, uint32_t) const {}
@@ -54,6 +56,7 @@ struct Shape {
   int chunks;                // of a row
   int x_stride, row_stride;  // in chunks
   int slabs;                 // blocks that share a row
+  int turns;                 // narrow rows that one block copies, since blocks start too slowly
   Bursts bursts;
 };
 
@@ -76,18 +79,17 @@ __device__ __forceinline__ float normalize_weights(const int* rows, int choices,
 }
 
 template <class T, int kSize, bool kWeighted, class Source>
-__global__ __launch_bounds__(kMostThreads) void spread_kernel(const SpreadParams p,
-                                                              const Shape shape,
-                                                              const Source source) {
+__device__ __forceinline__ void run_block(const SpreadParams& p, const Shape& shape,
+                                          const Source& source, unsigned index) {
   using Vector = Chunk<T, kSize>;
   __shared__ int rows[kMaxChoices];
   __shared__ float weights[kMaxChoices], warp_dots[kWeighted ? kMaxChoices : 1][kThreads / 32];
   const int threads = blockDim.x, choices = p.map.choices, chunks = shape.chunks;
-  const unsigned block = blockIdx.x - Source::kLeadingBlocks;
+  const unsigned block = index - Source::kLeadingBlocks;
   const int64_t token = block / shape.slabs;
-  if (blockIdx.x < Source::kLeadingBlocks || token >= p.map.tokens) {
+  if (index < Source::kLeadingBlocks || token >= p.map.tokens) {
     await_earlier_kernels();
-    const int spare = Source::kLeadingBlocks ? blockIdx.x : block - p.map.tokens * shape.slabs;
+    const int spare = Source::kLeadingBlocks ? index : block - p.map.tokens * shape.slabs;
     return source.finish(p, spare, [&](int64_t row) {
       for (int chunk = threadIdx.x; chunk < chunks; chunk += threads)
         Vector{}.write(p.rows, row * shape.row_stride + chunk);
@@ -158,6 +160,19 @@ __global__ __launch_bounds__(kMostThreads) void spread_kernel(const SpreadParams
   }
 }
 
+template <class T, int kSize, bool kWeighted, class Source>
+__global__ __launch_bounds__(kMostThreads) void spread_kernel(const SpreadParams p,
+                                                              const Shape shape,
+                                                              const Source source) {
+  const unsigned turns = Source::kMostTurns > 1 ? shape.turns : 1, first = blockIdx.x * turns;
+  run_block<T, kSize, kWeighted>(p, shape, source, first);
+  for (unsigned index = first + 1;
+       Source::kMostTurns > 1 && index < first + turns && index < p.map.tokens; ++index) {
+    __syncthreads();
+    run_block<T, kSize, kWeighted>(p, shape, source, index);
+  }
+}
+
 // DRAM is fastest when few places are written at a time. So the launch asks for shared memory that
 // it does not use, which limits a Hopper SM to writing about 48 slabs at once.
 inline size_t occupancy_limit_bytes(const SpreadParams& p, int threads, const Gpu& gpu) {
@@ -181,8 +196,10 @@ Status launch_spread(const SpreadParams& p, const Source& source, const Gpu& gpu
   const int threads = std::min(most_threads, 32 * ceil_div(threads_needed, 32 * shape.slabs));
   if (streams)
     shape.bursts = Bursts::of(16ll * shape.chunks, few ? 1 : 4, 8 << 20, (few ? 2 : 1) << 20);
-  const Grid grid{dim3(0u + p.map.tokens * shape.slabs + source.spare_blocks(p)), threads,
-                  streams ? occupancy_limit_bytes(p, threads, gpu) : 0};
+  shape.turns = std::clamp(kThreads / shape.chunks, 1, +Source::kMostTurns);
+  const Grid grid{
+      dim3(0u + ceil_div(p.map.tokens, shape.turns) * shape.slabs + source.spare_blocks(p)),
+      threads, streams ? occupancy_limit_bytes(p, threads, gpu) : 0};
   return launch("row copy", spread_kernel<T, kSize, kWeighted, Source>, grid, gpu, p, shape,
                 source);
 }
