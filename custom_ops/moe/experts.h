@@ -128,11 +128,10 @@ inline DecodeParams decode_params(const Tensor& x, int top_k, const Experts& exp
   return params;
 }
 
-// Decode reads one row for each token, so it can weight the input only of a single choice. Its
-// splits of K depend on the batch.
+// Decode reads one row for each token, so it can weight the input only of a single choice.
 inline bool suits_decode(const Device& device, const DecodeParams& params, const Experts& experts) {
-  return !device.is_batch_invariant() && !experts.has_adapters() &&
-         (!experts.weight_on_input || params.top_k == 1) && suits(params, device.target());
+  return !experts.has_adapters() && (!experts.weight_on_input || params.top_k == 1) &&
+         suits(params, device.target());
 }
 
 // Returns y. It allocates the scratch, unless that is given.

@@ -6,7 +6,7 @@ import pytest
 from support import Graph, assert_rows_close, call, experts_case, normal, random_layer
 from support.backward import EVERYTHING, shared_step
 from support.finetuning import adapted, each_rank, layer_case, with_adapters
-from support.launches import GEMM, takes
+from support.launches import DECODE, GEMM, SM80_GEMM, takes
 from support.quantized import (
     ALL_FORMATS,
     FORMATS,
@@ -103,6 +103,19 @@ def test_a_layer_with_every_option(device, random, format, rank):
 def test_a_float16_layer(device, random, format, rank):
     options = {"activation": "gelu", "shared_intermediate_size": 72, "shared_gate": True}
     check_layer(device, random, (264, 136, 8, 2), "float16", options, format, rank)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("format", "dtype"),
+    [(each, "bfloat16") for each in (None, *ALL_FORMATS)]
+    + [(each, "float16") for each in (None, *ALL_FORMATS) if each != "bf12"],
+)
+def test_a_layer_that_decode_takes(device, random, format, dtype):
+    """With a shared expert's gate, a call would keep to the grouped GEMMs."""
+    check_layer(
+        device, random, (776, 392, 16, 4), dtype, EVERYTHING | {"shared_gate": False}, format
+    )
 
 
 @pytest.mark.parametrize("format", [None, "fp8", "int4"])
@@ -206,10 +219,10 @@ def test_router_gemm(device, random, hidden, experts, dtype, float32_router):
 @pytest.mark.gpu
 @pytest.mark.parametrize("format", [None, *FORMATS])
 @pytest.mark.parametrize("tokens", [1, 128, 270])
-def test_every_batch_takes_the_tuned_grouped_gemm(device, random, format, tokens):
+def test_every_batch_takes_a_tuned_kernel(device, random, format, tokens):
     case = experts_case(random, "bfloat16", tokens, 144, 80, 8, 2)
     case = quantized_cases(case, format)[0] if format else case
-    with takes(device, GEMM):
+    with takes(device, DECODE if tokens <= 128 else GEMM, on_sm80=[SM80_GEMM]):
         call(ops.fused_experts, **case, **INVARIANT)
 
 

@@ -37,7 +37,13 @@ from support.launches import (
     takes,
 )
 from support.losses import WEIGHTS, central_differences, loss_and_gradient, skewed_case
-from support.quantized import ALL_FORMATS, FORMATS, check_experts, quantized_cases
+from support.quantized import (
+    ALL_FORMATS,
+    FORMATS,
+    assert_experts_close,
+    check_experts,
+    quantized_cases,
+)
 
 from paddle_moe import ops, reference
 from paddle_moe._dtypes import to_numpy, to_tensor
@@ -314,6 +320,14 @@ def test_expert_choice(device, random):
         gate = normal(random, "float32", 2, length, 3)
         weights = call(ops.expert_choice_route, gate, 7)[0]
         assert_rows_close(weights, reference.expert_choice_route(gate, 7)[0])
+
+
+def test_decode_batch_invariant(device, random):
+    for format in (None, "fp8", "int4"):
+        case = experts_case(random, "bfloat16", 5, 328, 136, 3, 2, bias=True)
+        given, exact = quantized_cases(case, format) if format else (case, case)
+        actual = call(ops.fused_experts, **given, batch_invariant=True)
+        assert_experts_close(device, format, actual, exact)
 
 
 def test_exchange(device, random):

@@ -6,8 +6,12 @@ namespace paddle_moe {
 
 bool suits(const DecodeParams& params, const Target& target) {
   if constexpr (kBuiltForHopper || kBuiltForSm80) {
-    return target.gpu && tuned_backend(*target.gpu) != Backend::kPortable &&
-           decode::can_run(params);
+    if (!target.gpu) return false;
+    const Backend backend = tuned_backend(*target.gpu);
+    // Only Hopper's kernel can sum as the grouped GEMMs do, and none as the gate's GEMM does.
+    if (target.gpu->is_batch_invariant && (backend != Backend::kSm90 || params.shared_gate.data))
+      return false;
+    return backend != Backend::kPortable && decode::can_run(params);
   }
   return false;
 }

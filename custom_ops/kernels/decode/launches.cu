@@ -65,7 +65,7 @@ Launches::Launches(const DecodeParams& p, const Gpu& gpu, Backend backend) {
   ExpertsParams& e = experts;
   e.expert_ids = p.expert_ids, e.weights = p.weights, e.y = p.y;
   e.tokens = p.tokens, e.hidden = p.hidden, e.experts = p.routed.experts;
-  e.batch_rows = tuning.batch_rows();
+  e.batch_rows = tuning.batch_rows(), e.is_batch_invariant = gpu.is_batch_invariant;
   for (int i = 0; i < 2; ++i) e.windows[i] = tuning.window(i);
   prepare = {p.x, p.tokens, p.hidden, p.route, p.shared_gate};
 

@@ -63,6 +63,7 @@ struct ExpertsParams {
   float* parts;              // [pairs,splits,H] for each stack
   bool parts_are_zeroed;     // Then a part that is not zero has been written, and none is counted.
   bool discards_parts;       // from L2, once they have been read
+  bool is_batch_invariant;   // It sums and rounds as the grouped GEMMs and their combine do.
   void* y;
   Counters* counters;
   int tokens, hidden, experts;

@@ -29,7 +29,10 @@ inline bool beats_grouped_gemms(const DecodeParams& p) {
 class Tuning {
  public:
   Tuning(const DecodeParams& p, const Gpu& gpu, Backend backend)
-      : p_(p), sms_(gpu.sm_count), is_hopper_(backend == Backend::kSm90) {
+      : p_(p),
+        sms_(gpu.sm_count),
+        is_hopper_(backend == Backend::kSm90),
+        is_batch_invariant_(gpu.is_batch_invariant) {
     const float chosen = std::min(float(p.top_k) / p.routed.experts, 1.f);
     const float idle = std::pow(1.f - chosen, float(p.tokens));
     busy_experts_ = std::max<int>(std::lround(p.routed.experts * (1.f - idle)), 1);
@@ -64,6 +67,7 @@ class Tuning {
   // The steps that a Hopper block may have in flight. More than the memory's latency needs would
   // delay every fence and counter, and the second GEMM of a short call waits for those.
   int window(int gemm) const {
+    if (gemm == 1 && has_few_long_seconds()) return kHopperSharedBytes / step_bytes();
     const int64_t second_bytes =
         int64_t{busy_experts_} * second_tiles() * steps(p_.routed.intermediate) * step_bytes();
     const int short_kilobytes = p_.tokens * p_.top_k <= 16 ? 400 : 192;  // of each SM
@@ -76,8 +80,19 @@ class Tuning {
   // Wide tiles stream 3% faster, but end less evenly.
   void fit_hopper() {
     constexpr int kLeastWideStepsPerSm = 56;
-    if (!p_.routed.w_in.is_quantized() && first_steps() < kLeastWideStepsPerSm * sms_)
+    const Weights& w = p_.routed.w_in;
+    if (!w.is_quantized() &&
+        (first_steps() < kLeastWideStepsPerSm * sms_ || has_few_long_seconds()))
       tile_ = narrow_tile();
+    // Dequantised weights then go through wgmma, which reads at least 32 rows in their kernel.
+    if (is_batch_invariant_ && w.is_quantized() && !quantizes_input(w.format))
+      batch_rows_ = std::max(batch_rows_, 32);
+  }
+
+  // A batch-invariant call splits no K. So a few SMs may have to read all of the second GEMM.
+  bool has_few_long_seconds() const {
+    return is_batch_invariant_ && busy_experts_ * second_tiles() < sms_ &&
+           steps(p_.routed.intermediate) * step_bytes() >= 1 << 20;
   }
 
   // Shared memory is scarce, so a batch has room for only three times an expert's mean rows. A
@@ -116,7 +131,7 @@ class Tuning {
   // idle.
   int first_splits() const {
     const int tasks = first_tasks();
-    if (p_.tokens > kMostSplitRows || 4 * tasks > 3 * sms_) return 1;
+    if (is_batch_invariant_ || p_.tokens > kMostSplitRows || 4 * tasks > 3 * sms_) return 1;
     const bool is_one_round = 2 * tasks <= sms_ || steps(p_.hidden) <= 8;
     const int rounds = is_one_round ? 1 : (3 * tasks <= 2 * sms_ ? 2 : 3);
     return std::clamp(std::min(rounds * sms_ / tasks, steps(p_.hidden) / 2), 1, kMostFirstSplits);
@@ -130,6 +145,7 @@ class Tuning {
     const int all = steps(stack.intermediate),
               most = std::max(all / (kLeastTaskBytes / step_bytes()), 1);
     const int multiple = ceil_div(tile_n(stack), tile_.step_k);  // a tile feeds one split
+    if (is_batch_invariant_) return ceil_div(all, multiple) * multiple;
     const auto steps_for = [&](int tasks_per_sm) {
       const int splits =
           std::clamp(tasks_per_sm * sms_ / (busy_experts_ * second_tiles()), 1, most);
@@ -140,7 +156,7 @@ class Tuning {
 
   const DecodeParams& p_;
   int sms_;  // An SM with two blocks counts twice.
-  bool is_hopper_;
+  bool is_hopper_, is_batch_invariant_;
   int batch_rows_, blocks_per_sm_ = 1;
   int busy_experts_;  // if tokens choose at random
   TileShape tile_;

@@ -39,6 +39,15 @@ __device__ __forceinline__ void activate(const ExpertsParams& p, const GemmParam
   cutlass::arch::fence_view_async_shared();  // TMA fills the stage next.
 }
 
+template <class T>
+__device__ __forceinline__ void round_to(Accumulators& acc) {
+#pragma unroll
+  for (auto& of_box : acc) {
+#pragma unroll
+    for (float& sum : of_box) sum = float(T(sum));
+  }
+}
+
 template <class Config>
 __device__ __forceinline__ void run_consumer(const ExpertsParams& p, const Memory& memory,
                                              int consumer) {
@@ -57,6 +66,7 @@ __device__ __forceinline__ void run_consumer(const ExpertsParams& p, const Memor
       add_bias<typename Config::Element>(gemm, task.expert, first_box, acc);
     if (uniform(task.gemm)) {
       release_stage(memory.shared, stage);
+      if (p.is_batch_invariant) round_to<typename Config::Element>(acc);
       write_parts(p, task, first_box, acc);
       ++finished;
     } else if (uniform(task.end_step < p.partitions[task.stack].steps[0])) {

@@ -190,7 +190,7 @@ __device__ __forceinline__ void multiply(const ExpertsParams& p, const Memory& m
   const Mainloop<Config> mainloop{p, memory, pipeline, consumer, steps};
   constexpr int kMostSyncRows = Config::Format::kDequantizes && Config::kLines == 2 ? 16 : 0;
   if constexpr (kMostSyncRows > 0) {
-    if (rows <= kMostSyncRows) {
+    if (rows <= kMostSyncRows && !p.is_batch_invariant) {
       return Config::Format::template with_fragments<true>(
           mainloop.variant(), [&](auto fragments) MOE_INLINE {
             using Fragments = decltype(fragments);
