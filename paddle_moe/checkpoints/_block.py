@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from ..distributed._slices import Slice
 from ..ops._arguments import any_int, int_in_range
 from ._config import Config
 from ._families import find_family
@@ -20,12 +21,14 @@ from ._pieces import (
     bias_pieces,
     list_matrices,
     routing_pieces,
+    sliced,
 )
 from ._quantized import declared_quantization, quantized_pieces, refuse_undeclared_tensors
 from ._tensors import FLOAT_CODES, Tensors
 from ._unread_keys import refuse_unread_keys
 
 _MAX_LAYERS = 10_000  # far more than any model has, and few enough to list
+_WIDTHS = {"experts": "intermediate_size", "shared_expert": "shared_intermediate_size"}
 # What comes before "layers.N." in a model with a head, without one, and in a multimodal one.
 _ROOTS = (
     "model.",
@@ -59,9 +62,13 @@ class Checkpoint:
         return Tensors(self._files)
 
     def block(
-        self, index: int, options: Mapping[str, Any], held: Callable[[int], range] = range
+        self,
+        index: int,
+        options: Mapping[str, Any],
+        held: Callable[[int], range] = range,
+        share: Slice | None = None,
     ) -> Block:
-        """`options` override what the config says. `held` is as in `read_layer`."""
+        """`options` override what the config says. `held` and `share` are as in `read_layer`."""
         index = any_int("layer_index", index)
         mtp_index = self._check_index(index)
         config = self.config.of_layer(index)
@@ -77,16 +84,7 @@ class Checkpoint:
 
         count = arguments["num_experts"]
         experts = held(count)
-        matrices = list_matrices(layer, layout, arguments, experts)
-        pieces: list[Piece] = []
-        formats = {}
-        for sublayer, its_matrices in matrices.items():
-            if found := quantized_pieces(self.tensors, self._quantization, its_matrices):
-                formats[sublayer] = found.format
-            pieces += found.pieces if found else map(Matrix.unquantized, its_matrices)
-        if arguments.get("bias"):
-            pieces += bias_pieces(matrices["experts"])
-        pieces += routing_pieces(block, layout, arguments)
+        pieces, formats = self._pieces(layer, layout, arguments, experts)
         for piece in pieces:
             self._check(piece)
 
@@ -100,7 +98,31 @@ class Checkpoint:
                 raise ValueError(
                     f"the checkpoint has a tensor {name} that config.json has no use for"
                 )
+        if share is not None:
+            widths = {
+                name: share.width(name, arguments[name], formats.get(sublayer))
+                for sublayer, name in _WIDTHS.items()
+                if arguments.get(name)
+            }
+            narrow, _ = self._pieces(layer, layout, arguments | widths, experts)
+            pieces = [sliced(*pair) for pair in zip(pieces, narrow, strict=True)]
         return Block(arguments, pieces, formats)
+
+    def _pieces(
+        self, layer: str, layout: Layout, arguments: Mapping[str, Any], experts: range
+    ) -> tuple[list[Piece], dict[str, str]]:
+        """The block's pieces and formats."""
+        matrices = list_matrices(layer, layout, arguments, experts)
+        pieces: list[Piece] = []
+        formats = {}
+        for sublayer, its_matrices in matrices.items():
+            if found := quantized_pieces(self.tensors, self._quantization, its_matrices):
+                formats[sublayer] = found.format
+            pieces += found.pieces if found else map(Matrix.unquantized, its_matrices)
+        if arguments.get("bias"):
+            pieces += bias_pieces(matrices["experts"])
+        pieces += routing_pieces(layer + layout.block, layout, arguments)
+        return pieces, formats
 
     def _check_index(self, index: int) -> int | None:
         """Returns the layer's number among the multi-token-prediction layers, if it is one."""

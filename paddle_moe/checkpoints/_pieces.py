@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
 
+from ..distributed._slices import Cut
 from ..ops import QuantizedWeight
 from ..ops._activations import as_activation
 from ._layouts import Layout, Order
@@ -40,7 +41,8 @@ GATE_FIRST = Coding(
 class Piece:
     """target[index][where] = coding.read(source), or coding.read(source[row]).
 
-    A piece with no target is only checked, by its coding, and is never changed.
+    A piece with no target is only checked, by its coding, and is never changed. One with a `cut`
+    stands for only this rank's slice of the source.
     """
 
     source: str
@@ -53,6 +55,8 @@ class Piece:
     row: int | None = None
     dtype: str | None = None  # the target's, if it does not follow the layer's
     stored_as: tuple[str, ...] = FLOAT_CODES
+    runs: int = 1  # 2 if the source holds a gate half and then an up half
+    cut: Cut | None = None
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,10 @@ class Matrix:
     def module(self) -> str:
         return self.name.removesuffix(".weight")
 
+    @property
+    def runs(self) -> int:
+        return 2 if self.gated and self.half is None and self.order is not Order.INTERLEAVED else 1
+
     def as_stored(self, outputs: int, inputs: int) -> tuple[int, int]:
         return (outputs, inputs) if self.order is Order.OUT_IN else (inputs, outputs)
 
@@ -88,9 +96,8 @@ class Matrix:
         coding = TRANSPOSED if self.order is Order.OUT_IN else self.gate_first()
         shape = *self.stack, *self.as_stored(self.outputs, self.inputs)
         where = ..., self._share(self.target_shape[-1])
-        return Piece(
-            self.name, shape, self.target, self.target_shape, self.index, where, coding, self.row
-        )
+        target = self.target, self.target_shape, self.index, where
+        return Piece(self.name, shape, *target, coding, self.row, runs=self.runs)
 
     def gate_first(self) -> Coding:
         return GATE_FIRST if self.order is Order.INTERLEAVED and self.gated else Coding()
@@ -109,7 +116,9 @@ class Matrix:
         shapes = QuantizedWeight.stored_shapes(format, self.target_shape, gated=self.gated)
         whole = getattr(shapes, part)
         target = f"{self.target}.{part}", whole, self.index, (self._share(whole[-2]), columns)
-        return Piece(source, (*self.stack, *shape), *target, coding, self.row, **kinds)
+        return Piece(
+            source, (*self.stack, *shape), *target, coding, self.row, runs=self.runs, **kinds
+        )
 
     def _share(self, size: int) -> slice:
         return (
@@ -164,7 +173,18 @@ def bias_pieces(matrices: list[Matrix]) -> Iterator[Piece]:
     for each in matrices:
         source, target = f"{each.name}_bias", each.target.replace(".w_", ".b_")
         shape, whole = (*each.stack, each.outputs), (each.target_shape[0], each.outputs)
-        yield Piece(source, shape, target, whole, each.index, ..., each.gate_first(), each.row)
+        coding = each.gate_first()
+        yield Piece(source, shape, target, whole, each.index, ..., coding, each.row, runs=each.runs)
+
+
+def sliced(whole: Piece, narrow: Piece) -> Piece:
+    """`narrow` is the same piece of a checkpoint whose experts are only as wide as a slice."""
+    if whole.target is None:
+        return whole
+    for axis in range(-len(whole.source_shape), 0):
+        if (size := whole.source_shape[axis]) != narrow.source_shape[axis]:
+            return replace(narrow, cut=Cut(axis, (size // whole.runs,) * whole.runs))
+    return narrow
 
 
 def routing_pieces(block: str, layout: Layout, arguments: Mapping[str, Any]) -> Iterator[Piece]:

@@ -11,6 +11,7 @@ from numpy import ndarray
 
 from .._dtypes import FLOATS
 from .._formats import FORMATS
+from ..distributed._slices import Slice
 from ..ops._arguments import any_int
 from ._block import Block, Checkpoint
 from ._files import open_files
@@ -27,16 +28,18 @@ def read_layer(
     router_dtype: str | None = None,
     revision: str | None = None,
     held: Callable[[int], range] = range,
+    share: Slice | None = None,
     model_type: str | None = None,
     **layer_options: Any,
 ) -> tuple[dict[str, Any], dict[str, ndarray]]:
     """Returns `MoELayer`'s arguments, and its arrays by state-dict name.
 
     `held` maps the number of experts to those that are read. No other expert's file is opened.
+    With `share`, only this rank's slice of their width is read.
     """
     layer_index = any_int("layer_index", layer_index)
     checkpoint = Checkpoint(open_files(folder_or_hub_name, revision), model_type)
-    block = checkpoint.block(layer_index, layer_options, held)
+    block = checkpoint.block(layer_index, layer_options, held, share)
     dtype, router_dtype = _dtypes(checkpoint, block, dtype, router_dtype)
     arrays = {
         f"{sublayer}.quant_format": np.array([FORMATS[format].code], np.int32)
@@ -44,7 +47,11 @@ def read_layer(
     }
     for piece in block.pieces:
         with naming(piece.source):
-            values = piece.coding.read(checkpoint.tensors[piece.source].read(piece.row))
+            source = checkpoint.tensors[piece.source]
+            if share and piece.cut:
+                values = piece.coding.read(share.of(source.mapped(piece.row), piece.cut))
+            else:
+                values = piece.coding.read(source.read(piece.row))
             if piece.target is None:
                 continue
             if piece.target not in arrays:

@@ -100,6 +100,10 @@ def _check_layer(label: str, layer: Any, block: Block) -> None:
         raise ValueError(
             f"{label} holds only this rank's experts: load all ranks' state into one layer first"
         )
+    if getattr(getattr(experts, "tensor_group", None), "nranks", 1) > 1:
+        raise ValueError(
+            f"{label} holds only this rank's slice: load all ranks' state into one layer first"
+        )
     if getattr(experts, "_lora_scale", None) is not None:
         raise ValueError(
             f"{label} has adapters, for which the checkpoint has no place: call merge_lora() "

@@ -62,6 +62,11 @@ class StoredTensor:
         # safetensors would map the file, and its pages would stay resident as a second copy.
         return np.fromfile(self.path, self.dtype, math.prod(shape), offset=offset).reshape(shape)
 
+    def mapped(self, row: int | None = None) -> np.ndarray:
+        """For a caller that copies a part of it. Only the pages that it touches are read."""
+        shape, offset = self._locate(row)
+        return np.memmap(self.path, self.dtype, "r", offset, shape)
+
     def write(self, values: np.ndarray, row: int | None = None) -> None:
         shape, offset = self._locate(row)
         with self.path.open("r+b") as file:

@@ -73,32 +73,56 @@ def average_expert_gradients(model: Layer, expert_group: Any, replica_group: Any
 
 
 class ClipGradByGlobalNorm(GradientClip):
-    """`paddle.nn.ClipGradByGlobalNorm` with every rank's experts in the norm.
+    """`paddle.nn.ClipGradByGlobalNorm` with every rank's experts, or slices, in the norm.
 
     Paddle's own would see only this rank's, and so scale the shared parameters' gradients
     differently on each. The norm is summed in float32, whatever the gradients' dtypes.
+
+    Args:
+        tensor_group: the ranks that divide every other parameter which is `is_distributed`, so
+            those of Fleet's tensor-parallel layers too.
     """
 
-    def __init__(self, clip_norm: float, expert_group: Any) -> None:
+    def __init__(
+        self, clip_norm: float, expert_group: Any = None, *, tensor_group: Any = None
+    ) -> None:
         super().__init__()
         self.clip_norm = positive_float("clip_norm", clip_norm)
-        self._group = check_group("expert_group", expert_group)
+        if expert_group is None and tensor_group is None:
+            raise TypeError("ClipGradByGlobalNorm needs an expert_group or a tensor_group")
+        groups = {"expert_group": expert_group, "tensor_group": tensor_group}
+        self._groups = {n: check_group(n, each) for n, each in groups.items() if each is not None}
 
     def __str__(self) -> str:
         return f"Gradient Clip By GlobalNorm over all experts, global_norm={self.clip_norm:f}"
 
     def _clipped(self, pairs: list[tuple[Tensor, Any]]) -> list[tuple[Tensor, Tensor]]:
         pairs = [(parameter, gradient) for parameter, gradient in pairs if gradient is not None]
-        clipped = [pair for pair in pairs if getattr(pair[0], "need_clip", True)]
-        of_experts = _sum_of_squares([g for parameter, g in clipped if _is_expert(parameter)])
-        if self._group.nranks > 1:
-            distributed.all_reduce(of_experts, group=self._group)
-        of_others = _sum_of_squares([g for parameter, g in clipped if not _is_expert(parameter)])
-        scale = self.clip_norm / (of_experts + of_others).sqrt().clip(min=self.clip_norm)
+        by_group: dict[str | None, list[Tensor]] = {name: [] for name in (*self._groups, None)}
+        for parameter, gradient in pairs:
+            if getattr(parameter, "need_clip", True):
+                by_group[self._divider(parameter)].append(gradient)
+        squares = {name: _sum_of_squares(gradients) for name, gradients in by_group.items()}
+        for name, group in self._groups.items():
+            if group.nranks > 1:
+                distributed.all_reduce(squares[name], group=group)
+        norm = paddle.add_n(list(squares.values())).sqrt()
+        scale = self.clip_norm / norm.clip(min=self.clip_norm)
         return [
             (parameter, _scaled(g, scale) if getattr(parameter, "need_clip", True) else g)
             for parameter, g in pairs
         ]
+
+    def _divider(self, parameter: Tensor) -> str | None:
+        """The name of the group whose ranks each hold a part of it."""
+        if _is_expert(parameter):
+            if "expert_group" not in self._groups:
+                raise ValueError(
+                    f"{parameter.name} holds only this rank's experts: pass expert_group"
+                )
+            return "expert_group"
+        is_slice = "tensor_group" in self._groups and getattr(parameter, "is_distributed", False)
+        return "tensor_group" if is_slice else None
 
 
 def _sum_of_squares(gradients: list[Tensor]) -> Tensor:

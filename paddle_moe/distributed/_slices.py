@@ -23,6 +23,15 @@ class Cut(NamedTuple):
     runs: tuple[int, ...]
 
 
+def spans(cut: Cut, rank: int, ranks: int) -> list[range]:
+    """A rank's indices in each run."""
+    starts = accumulate(cut.runs, initial=0)
+    return [
+        range(start + rank * run // ranks, start + (rank + 1) * run // ranks)
+        for start, run in zip(starts, cut.runs, strict=False)
+    ]
+
+
 @dataclass(frozen=True)
 class Slice:
     """The ranks of a group hold equal shares, in their order."""
@@ -58,18 +67,9 @@ class Slice:
             )
         return width
 
-    def spans(self, cut: Cut) -> list[range]:
-        """This rank's indices in each run."""
-        starts = accumulate(cut.runs, initial=0)
-        return [
-            range(
-                start + self.rank * run // self.count, start + (self.rank + 1) * run // self.count
-            )
-            for start, run in zip(starts, cut.runs, strict=False)
-        ]
-
     def of(self, whole: np.ndarray, cut: Cut) -> np.ndarray:
         """A copy of this rank's slice. No other element is read."""
         before = (slice(None),) * (cut.axis % whole.ndim)
-        shares = [whole[(*before, slice(each.start, each.stop))] for each in self.spans(cut)]
+        ours = spans(cut, self.rank, self.count)
+        shares = [whole[(*before, slice(each.start, each.stop))] for each in ours]
         return np.ascontiguousarray(np.concatenate(shares, cut.axis))

@@ -19,6 +19,7 @@ from .._paddle.tracing import in_sot
 from .._paddle.training import amp_dtype, keep_float32, keeps_float32
 from ..checkpoints import read_layer
 from ..distributed._partition import Partition
+from ..distributed._slices import Slice
 from ..distributed._sums import sum_parts
 from ..ops import QuantizedWeight
 from ..ops._activations import ActivationLike
@@ -32,6 +33,7 @@ from ._attributes import WithDelegatedOptions, WithGemmOptions
 from ._entries import check_mapping
 from ._experts import Experts, SharedExpert
 from ._fill import fill_state
+from ._groups import check_one_group, expert_builders
 from ._quantized import Quantizable, quantized_copy
 from ._refill import refill
 from ._router import Router
@@ -134,7 +136,7 @@ class MoELayer(WithDelegatedOptions):
             raise ValueError(f"router_dtype must be float32 or {dtype}, got {router_dtype}")
         if flag("shared_gate", shared_gate) and not shared_intermediate_size:
             raise ValueError("shared_gate needs a shared expert: set shared_intermediate_size")
-        new_experts, new_shared = _builders(expert_group, max_tokens_per_rank, tensor_group)
+        new_experts, new_shared = expert_builders(expert_group, max_tokens_per_rank, tensor_group)
         gemm_options = {"fuse_main_grad": fuse_main_grad, "batch_invariant": batch_invariant}
         self.router = Router(
             hidden_size,
@@ -191,6 +193,7 @@ class MoELayer(WithDelegatedOptions):
         *,
         revision: str | None = None,
         expert_group: Any = None,
+        tensor_group: Any = None,
         model_type: str | None = None,
         **layer_options: Any,
     ) -> MoELayer:
@@ -206,10 +209,12 @@ class MoELayer(WithDelegatedOptions):
                 float32 beside narrower experts stays in float32.
             revision: a branch, tag or commit of a Hub repository.
             expert_group: read and hold only this rank's experts.
+            tensor_group: read and hold only this rank's slice of every expert.
             model_type: read the checkpoint as one of this family, whatever its config says.
             layer_options: arguments of the constructor, which override those from the config.
         """
         inspect.signature(cls).bind_partial(**layer_options)  # before anything is downloaded
+        check_one_group(expert_group, tensor_group)
         dtype = None if dtype is None else float_name(dtype)
         router_dtype = None if router_dtype is None else float_name(router_dtype, "router_dtype")
 
@@ -223,11 +228,13 @@ class MoELayer(WithDelegatedOptions):
             router_dtype=router_dtype,
             revision=revision,
             held=held,
+            share=None if tensor_group is None else Slice(tensor_group),
             model_type=model_type,
             **layer_options,
         )
-        if expert_group is not None:  # a subclass need not take it otherwise
-            arguments["expert_group"] = expert_group
+        groups = {"expert_group": expert_group, "tensor_group": tensor_group}
+        # A subclass need not take the groups unless they are in use.
+        arguments |= {name: group for name, group in groups.items() if group is not None}
         if router_dtype is None and arguments["router_dtype"] == arguments["dtype"]:
             arguments["router_dtype"] = None  # so that AMP treats the router like the rest
         with LazyGuard():
@@ -374,23 +381,6 @@ class MoELayer(WithDelegatedOptions):
                 adds = is_unmodified(shared, shared_kind)
                 y = shared(for_shared, add_to=y) if adds else y + shared(for_shared)
         return (y, logits, expert_ids) if return_routing else y
-
-
-def _builders(expert_group: Any, max_tokens: int | None, tensor_group: Any) -> tuple[Any, Any]:
-    """What makes the routed experts, and what makes the shared expert."""
-    if expert_group is not None:
-        if tensor_group is not None:
-            raise ValueError("a layer takes an expert_group or a tensor_group, but not both")
-        options = {"expert_group": expert_group, "max_tokens_per_rank": max_tokens}
-        return functools.partial(ShardedExperts, **options), SharedExpert
-    if max_tokens is not None:
-        raise ValueError("max_tokens_per_rank needs an expert_group")
-    if tensor_group is None:
-        return Experts, SharedExpert
-    return (
-        functools.partial(SlicedExperts, tensor_group=tensor_group),
-        functools.partial(SlicedSharedExpert, tensor_group=tensor_group),
-    )
 
 
 def _agree(a: WithGemmOptions, b: WithGemmOptions) -> bool:

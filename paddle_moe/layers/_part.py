@@ -13,6 +13,7 @@ from paddle import Tensor
 from .._dtypes import to_tensor
 from .._paddle.layer import Slot, StateDict, StateRequest
 from .._paddle.stack import Loading
+from ..distributed._checkpoints import check_sharded_weights
 from ._entries import Entry
 from ._quantized import Quantizable
 
@@ -92,10 +93,7 @@ class HoldsPart(Quantizable):
 
     def _unlabelled_shards(self, prefix: str) -> dict[str, Any]:
         """Paddle's sharded state dict, which takes each entry for a whole tensor."""
-        if not hasattr(paddle.distributed, "ShardedWeight"):
-            raise NotImplementedError(
-                f"sharded checkpoints need Paddle 3.3, but this is {paddle.__version__}"
-            )
+        check_sharded_weights()
         entries = super().sharded_state_dict(prefix)
         entries.pop(prefix + self._LABEL, None)  # The offsets will say the same.
         return entries

@@ -10,7 +10,9 @@ from paddle import Tensor
 
 from .._dtypes import to_numpy, to_tensor
 from .._formats import format_named
+from .._paddle.layer import StateDict, StateRequest
 from .._paddle.tensors import is_filled, random_seed
+from ..distributed._checkpoints import tagged
 from ..distributed._gradients import mark_as_slice
 from ..distributed._slices import Cut, Slice
 from ..distributed._transport import all_gather
@@ -101,6 +103,37 @@ class HoldsSlice(HoldsPart):
             return self._share.of(whole, self._cuts()[name])
         return to_tensor(self._share.of(to_numpy(whole), self._cuts()[name]), whole.place)
 
+    def sharded_state_dict(self, structured_name_prefix: str = "") -> dict[str, Any]:
+        """For `paddle.distributed.save_state_dict` and `paddle_moe.distributed.load_state_dict`."""
+        prefix = structured_name_prefix
+        entries = self._unlabelled_shards(prefix)
+        for name, cut in self._cuts().items():
+            if (entry := entries.pop(prefix + name, None)) is not None:
+                shape, offset = list(entry.local_shape), [0] * len(entry.local_shape)
+                offset[cut.axis] = self._share.rank * shape[cut.axis]
+                shape[cut.axis] *= self._share.count
+                entry.global_shape, entry.global_offset = tuple(shape), tuple(offset)
+                entry.key = self._sharded_key(prefix, name)
+                entries[entry.key] = entry
+        return entries
+
+    def _sharded_key(self, prefix: str, name: str) -> str:
+        axes = len(self.w_in.shape) - (name == "b_in")
+        return tagged(prefix + name, self._cuts()[name], axes, self._share.count)
+
+    def _state_entries(self, entries: StateDict, request: StateRequest) -> StateDict:
+        """Takes the keys of `sharded_state_dict` too, whose tensors a quantised layer must load."""
+        if not (loading := request.loading):
+            return super()._state_entries(entries, request)
+        keys = {self._sharded_key(request.prefix, n): request.prefix + n for n in self._cuts()}
+        state = {keys.get(key, key): each for key, each in loading.state.items()}
+        request = request._replace(loading=loading._replace(state=state))
+        entries = super()._state_entries(entries, request)
+        for given, usual in keys.items():
+            if given in loading.state and usual in entries:
+                entries[given] = entries.pop(usual)
+        return entries
+
     def _quantized_matrix(self, matrix: str, key: str, w: Tensor, format: str) -> QuantizedWeight:
         self._share.width(self._WIDTH, self._whole_shape("w_out")[-2], format)
         spans_ranks = matrix == "w_out" and format_named(format).has_scale_per_output
@@ -120,7 +153,7 @@ def _with_scales_of_whole(ours: Slice, key: str, w: Tensor, format: str) -> Quan
     """
     array = to_numpy(w)
     greatest = np.abs(array).max(axis=-2, keepdims=True)
-    of_ranks = all_gather(ours.group, to_tensor(greatest.astype(np.float32).ravel(), w.place))
+    of_ranks = all_gather(ours.group, to_tensor(greatest.astype(np.float32).ravel()))
     greatest = of_ranks.max(axis=0).reshape(greatest.shape).astype(array.dtype)
     extended = to_tensor(np.concatenate([array, greatest], -2), w.place)
     values, scales = checked_quantization(key, extended, format, False).stored()
