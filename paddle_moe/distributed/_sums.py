@@ -28,9 +28,13 @@ def sum_parts(group: Group, part: Tensor, added_elsewhere: Tensor | None = None)
     """
     if group.nranks == 1 or 0 in part.shape:
         return part
-    if wants_gradient(added_elsewhere):
-        return _SumForward.apply(group, part, added_elsewhere)
-    return _SumForward.apply(group, part) if wants_gradient(part) else _all_reduce(group, part)
+    terms = [part, added_elsewhere] if wants_gradient(added_elsewhere) else [part]
+    if not wants_gradient(terms[-1]):
+        return _all_reduce(group, part)
+    passes = _BackwardPasses()
+    total = _SumForward.apply(group, passes, *terms)
+    total.register_hook(passes.refuse_second)
+    return total
 
 
 def with_summed_gradients(group: Group, tensors: dict[str, Any]) -> dict[str, Any]:
@@ -69,14 +73,29 @@ def _view(tensor: Tensor) -> Tensor:
     return over_storage(tensor.get_tensor())
 
 
+class _BackwardPasses:
+    """Paddle crashes when a second one reaches a PyLayer, so a hook on the result raises first."""
+
+    has_run = False
+
+    def refuse_second(self, _gradient: Tensor) -> None:
+        if self.has_run:
+            raise RuntimeError(
+                "a layer with a tensor_group allows one backward pass for each forward pass, even "
+                "with retain_graph: add the losses and call backward once"
+            )
+
+
 class _SumForward(PyLayer):
     @staticmethod
-    def forward(context: Any, group: Group, *terms: Tensor) -> Tensor:
+    def forward(context: Any, group: Group, passes: _BackwardPasses, *terms: Tensor) -> Tensor:
+        context.passes = passes
         context.wanted = [not each.stop_gradient for each in terms]
         return _all_reduce(group, _view(terms[0]))
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        context.passes.has_run = True
         return tuple(gradient if wanted else None for wanted in context.wanted)
 
 

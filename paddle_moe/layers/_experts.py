@@ -47,8 +47,8 @@ class _FeedForward(Quantizable):
         intermediate = positive_int("intermediate_size", intermediate_size)
         width = self._own_width(intermediate)
         columns = 2 * width if as_activation(activation).gated else width
-        self.w_in = self._new_matrix([*stack, hidden, columns], hidden)
-        self.w_out = self._new_matrix([*stack, width, hidden], intermediate)
+        self.w_in = self._new_matrix([*stack, hidden, columns])
+        self.w_out = self._new_w_out([*stack, width, hidden])
         self.__dict__.update(self._sizes())
 
     def _sizes(self) -> dict[str, int]:
@@ -58,8 +58,11 @@ class _FeedForward(Quantizable):
     def _own_width(self, whole: int) -> int:
         return whole
 
-    def _new_matrix(self, shape: list[int], fan_in: int) -> Tensor:
-        return new_matrix(self, shape, fan_in)
+    def _new_matrix(self, shape: list[int]) -> Tensor:
+        return new_matrix(self, shape, shape[-2])
+
+    def _new_w_out(self, shape: list[int]) -> Tensor:
+        return self._new_matrix(shape)
 
     def quantize(
         self: _Self, format: str, *, group_size: int | None = None, zero_point: bool = False

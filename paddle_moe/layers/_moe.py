@@ -400,10 +400,9 @@ def _gather(
     router = found["router"] if "router" in found else layer.router
     experts = found["experts"] if "experts" in found else layer.experts
     shared = found["shared_expert"] if "shared_expert" in found else layer.shared_expert
-    is_sliced = not is_unmodified(experts, Experts)
-    if is_sliced and not (
-        eager and is_unmodified(experts, SlicedExperts) and experts._sums_with(shared)
-    ):
+    is_whole = is_unmodified(experts, Experts)
+    is_sliced = not is_whole and eager and is_unmodified(experts, SlicedExperts)
+    if not (is_whole or (is_sliced and experts._sums_with(shared))):
         return None
     if not (is_unmodified(router, Router) and _agree(router, experts)):
         return None

@@ -100,10 +100,10 @@ class ShardedExperts(HoldsPart, Experts):
     def _expert_ids(self) -> range:
         return self.local_experts
 
-    def _new_matrix(self, shape: list[int], fan_in: int) -> Tensor:
+    def _new_matrix(self, shape: list[int]) -> Tensor:
         """Ranks with one seed get different experts, and their generators stay in step."""
         seed = int(paddle.randint(1, 2**31 - MAX_EXPERTS, [1]).item()) + self.local_experts.start
-        return new_matrix(self, shape, fan_in, seed=seed)
+        return new_matrix(self, shape, shape[-2], seed=seed)
 
     def _mark_parameters(self) -> None:
         for parameter in self.parameters(include_sublayers=False):

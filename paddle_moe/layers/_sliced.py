@@ -12,7 +12,6 @@ from paddle import Tensor
 from .._dtypes import FLOATS, float_name, to_tensor
 from .._paddle.layer import is_unmodified, skippable
 from .._paddle.tracing import always_eager
-from ..distributed._slices import Slice
 from ..distributed._sums import standing_in, sum_parts, wants_gradient, with_summed_gradients
 from ..ops._exchange import forked
 from ._amp import auto_cast
@@ -26,18 +25,12 @@ class SlicedSharedExpert(HoldsSlice, SharedExpert):
 
     _WIDTH = "shared_intermediate_size"
 
-    def __init__(self, *sizes: Any, tensor_group: Any, **options: Any) -> None:
-        self.__dict__["_share"] = Slice(tensor_group)  # The matrices' shapes depend on it.
-        super().__init__(*sizes, **options)
-        self._mark_parameters()
-
     @always_eager
     def forward(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
         _refuse_static_graph()
         x, add_to = auto_cast(x, add_to)
         views = with_summed_gradients(self.tensor_group, {"x": x, "gate": self.gate})
-        # Without tokens there is no sum, through which `add_to` could get its gradient.
-        adds = self._share.rank == 0 or 0 in getattr(x, "shape", ())
+        adds = _adds_whole_terms(self, x)
         part = self._run(views["x"], views["gate"], add_to if adds else None)
         return sum_parts(self.tensor_group, part, None if adds else add_to)
 
@@ -48,13 +41,11 @@ class SlicedExperts(HoldsSlice, Experts):
 
     _WIDTH = "intermediate_size"
 
-    def __init__(self, *sizes: Any, tensor_group: Any, **options: Any) -> None:
-        self.__dict__["_share"] = Slice(tensor_group)  # The matrices' shapes depend on it.
+    def __init__(self, *sizes: Any, **options: Any) -> None:
         super().__init__(*sizes, **options)
         if self.b_out is not None:  # A call cannot make zeros without a kernel of Paddle's.
             zeros = np.zeros(self.b_out.shape, FLOATS[float_name(self.b_out.dtype)])
             self.register_buffer("_zero_bias", to_tensor(zeros), persistable=False)
-        self._mark_parameters()
 
     def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
         return self._run_with(None, x, expert_ids, weights)
@@ -78,7 +69,7 @@ class SlicedExperts(HoldsSlice, Experts):
         views = with_summed_gradients(self.tensor_group, whole)
         lora = lora and lora._replace(in_a=views["in_a"], out_b=views["out_b"])
         b_out = self.b_out
-        if b_out is not None and self._share.rank:
+        if b_out is not None and not _adds_whole_terms(self, x):
             b_out = standing_in(self._zero_bias, b_out)
         x, for_shared = forked([views["x"], None if shared is None else views["x"]])
         limits = {"capacity_factor": self.capacity_factor}
@@ -95,6 +86,11 @@ class SlicedExperts(HoldsSlice, Experts):
     def lora_state_dict(self) -> dict[str, Tensor]:
         """This rank's adapters and their scale, and as `tensor_slice` whose they are."""
         return super().lora_state_dict() | self._label_entry("")
+
+
+def _adds_whole_terms(block: HoldsSlice, x: Any) -> bool:
+    """The first rank adds what every rank has. With no tokens there is no sum, so all do."""
+    return block._share.rank == 0 or 0 in getattr(x, "shape", ())
 
 
 def _refuse_static_graph() -> None:

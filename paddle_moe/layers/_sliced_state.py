@@ -30,6 +30,11 @@ class HoldsSlice(HoldsPart):
     _WIDTH: str  # MoELayer's name for the whole width
     _share: Slice
 
+    def __init__(self, *sizes: Any, tensor_group: Any, **options: Any) -> None:
+        self.__dict__["_share"] = Slice(tensor_group)  # The matrices' shapes depend on it.
+        super().__init__(*sizes, **options)
+        self._mark_parameters()
+
     @property
     def tensor_group(self) -> Any:
         return self._share.group
@@ -45,9 +50,13 @@ class HoldsSlice(HoldsPart):
         shape[-1 if matrix == "w_in" else -2] *= self._share.count
         return shape
 
-    def _new_matrix(self, shape: list[int], fan_in: int) -> Tensor:
+    def _new_matrix(self, shape: list[int], input_slices: int = 1) -> Tensor:
         """Ranks with one seed get different slices, and their generators stay in step."""
-        return new_matrix(self, shape, fan_in, seed=random_seed() // 2 + 1 + self._share.rank)
+        seed = random_seed() // 2 + 1 + self._share.rank
+        return new_matrix(self, shape, shape[-2] * input_slices, seed=seed)
+
+    def _new_w_out(self, shape: list[int]) -> Tensor:
+        return self._new_matrix(shape, self._share.count)
 
     def _mark_parameters(self) -> None:
         for name, parameter in self.named_parameters(include_sublayers=False):

@@ -293,6 +293,10 @@ def refusals(group, folder):
     assert not layer.router.batch_invariant
     with pytest.raises(AttributeError, match="tensor_group is fixed"):
         layer.tensor_group = None
+    loss = layer(paddle.ones([2, HIDDEN])).sum()
+    loss.backward(retain_graph=True)
+    with pytest.raises(Exception, match="one backward pass for each forward pass"):
+        loss.backward()
     with pytest.raises(Exception, match="a layer with a tensor_group runs only in eager mode"):
         paddle.jit.save(layer, str(folder / "model"), [InputSpec([None, HIDDEN])])
 
