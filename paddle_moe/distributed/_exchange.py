@@ -10,6 +10,7 @@ from paddle import Tensor
 from paddle.autograd import PyLayer
 from paddle.distributed.communication.group import Group
 
+from ._passes import BackwardPasses
 from ._transport import all_to_all
 
 
@@ -28,7 +29,8 @@ class Exchange:
         if self.group.nranks == 1:
             return rows
         if paddle.is_grad_enabled() and not rows.stop_gradient:
-            return _Differentiable.apply(self, rows)
+            passes = BackwardPasses("an expert_group")
+            return passes.guard(_Differentiable.apply(self, passes, rows))
         return self.send(rows)
 
     def send(self, rows: Tensor) -> Tensor:
@@ -45,11 +47,13 @@ class Exchange:
 
 class _Differentiable(PyLayer):
     @staticmethod
-    def forward(context: Any, exchange: Exchange, rows: Tensor) -> Tensor:
+    def forward(context: Any, exchange: Exchange, passes: BackwardPasses, rows: Tensor) -> Tensor:
+        context.passes = passes
         context.way_back = Exchange(exchange.group, exchange.counts.T)
         return exchange.send(rows)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Tensor:
         """With `create_graph`, the result still leads to the ops, which refuse a second pass."""
+        context.passes.has_run = True
         return context.way_back.start(gradient)

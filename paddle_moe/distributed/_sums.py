@@ -15,6 +15,7 @@ from paddle.distributed.communication.group import Group
 
 from .._paddle.tensors import over_storage
 from .._paddle.training import without_amp
+from ._passes import BackwardPasses
 
 
 def wants_gradient(tensor: Any) -> bool:
@@ -31,10 +32,8 @@ def sum_parts(group: Group, part: Tensor, added_elsewhere: Tensor | None = None)
     terms = [part, added_elsewhere] if wants_gradient(added_elsewhere) else [part]
     if not wants_gradient(terms[-1]):
         return _all_reduce(group, part)
-    passes = _BackwardPasses()
-    total = _SumForward.apply(group, passes, *terms)
-    total.register_hook(passes.refuse_second)
-    return total
+    passes = BackwardPasses("a tensor_group")
+    return passes.guard(_SumForward.apply(group, passes, *terms))
 
 
 def with_summed_gradients(group: Group, tensors: dict[str, Any]) -> dict[str, Any]:
@@ -73,22 +72,9 @@ def _view(tensor: Tensor) -> Tensor:
     return over_storage(tensor.get_tensor())
 
 
-class _BackwardPasses:
-    """Paddle crashes when a second one reaches a PyLayer, so a hook on the result raises first."""
-
-    has_run = False
-
-    def refuse_second(self, _gradient: Tensor) -> None:
-        if self.has_run:
-            raise RuntimeError(
-                "a layer with a tensor_group allows one backward pass for each forward pass, even "
-                "with retain_graph: add the losses and call backward once"
-            )
-
-
 class _SumForward(PyLayer):
     @staticmethod
-    def forward(context: Any, group: Group, passes: _BackwardPasses, *terms: Tensor) -> Tensor:
+    def forward(context: Any, group: Group, passes: BackwardPasses, *terms: Tensor) -> Tensor:
         context.passes = passes
         context.wanted = [not each.stop_gradient for each in terms]
         return _all_reduce(group, _view(terms[0]))

@@ -1,7 +1,5 @@
 """The token-choice layer."""
 
-# ruff: noqa: SIM401  `get` would evaluate its default, which is the slow look-up.
-
 from __future__ import annotations
 
 import functools
@@ -14,25 +12,24 @@ from paddle import LazyGuard, Tensor, in_dynamic_mode
 
 from .._dtypes import DTypeLike, float_name
 from .._formats import variant_of
-from .._paddle.layer import buffers_of, is_unmodified, parameters_of, sublayers_of
+from .._paddle.layer import is_unmodified
 from .._paddle.tracing import in_sot
 from .._paddle.training import amp_dtype, keep_float32, keeps_float32
 from ..checkpoints import read_layer
 from ..distributed._partition import Partition
 from ..distributed._slices import Slice
 from ..distributed._sums import sum_parts
-from ..ops import QuantizedWeight
 from ..ops._activations import ActivationLike
 from ..ops._arguments import flag, positive_int
-from ..ops._dispatch import LayerSettings, call_layer
+from ..ops._dispatch import call_layer
 from ..ops._exchange import forked
 from ..ops._lora import ADAPTER_NAMES
-from ..ops._registered import Inputs
 from ._amp import cast_matrix, cast_once
 from ._attributes import WithDelegatedOptions, WithGemmOptions
 from ._entries import check_mapping
 from ._experts import Experts, SharedExpert
 from ._fill import fill_state
+from ._gather import gather
 from ._groups import check_one_group, expert_builders
 from ._quantized import Quantizable, quantized_copy
 from ._refill import refill
@@ -43,7 +40,6 @@ from ._sliced import SlicedExperts, SlicedSharedExpert
 # The inputs that AMP casts. The router's are not cast if it keeps float32.
 _CAST = ("x", "w_in", "w_out", "b_in", "b_out", "shared_w_in", "shared_w_out", "shared_gate")
 _CAST_WITH_ROUTER = (*_CAST, "router_weight", "router_bias")
-_NOTHING: dict[str, Any] = {}
 
 
 class MoELayer(WithDelegatedOptions):
@@ -327,7 +323,7 @@ class MoELayer(WithDelegatedOptions):
         if return_routing is not False:
             return_routing = flag("return_routing", return_routing)
         eager = in_dynamic_mode() and not in_sot()
-        gathered = _gather(self, x, mask, expert_ids, eager)
+        gathered = gather(self, x, mask, expert_ids, eager)
         if gathered is None:
             return self._call_sublayers(x, mask, return_routing, expert_ids)
 
@@ -381,66 +377,3 @@ class MoELayer(WithDelegatedOptions):
                 adds = is_unmodified(shared, shared_kind)
                 y = shared(for_shared, add_to=y) if adds else y + shared(for_shared)
         return (y, logits, expert_ids) if return_routing else y
-
-
-def _agree(a: WithGemmOptions, b: WithGemmOptions) -> bool:
-    """The one op has these options only for all its parts at once."""
-    return a.batch_invariant == b.batch_invariant and a.fuse_main_grad == b.fuse_main_grad
-
-
-def _gather(
-    layer: MoELayer, x: Tensor, mask: Tensor | None, expert_ids: Tensor | None, eager: bool
-) -> tuple[Router, Experts, Inputs, LayerSettings] | None:
-    """Two sublayers, and the inputs and settings of the one op. None if no op can stand for them.
-
-    Paddle takes a microsecond to find a sublayer or a tensor as an attribute, so an eager call
-    looks in the registries first. A tracer must see the attributes.
-    """
-    found = sublayers_of(layer) if eager else _NOTHING
-    router = found["router"] if "router" in found else layer.router
-    experts = found["experts"] if "experts" in found else layer.experts
-    shared = found["shared_expert"] if "shared_expert" in found else layer.shared_expert
-    is_whole = is_unmodified(experts, Experts)
-    is_sliced = not is_whole and eager and is_unmodified(experts, SlicedExperts)
-    if not (is_whole or (is_sliced and experts._sums_with(shared))):
-        return None
-    if not (is_unmodified(router, Router) and _agree(router, experts)):
-        return None
-    if router._is_hashed and expert_ids is None:
-        return None  # The router refuses this itself.
-
-    routing = parameters_of(router) if eager else _NOTHING
-    buffers = buffers_of(router) if eager else _NOTHING
-    found = parameters_of(experts) if eager else _NOTHING
-    inputs = {
-        "x": x,
-        "mask": mask,
-        "given_ids": expert_ids,
-        "router_weight": routing["weight"] if "weight" in routing else router.weight,
-        "router_bias": routing["bias"] if "bias" in routing else router.bias,
-        "selection_bias": (
-            buffers["selection_bias"] if "selection_bias" in buffers else router.selection_bias
-        ),
-        "w_in": found["w_in"] if "w_in" in found else experts.w_in,
-        "w_out": found["w_out"] if "w_out" in found else experts.w_out,
-        "b_in": found["b_in"] if "b_in" in found else experts.b_in,
-        "b_out": found["b_out"] if "b_out" in found else experts.b_out,
-        "shared_w_in": None,
-        "shared_w_out": None,
-        "shared_gate": None,
-    }
-    if shared is not None:
-        if not ((is_sliced or is_unmodified(shared, SharedExpert)) and _agree(shared, experts)):
-            return None
-        found = parameters_of(shared) if eager else _NOTHING
-        inputs["shared_w_in"] = w_in = found["w_in"] if "w_in" in found else shared.w_in
-        inputs["shared_w_out"] = found["w_out"] if "w_out" in found else shared.w_out
-        inputs["shared_gate"] = found["gate"] if "gate" in found else shared.gate
-        if isinstance(w_in, QuantizedWeight) and not isinstance(inputs["w_in"], QuantizedWeight):
-            return None  # No op takes a quantised shared expert beside unquantised routed ones.
-    if is_sliced and experts._records_gradient(inputs.values()):
-        return None  # The ranks must sum the weights' gradient before it reaches the router.
-    if is_sliced and experts._share.rank:
-        inputs["b_out"] = None  # Only the first rank adds it.
-    snapshots = router._snapshot, experts._snapshot, None if shared is None else shared._snapshot
-    return router, experts, inputs, snapshots

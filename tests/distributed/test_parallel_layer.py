@@ -355,6 +355,18 @@ def test_bad_arguments(on_ranks):
     on_ranks(4, refuse_bad_arguments)
 
 
+def backward_twice(group):
+    layer = MoELayer(HIDDEN, INNER, 4, 2, expert_group=group)
+    loss = layer(paddle.ones([3, HIDDEN])).sum()
+    loss.backward(retain_graph=True)
+    with pytest.raises(Exception, match="an expert_group allows one backward pass"):
+        loss.backward()
+
+
+def test_a_second_backward_pass_is_refused(on_ranks):
+    on_ranks(2, backward_twice)
+
+
 def disagree(group, about):
     odd = {about: group.rank == 1}.get
     hidden, top_k, dtype = 8 + bool(odd("H")), 1 + bool(odd("K")), "float32"

@@ -28,6 +28,7 @@ from paddle_moe import (
     update_selection_bias,
 )
 from paddle_moe._dtypes import to_numpy, to_tensor
+from paddle_moe.layers import _experts
 from paddle_moe.ops import _dispatch
 
 SIZES = 24, 16, 6, 2
@@ -191,8 +192,13 @@ def test_layers_recompute_when_asked_and_in_eval_mode(monkeypatch, recompute, tr
             asked.append(options["recompute"])
         return run(op, inputs, options)
 
+    def run_experts(inputs, settings, *others, run=_experts.run_experts):
+        asked.append(settings["recompute"])
+        return run(inputs, settings, *others)
+
     monkeypatch.setattr(_dispatch, "_run_trainable", run_trainable)
-    for name in ("fused_experts", "shared_expert", "expert_choice"):
+    monkeypatch.setattr(_experts, "run_experts", run_experts)
+    for name in ("shared_expert", "expert_choice"):
         spy_on(ops, name)
     options = {"shared_intermediate_size": 8, "recompute": recompute}
     one_op, composed = (MoELayer(8, 8, 4, 2, **options) for _ in range(2))

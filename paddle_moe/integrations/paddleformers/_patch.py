@@ -80,8 +80,9 @@ def _find_blocks(model: Layer) -> dict[str, Layer]:
     classes = {base for each in layers.values() for base in type(each).__mro__}
     if any(is_within(each.__module__, "paddlefleet") for each in classes):
         raise ValueError(
-            f"cannot patch {type(model).__name__}: it is built on PaddleFleet. For Qwen and GLM, "
-            "build the model with PaddleFormers' class that ends in ForCausalLMDeprecated"
+            f"cannot patch {type(model).__name__}: it is built on PaddleFleet. Use "
+            "paddle_moe.integrations.paddlefleet.patch, or for Qwen and GLM build the model with "
+            "PaddleFormers' class that ends in ForCausalLMDeprecated"
         )
     raise ValueError(
         f"found no MoE block in {type(model).__name__}; patch knows {', '.join(_BLOCKS)}"
