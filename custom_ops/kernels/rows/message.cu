@@ -13,13 +13,16 @@ struct MessageRows : spread::MappedRows {
 struct PackedRows : MessageRows {
   PackParams p;
 
+  // The last warp begins the trailer, while the first waits for the token's rows.
+  __device__ static int first_index() { return blockDim.x - 1 - threadIdx.x; }
+
   __device__ uint32_t read_trailer(int64_t token) const {
-    return p.trailer_word(token, threadIdx.x);
+    return p.trailer_word(token, first_index());
   }
 
   __device__ void write_trailer(int64_t token, const int* rows, uint32_t first_word) const {
-    for (int i = threadIdx.x; i < p.layout.trailer_words(); i += blockDim.x) {
-      const uint32_t word = i == threadIdx.x ? first_word : p.trailer_word(token, i);
+    for (int i = first_index(); i < p.layout.trailer_words(); i += blockDim.x) {
+      const uint32_t word = i == first_index() ? first_word : p.trailer_word(token, i);
       for (int k = 0; k < p.copy.map.choices; ++k) {
         if (rows[k] >= 0) __stcs(p.layout.trailer(p.copy.rows, rows[k]) + i, word);
       }
@@ -36,7 +39,7 @@ struct PackedRows : MessageRows {
 };
 
 struct UnpackedRows : MessageRows {
-  static constexpr int kMostTurns = 4;
+  static constexpr int kMostTurns = 3;
 
   UnpackParams p;
 

@@ -174,10 +174,10 @@ __global__ __launch_bounds__(kMostThreads) void spread_kernel(const SpreadParams
 }
 
 // DRAM is fastest when few places are written at a time. So the launch asks for shared memory that
-// it does not use, which limits a Hopper SM to writing about 48 slabs at once.
+// it does not use, which limits a Hopper SM to writing about 48 whole slabs at once.
 inline size_t occupancy_limit_bytes(const SpreadParams& p, int threads, const Gpu& gpu) {
-  if (gpu.capability != 90 || threads < kThreads || p.map.choices < 4) return 0;
-  return std::min(p.map.choices, 8) * 4 << 10;
+  if (gpu.capability != 90 || threads < kThreads / 2 || p.map.choices < 4) return 0;
+  return (std::min(p.map.choices, 8) * 4 << 10) * threads / kThreads;
 }
 
 // The sizes measured best on an H100 and an H200.
@@ -196,7 +196,7 @@ Status launch_spread(const SpreadParams& p, const Source& source, const Gpu& gpu
   const int threads = std::min(most_threads, 32 * ceil_div(threads_needed, 32 * shape.slabs));
   if (streams)
     shape.bursts = Bursts::of(16ll * shape.chunks, few ? 1 : 4, 8 << 20, (few ? 2 : 1) << 20);
-  shape.turns = std::clamp(kThreads / shape.chunks, 1, +Source::kMostTurns);
+  shape.turns = std::clamp(kMostThreads / shape.chunks, 1, +Source::kMostTurns);
   const Grid grid{
       dim3(0u + ceil_div(p.map.tokens, shape.turns) * shape.slabs + source.spare_blocks(p)),
       threads, streams ? occupancy_limit_bytes(p, threads, gpu) : 0};
