@@ -80,13 +80,9 @@ class Tuning {
   // Wide tiles stream 3% faster, but end less evenly.
   void fit_hopper() {
     constexpr int kLeastWideStepsPerSm = 56;
-    const Weights& w = p_.routed.w_in;
-    if (!w.is_quantized() &&
+    if (!p_.routed.w_in.is_quantized() &&
         (first_steps() < kLeastWideStepsPerSm * sms_ || has_few_long_seconds()))
       tile_ = narrow_tile();
-    // Dequantised weights then go through wgmma, which reads at least 32 rows in their kernel.
-    if (is_batch_invariant_ && w.is_quantized() && !quantizes_input(w.format))
-      batch_rows_ = std::max(batch_rows_, 32);
   }
 
   // A batch-invariant call splits no K. So a few SMs may have to read all of the second GEMM.

@@ -206,11 +206,12 @@ __device__ __forceinline__ void multiply(const ExpertsParams& p, const Memory& m
           });
     }
   }
-  // FP8 scales every accumulator in every step, so a few rows are worth a smaller MMA.
-  if constexpr (Config::kQuantizesInput) {
+  // A few rows are worth a smaller MMA where other work must wait for it: FP8's scaling of the
+  // accumulators, or the dequantising of a batch-invariant call.
+  if constexpr (Config::kQuantizesInput || kMostSyncRows > 0) {
     if (rows <= 8) return mainloop.template with_wgmma<8>(acc);
   }
-  with_mma_n<kMmaNStep, kMostSyncRows + kMmaNStep, kMostBatchRows>(
+  with_mma_n<kMmaNStep, kMmaNStep, kMostBatchRows>(
       rows, [&](auto n) MOE_INLINE { mainloop.template with_wgmma<decltype(n)::value>(acc); });
 }
 
