@@ -207,8 +207,8 @@ __device__ __forceinline__ void multiply(const ExpertsParams& p, const Memory& m
     }
   }
   // A few rows are worth a smaller MMA where other work must wait for it: FP8's scaling of the
-  // accumulators, or the dequantising of a batch-invariant call.
-  if constexpr (Config::kQuantizesInput || kMostSyncRows > 0) {
+  // accumulators, or the dequantising of four bits in a batch-invariant call.
+  if constexpr (Config::kQuantizesInput || Config::kTile.weight_bits == 4) {
     if (rows <= 8) return mainloop.template with_wgmma<8>(acc);
   }
   with_mma_n<kMmaNStep, kMmaNStep, kMostBatchRows>(
