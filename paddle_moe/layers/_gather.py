@@ -1,4 +1,7 @@
-"""Gathers the tensors and settings with which a whole `MoELayer` runs as one op."""
+"""Gathers the tensors and settings with which a whole `MoELayer` runs as one op.
+
+The functions are small, because the time that Paddle 2.6's SOT takes doubles with each branch.
+"""
 
 # ruff: noqa: SIM401  `get` would evaluate its default, which is the slow look-up.
 
@@ -38,19 +41,41 @@ def gather(
     router = found["router"] if "router" in found else layer.router
     experts = found["experts"] if "experts" in found else layer.experts
     shared = found["shared_expert"] if "shared_expert" in found else layer.shared_expert
-    is_whole = is_unmodified(experts, Experts)
-    is_sliced = not is_whole and eager and is_unmodified(experts, SlicedExperts)
-    if not (is_whole or (is_sliced and experts._sums_with(shared))):
-        return None
-    if not (is_unmodified(router, Router) and _agree(router, experts)):
+    if not _fit_one_op(router, experts, shared, eager):
         return None
     if router._is_hashed and expert_ids is None:
         return None  # The router refuses this itself.
+    inputs = _routed_inputs(x, mask, expert_ids, router, experts, eager)
+    if shared is not None and not _add_shared(inputs, shared, eager):
+        return None
+    if type(experts) is SlicedExperts and not _keep_own_part(inputs, experts):
+        return None
+    snapshots = router._snapshot, experts._snapshot, None if shared is None else shared._snapshot
+    return router, experts, inputs, snapshots
 
+
+def _fit_one_op(router: Any, experts: Any, shared: Any, eager: bool) -> bool:
+    if is_unmodified(experts, Experts):
+        fit = shared is None or is_unmodified(shared, SharedExpert)
+    else:
+        fit = eager and is_unmodified(experts, SlicedExperts) and experts._sums_with(shared)
+    if not (fit and is_unmodified(router, Router)):
+        return False
+    return _agree(router, experts) and (shared is None or _agree(shared, experts))
+
+
+def _routed_inputs(
+    x: Tensor,
+    mask: Tensor | None,
+    expert_ids: Tensor | None,
+    router: Router,
+    experts: Experts,
+    eager: bool,
+) -> Inputs:
     routing = parameters_of(router) if eager else _NOTHING
     buffers = buffers_of(router) if eager else _NOTHING
     found = parameters_of(experts) if eager else _NOTHING
-    inputs = {
+    return {
         "x": x,
         "mask": mask,
         "given_ids": expert_ids,
@@ -67,18 +92,21 @@ def gather(
         "shared_w_out": None,
         "shared_gate": None,
     }
-    if shared is not None:
-        if not ((is_sliced or is_unmodified(shared, SharedExpert)) and _agree(shared, experts)):
-            return None
-        found = parameters_of(shared) if eager else _NOTHING
-        inputs["shared_w_in"] = w_in = found["w_in"] if "w_in" in found else shared.w_in
-        inputs["shared_w_out"] = found["w_out"] if "w_out" in found else shared.w_out
-        inputs["shared_gate"] = found["gate"] if "gate" in found else shared.gate
-        if isinstance(w_in, QuantizedWeight) and not isinstance(inputs["w_in"], QuantizedWeight):
-            return None  # No op takes a quantised shared expert beside unquantised routed ones.
-    if is_sliced and experts._records_gradient(inputs.values()):
-        return None  # The ranks must sum the weights' gradient before it reaches the router.
-    if is_sliced and experts._share.rank:
+
+
+def _add_shared(inputs: Inputs, shared: SharedExpert, eager: bool) -> bool:
+    """False for a quantised shared expert beside unquantised routed ones, which no op takes."""
+    found = parameters_of(shared) if eager else _NOTHING
+    inputs["shared_w_in"] = w_in = found["w_in"] if "w_in" in found else shared.w_in
+    inputs["shared_w_out"] = found["w_out"] if "w_out" in found else shared.w_out
+    inputs["shared_gate"] = found["gate"] if "gate" in found else shared.gate
+    return not isinstance(w_in, QuantizedWeight) or isinstance(inputs["w_in"], QuantizedWeight)
+
+
+def _keep_own_part(inputs: Inputs, experts: SlicedExperts) -> bool:
+    """False with a gradient, since the ranks must sum the weights' before it reaches the router."""
+    if experts._records_gradient(inputs.values()):
+        return False
+    if experts._share.rank:
         inputs["b_out"] = None  # Only the first rank adds it.
-    snapshots = router._snapshot, experts._snapshot, None if shared is None else shared._snapshot
-    return router, experts, inputs, snapshots
+    return True

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import os
 from collections.abc import Mapping
@@ -12,7 +11,6 @@ from paddle import LazyGuard, Tensor, in_dynamic_mode
 
 from .._dtypes import DTypeLike, float_name
 from .._formats import variant_of
-from .._paddle.layer import is_unmodified
 from .._paddle.tracing import in_sot
 from .._paddle.training import amp_dtype, keep_float32, keeps_float32
 from ..checkpoints import read_layer
@@ -22,10 +20,10 @@ from ..distributed._sums import sum_parts
 from ..ops._activations import ActivationLike
 from ..ops._arguments import flag, positive_int
 from ..ops._dispatch import call_layer
-from ..ops._exchange import forked
 from ..ops._lora import ADAPTER_NAMES
-from ._amp import cast_matrix, cast_once
+from ._amp import cast_matrix
 from ._attributes import WithDelegatedOptions, WithGemmOptions
+from ._composed import call_sublayers
 from ._entries import check_mapping
 from ._experts import Experts, SharedExpert
 from ._fill import fill_state
@@ -34,8 +32,7 @@ from ._groups import check_one_group, expert_builders
 from ._quantized import Quantizable, quantized_copy
 from ._refill import refill
 from ._router import Router
-from ._sharded import ShardedExperts
-from ._sliced import SlicedExperts, SlicedSharedExpert
+from ._sliced import SlicedExperts
 
 # The inputs that AMP casts. The router's are not cast if it keeps float32.
 _CAST = ("x", "w_in", "w_out", "b_in", "b_out", "shared_w_in", "shared_w_out", "shared_gate")
@@ -325,7 +322,7 @@ class MoELayer(WithDelegatedOptions):
         eager = in_dynamic_mode() and not in_sot()
         gathered = gather(self, x, mask, expert_ids, eager)
         if gathered is None:
-            return self._call_sublayers(x, mask, return_routing, expert_ids)
+            return call_sublayers(self, x, mask, return_routing, expert_ids)
 
         router, experts, inputs, settings = gathered
         if not eager or amp_dtype():
@@ -342,38 +339,4 @@ class MoELayer(WithDelegatedOptions):
             return outputs[0]
         y, logits, _, expert_ids = outputs[:4]
         router._count(expert_ids)
-        return (y, logits, expert_ids) if return_routing else y
-
-    def _call_sublayers(
-        self, x: Tensor, mask: Tensor | None, return_routing: bool, expert_ids: Tensor | None
-    ) -> Any:
-        router, experts, shared = sublayers = self.router, self.experts, self.shared_expert
-        is_sharded = is_unmodified(experts, ShardedExperts)
-        is_sliced = is_unmodified(experts, SlicedExperts)
-        kind = ShardedExperts if is_sharded else SlicedExperts if is_sliced else Experts
-        shared_kind = SlicedSharedExpert if type(shared) is SlicedSharedExpert else SharedExpert
-        inputs = cast_once(x, sublayers, (Router, kind, shared_kind))
-        sums_once = is_sliced and experts._sums_with(shared)
-        if is_sharded or is_sliced:
-            inputs = forked([*inputs[:2], None] if shared is None or sums_once else inputs)
-        for_router, for_experts, for_shared = inputs
-        # A replaced router need only take the options that are in use.
-        options = {} if mask is None else {"mask": mask}
-        if expert_ids is not None:
-            options["expert_ids"] = expert_ids
-        logits = None
-        if return_routing:
-            weights, expert_ids, logits = router(for_router, return_logits=True, **options)
-        else:
-            weights, expert_ids = router(for_router, **options)
-        if sums_once:
-            y = experts._run_with(shared, for_experts, expert_ids, weights)
-        elif is_sharded and shared is not None and is_unmodified(shared, SharedExpert):
-            meanwhile = functools.partial(shared, for_shared)
-            y = experts._run_beside(meanwhile, for_experts, expert_ids, weights)
-        else:
-            y = experts(for_experts, expert_ids, weights)
-            if shared is not None:
-                adds = is_unmodified(shared, shared_kind)
-                y = shared(for_shared, add_to=y) if adds else y + shared(for_shared)
         return (y, logits, expert_ids) if return_routing else y
