@@ -13,6 +13,9 @@ namespace paddle_moe::decode {
 constexpr int kMostTokens = 256;
 constexpr int kMostPairs = 2048;
 constexpr int kBatchRowStep = 16, kMostBatchRows = 64;
+// Grouped int4 has a loop for each variant and size of wgmma. With smaller sizes, its kernel would
+// be slower even for the calls that do not use them.
+constexpr int kLeastGroupedWgmmaRows = 32;
 constexpr int kMostWidth = 1 << 16;  // H and I, so that there are fewer than 2²¹ tasks of a kind
 constexpr int kMostFirstSplits = 4, kMostSplitRows = 16;
 

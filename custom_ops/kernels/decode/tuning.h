@@ -83,6 +83,13 @@ class Tuning {
     if (!p_.routed.w_in.is_quantized() &&
         (first_steps() < kLeastWideStepsPerSm * sms_ || has_few_long_seconds()))
       tile_ = narrow_tile();
+    if (is_batch_invariant_ && holds_zero_points())
+      batch_rows_ = std::max(batch_rows_, kLeastGroupedWgmmaRows);
+  }
+
+  bool holds_zero_points() const {
+    return with_format(p_.routed.w_in.format,
+                       [](auto f) { return kMayHaveZeroPoints<decltype(f)>; });
   }
 
   // A batch-invariant call splits no K. So a few SMs may have to read all of the second GEMM.
@@ -101,9 +108,7 @@ class Tuning {
     if (quantizes_input(p_.routed.w_in.format) && shared_bytes <= sm80::kLeastSharedBytes)
       batch_rows_ = std::min(batch_rows_, kMostBatchRows / 2);
     if (tile_.weight_bits != 4) return;
-    const bool holds_zero_points =
-        with_format(p_.routed.w_in.format, [](auto f) { return kMayHaveZeroPoints<decltype(f)>; });
-    batch_rows_ = std::min(batch_rows_, sm80::most_rows_of_two_blocks(holds_zero_points));
+    batch_rows_ = std::min(batch_rows_, sm80::most_rows_of_two_blocks(holds_zero_points()));
     if (first_steps() * step_bytes() >= kLeastBytesPerSm * sms_) blocks_per_sm_ = 2, sms_ *= 2;
   }
 

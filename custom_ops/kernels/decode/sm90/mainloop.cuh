@@ -208,10 +208,12 @@ __device__ __forceinline__ void multiply(const ExpertsParams& p, const Memory& m
   }
   // A few rows are worth a smaller MMA where other work must wait for it: FP8's scaling of the
   // accumulators, or the dequantising of four bits in a batch-invariant call.
-  if constexpr (Config::kQuantizesInput || Config::kTile.weight_bits == 4) {
+  if constexpr (Config::kQuantizesInput ||
+                (Config::kTile.weight_bits == 4 && !Config::kHasVariants)) {
     if (rows <= 8) return mainloop.template with_wgmma<8>(acc);
   }
-  with_mma_n<kMmaNStep, kMmaNStep, kMostBatchRows>(
+  constexpr int kLeastRows = Config::kHasVariants ? kLeastGroupedWgmmaRows : kMmaNStep;
+  with_mma_n<kMmaNStep, kLeastRows, kMostBatchRows>(
       rows, [&](auto n) MOE_INLINE { mainloop.template with_wgmma<decltype(n)::value>(acc); });
 }
 

@@ -14,7 +14,7 @@ constexpr int kMostStages = 10;
 template <class T, class F, bool kNarrow = false>
 struct KernelConfig {
   using Element = T;
-  static constexpr bool kHasFinestGroups = false;
+  static constexpr bool kHasVariants = kMayHaveZeroPoints<F>, kHasFinestGroups = false;
   using Format = HopperFormat<T, F>;
   static constexpr bool kQuantizesInput = F::kQuantizesInput;
   static constexpr TileShape kTile = kNarrow ? narrow_tile() : wide_tile(F::kBits);
