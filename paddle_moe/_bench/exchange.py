@@ -22,10 +22,8 @@ _BATCHES = 8
 class _Batch:
     def __init__(self, x: Tensor, logits: Tensor, shape: Shape) -> None:
         weights, ids = ops.route(logits, shape.top_k)
-        ranks, like_x = (
-            min(_RANKS, shape.experts),
-            {"hidden_size": shape.hidden, "dtype": float_name(x.dtype)},
-        )
+        ranks = min(_RANKS, shape.experts)
+        like_x = {"hidden_size": shape.hidden, "dtype": float_name(x.dtype)}
         plan = plan_exchange(ids, num_experts=shape.experts, ranks=ranks)
         self.copies = (to_numpy(plan.positions) >= 0).sum(axis=1, keepdims=True)  # of each token
         pack = partial(

@@ -84,6 +84,11 @@ def host_copy_of_entry(tensor: Tensor, index: int) -> Tensor:
     return entry_of(tensor, index)._copy_to(paddle.CPUPlace(), True)
 
 
+def wants_gradient(tensor: Any) -> bool:
+    """Whether an eager op would record a gradient for it."""
+    return isinstance(tensor, Tensor) and not tensor.stop_gradient and paddle.is_grad_enabled()
+
+
 def moved(tensor: Tensor, place: Any) -> Tensor:
     """The tensor itself if it is there already, or else a copy."""
     return tensor if tensor.place._equals(place) else tensor._copy_to(place, True)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-import paddle
 from paddle import Tensor
 from paddle.autograd import PyLayer
 from paddle.distributed.communication.group import Group
 
+from .._paddle.tensors import wants_gradient
 from ._passes import BackwardPasses
 from ._transport import all_to_all
 
@@ -28,7 +28,7 @@ class Exchange:
     def start(self, rows: Tensor) -> Tensor:
         if self.group.nranks == 1:
             return rows
-        if paddle.is_grad_enabled() and not rows.stop_gradient:
+        if wants_gradient(rows):
             passes = BackwardPasses("an expert_group")
             return passes.guard(_Differentiable.apply(self, passes, rows))
         return self.send(rows)

@@ -20,6 +20,10 @@ def check_group(argument: str, group: Any) -> Group:
     return group
 
 
+def rank_in(group: Group) -> int:
+    return max(group.rank, 0)  # in a group of one, Paddle says −1
+
+
 @dataclass(frozen=True)
 class Partition:
     """Each rank holds a run of experts. The runs' lengths differ by at most one."""
@@ -40,7 +44,7 @@ class Partition:
 
     @property
     def rank(self) -> int:
-        return max(self.group.rank, 0)  # in a group of one, Paddle says −1
+        return rank_in(self.group)
 
     @property
     def held(self) -> range:

@@ -10,7 +10,7 @@ import numpy as np
 from paddle.distributed.communication.group import Group
 
 from .._formats import format_named
-from ._partition import check_group
+from ._partition import check_group, rank_in
 
 
 class Cut(NamedTuple):
@@ -47,7 +47,7 @@ class Slice:
 
     @property
     def rank(self) -> int:
-        return self.group.rank if self.count > 1 else 0
+        return rank_in(self.group)
 
     @property
     def count(self) -> int:

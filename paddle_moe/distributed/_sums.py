@@ -13,13 +13,9 @@ from paddle import Tensor, distributed
 from paddle.autograd import PyLayer
 from paddle.distributed.communication.group import Group
 
-from .._paddle.tensors import over_storage
+from .._paddle.tensors import over_storage, wants_gradient
 from .._paddle.training import without_amp
 from ._passes import BackwardPasses
-
-
-def wants_gradient(tensor: Any) -> bool:
-    return isinstance(tensor, Tensor) and not tensor.stop_gradient and paddle.is_grad_enabled()
 
 
 def sum_parts(group: Group, part: Tensor, added_elsewhere: Tensor | None = None) -> Tensor:

@@ -30,8 +30,9 @@ def call_sublayers(
 
 def _inputs(x: Tensor, router: Any, experts: Any, shared: Any) -> list[Any]:
     """x for each of the three."""
-    inputs = cast_once(x, (router, experts, shared), (Router, _kind(experts), _shared_kind(shared)))
-    if _kind(experts) is Experts:
+    kind = _kind(experts)
+    inputs = cast_once(x, (router, experts, shared), (Router, kind, _shared_kind(shared)))
+    if kind is Experts:
         return inputs
     # Each fork must be used, and sliced experts may pass their own x on to the shared expert.
     return forked([*inputs[:2], None] if shared is None or _sums_once(experts, shared) else inputs)

@@ -11,8 +11,9 @@ from paddle import Tensor
 
 from .._dtypes import FLOATS, float_name, to_tensor
 from .._paddle.layer import is_unmodified, skippable
+from .._paddle.tensors import wants_gradient
 from .._paddle.tracing import always_eager
-from ..distributed._sums import standing_in, sum_parts, wants_gradient, with_summed_gradients
+from ..distributed._sums import standing_in, sum_parts, with_summed_gradients
 from ..ops._exchange import forked
 from ._amp import auto_cast
 from ._experts import Experts, SharedExpert

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import paddle
 from paddle import Tensor
 
+from .._paddle.tensors import wants_gradient
 from .._paddle.tracing import always_eager
 from ._dispatch import call_op
 
@@ -49,10 +50,10 @@ def sum_results(results: Tensor, plan: ExchangePlan, add_to: Tensor | None) -> T
 def forked(uses: list[Any]) -> list[Any]:
     """Gives each use of a tensor its own view, so that our kernel sums their gradients."""
     views = list(uses)
-    if not (paddle.in_dynamic_mode() and paddle.is_grad_enabled()):
+    if not paddle.in_dynamic_mode():
         return views
     for place, use in enumerate(uses):
         later = [other for other in range(place + 1, len(uses)) if uses[other] is use]
-        if later and isinstance(use, Tensor) and not use.stop_gradient:
+        if later and wants_gradient(use):
             views[place], views[later[0]] = call_op("fork_tensor", {"x": views[place]}, {})
     return views
