@@ -15,7 +15,15 @@ from support import ROOT
 from paddle_moe.build._stamp import read_sources
 
 # A part may use the parts in its own row and in later rows, as long as there is no cycle.
-PYTHON_LEVELS = [["integrations"], ["layers"], ["ops"], ["build", "_formats"], ["_paddle"]]
+PYTHON_LEVELS = [
+    ["integrations"],
+    ["layers"],
+    ["checkpoints"],
+    ["distributed"],
+    ["ops"],
+    ["build", "_formats"],
+    ["_paddle"],
+]
 NATIVE_LEVELS = [
     ["ops"],
     ["moe"],
