@@ -16,7 +16,7 @@ from support import (
     normal,
     random_layer,
 )
-from support.parallel import EVERYTHING, assert_joined, split, step
+from support.parallel import EVERYTHING, assert_batch_invariant, assert_joined, split, step
 from support.quantized import assert_fp8_close
 from support.ranks import Ranks
 
@@ -116,6 +116,18 @@ def test_expert_parallel_outputs_and_gradients(ranks, format, case):
 @pytest.mark.parametrize("case", ["a_rank_with_no_tokens", "all_to_the_last_rank"])
 def test_messages_of_a_fixed_size(ranks, format, case):
     check_expert_parallel(ranks, format, case, max_tokens_per_rank=300)
+
+
+def invariant_calls(group, format, **options):
+    _, part = layers(format, expert_group=group, **options)
+    part.batch_invariant = True
+    assert_batch_invariant(part, group.rank, "bfloat16")
+
+
+@each_format
+@pytest.mark.parametrize("limit", [None, 400], ids=["any_size", "fixed_size"])
+def test_a_token_has_the_same_bits_in_any_batch(ranks, format, limit):
+    ranks(invariant_calls, format=format, max_tokens_per_rank=limit)
 
 
 def slice_of(name, whole, rank, size):

@@ -11,7 +11,7 @@ import pytest
 from paddle.distributed.fleet.utils import recompute
 from support import assert_rows_close, assert_same_bits, call, load, normal, random_layer, randomize
 from support.layers import auto_cast
-from support.parallel import EVERYTHING, assert_joined, split, step
+from support.parallel import EVERYTHING, assert_batch_invariant, assert_joined, split, step
 from support.quantized import weight_dtype
 from support.ranks import own_group
 
@@ -101,6 +101,18 @@ def test_dropped_and_repeated_ids_in_each_dtype(on_ranks, random, dtype, id_dtyp
 def test_capacity_counts_the_whole_group(on_ranks, random, tokens, factor):
     expert_ids = np.array([random.choice(7, 2, False, np.arange(1, 8) / 28) for _ in range(50)])
     check_experts(on_ranks, random, tokens, expert_ids, experts=7, capacity_factor=factor)
+
+
+def invariant_calls(group, format):
+    sizes, options = (144, 40, 8, 3), EVERYTHING | {"dtype": "float32"}
+    _, state = random_layer(np.random.default_rng(0), sizes, **options)
+    layer = load(MoELayer(*sizes, **options, batch_invariant=True, expert_group=group), state)
+    assert_batch_invariant(layer.quantize(format) if format else layer, group.rank, "float32")
+
+
+@pytest.mark.parametrize("format", [None, "fp8"])
+def test_a_token_has_the_same_bits_in_any_batch(on_ranks, format):
+    on_ranks(3, invariant_calls, format=format)
 
 
 def test_batches_with_padding(on_ranks, random):

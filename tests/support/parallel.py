@@ -1,9 +1,10 @@
 """Compares a step of a layer that is spread over ranks with the same step in one process."""
 
 import numpy as np
+import paddle
 
 from paddle_moe._dtypes import to_numpy, to_tensor
-from support import assert_rows_close
+from support import assert_rows_close, assert_same_bits, call, normal
 
 EVERYTHING = {
     "bias": True,
@@ -28,6 +29,17 @@ def step(layer, inputs, dy, frozen=(), forward=None):
         if not tensor.stop_gradient:
             found[name] = to_numpy(tensor.grad if 0 not in tensor.shape else tensor)
     return found
+
+
+def assert_batch_invariant(layer, rank, dtype):
+    """This rank's tokens keep their bits in training and in inference, whatever each rank brings."""
+    x = normal(np.random.default_rng(rank), dtype, 400, layer.router.weight.shape[1])
+    trained = to_tensor(x)
+    trained.stop_gradient = False
+    expected = to_numpy(layer(trained))
+    for count in (1, 2 + 9 * rank, 1 if rank else 150, 400):
+        with paddle.no_grad():
+            assert_same_bits(call(layer, x[-count:]), expected[-count:])
 
 
 def split(arrays, tokens):
