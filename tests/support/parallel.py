@@ -32,7 +32,7 @@ def step(layer, inputs, dy, frozen=(), forward=None):
 
 
 def assert_batch_invariant(layer, rank, dtype):
-    """This rank's tokens keep their bits in training and in inference, whatever each rank brings."""
+    """A token keeps its bits in training and in inference, whatever each rank brings."""
     x = normal(np.random.default_rng(rank), dtype, 400, layer.router.weight.shape[1])
     trained = to_tensor(x)
     trained.stop_gradient = False
