@@ -13,16 +13,21 @@ struct MessageRows : spread::MappedRows {
 struct PackedRows : MessageRows {
   PackParams p;
 
-  // The last warp begins the trailer, while the first waits for the token's rows.
-  __device__ static int first_index() { return blockDim.x - 1 - threadIdx.x; }
+  // FP8's scales join x's bursts. Fetching the weights and ids too gains nothing.
+  __device__ void prefetch_trailers(int64_t first, int tokens) const {
+    constexpr int kLineWords = 32;
+#pragma unroll 1
+    for (int i = 0; i < tokens * p.layout.scales; i += kLineWords)
+      prefetch_line(p.scales + first * p.layout.scales + i);
+  }
 
   __device__ uint32_t read_trailer(int64_t token) const {
-    return p.trailer_word(token, first_index());
+    return p.trailer_word(token, threadIdx.x);
   }
 
   __device__ void write_trailer(int64_t token, const int* rows, uint32_t first_word) const {
-    for (int i = first_index(); i < p.layout.trailer_words(); i += blockDim.x) {
-      const uint32_t word = i == first_index() ? first_word : p.trailer_word(token, i);
+    for (int i = threadIdx.x; i < p.layout.trailer_words(); i += blockDim.x) {
+      const uint32_t word = i == threadIdx.x ? first_word : p.trailer_word(token, i);
       for (int k = 0; k < p.copy.map.choices; ++k) {
         if (rows[k] >= 0) __stcs(p.layout.trailer(p.copy.rows, rows[k]) + i, word);
       }

@@ -26,6 +26,7 @@ struct PlainRows {
   static constexpr int kMostTurns =
       1;  // See Shape::turns. More need a Source with no spare blocks.
 
+  __device__ void prefetch_trailers(int64_t, int) const {}
   __device__ uint32_t read_trailer(int64_t) const { return 0; }
   __device__ void write_trailer(int64_t, const int*, uint32_t) const {}
 };
@@ -60,12 +61,14 @@ struct Shape {
   Bursts bursts;
 };
 
+template <class Source>
 __device__ __forceinline__ void prefetch_burst(const SpreadParams& p, const Shape& shape,
-                                               int token) {
+                                               const Source& source, int token) {
   const int64_t first = shape.bursts.fetched_by(token, p.map.tokens);
   if (first < 0) return;
   prefetch_bytes(static_cast<const uint4*>(p.x.data) + first * shape.x_stride,
                  shape.bursts.each * shape.x_stride * sizeof(uint4));
+  source.prefetch_trailers(first, shape.bursts.each);
 }
 
 // Divides a token's weights by the sum of the kept ones if that is positive, and returns the sum.
@@ -107,7 +110,7 @@ __device__ __forceinline__ void run_block(const SpreadParams& p, const Shape& sh
   if (!Source::kReadsEarly) await_earlier_kernels();
   read(p.x.data, token * shape.x_stride, start, x);
   const uint32_t trailer_word = start == 0 ? source.read_trailer(token) : 0;
-  if (shape.bursts.tokens && start + threadIdx.x == 0) prefetch_burst(p, shape, token);
+  if (shape.bursts.tokens && start + threadIdx.x == 0) prefetch_burst(p, shape, source, token);
   source.find(p, token, rows);
   for (int k = threadIdx.x; kWeighted && k < choices; k += threads) {
     weights[k] = load(p.weights, token * choices + k);
