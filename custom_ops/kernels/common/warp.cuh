@@ -8,6 +8,11 @@ namespace paddle_moe {
 // Shows the compiler that a warp's lanes agree, so that it may use uniform registers.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
 
+// Keeps a lane's own value in a register, since the compiler does not repeat a shuffle.
+__device__ __forceinline__ int pinned(int value) {
+  return __shfl_sync(kWholeWarp, value, threadIdx.x);
+}
+
 template <class T, class Op>
 __device__ __forceinline__ T warp_reduce(T value, Op op) {
   for (int step = 16; step > 0; step /= 2) {

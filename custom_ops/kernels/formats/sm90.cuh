@@ -53,6 +53,7 @@ struct Step {
   int k_left;       // from this step on; only a weight's gradient shortens its last step
   int first_scale;  // the place of the first row's among the scales of quantised rows
   Variant variant;
+  int lane_row = threadIdx.x % 4 * 2;  // the first of this lane's rows, if they are on N
 };
 
 template <int kCount, int kAcc>

@@ -15,6 +15,11 @@ __device__ __forceinline__ void wait(const Barrier& barrier, uint32_t parity) {
   for (WaitLimit limit; !barrier.try_wait(parity);) limit.spend();
 }
 
+// Two calls of wait() would ask the second barrier only after the first had answered.
+__device__ __forceinline__ void wait(const Barrier& one, const Barrier& other, uint32_t parity) {
+  for (WaitLimit limit; !(one.try_wait(parity) & other.try_wait(parity));) limit.spend();
+}
+
 // This does not wait, so it can be asked well before its answer is needed.
 __device__ __forceinline__ bool has_passed(const Barrier& barrier, uint32_t parity) {
   return barrier.test_wait(parity);

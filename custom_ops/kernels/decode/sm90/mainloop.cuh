@@ -19,8 +19,9 @@ struct Mainloop {
   const Memory& memory;
   PipelineState& pipeline;
   int consumer, steps;
-  // CUDA 12 would read this again in each of FP8's steps, and the step would wait for it.
+  // CUDA 12 would read these again in each of FP8's steps, and the step would wait for them.
   int stage_bytes = Config::kQuantizesInput ? uniform(p.stage_bytes) : p.stage_bytes;
+  int lane_row = Config::kQuantizesInput ? pinned(threadIdx.x * 2 % 8) : 0;
 
   __device__ __forceinline__ bool has_arrived() const {
     return has_passed(memory.shared.full[pipeline.index], pipeline.parity) &
@@ -31,13 +32,12 @@ struct Mainloop {
     uint32_t stage = shared_address(memory.stages) + pipeline.index * stage_bytes;
     // Otherwise ptxas makes FP8's descriptors in every lane, and moves each to a uniform register.
     if constexpr (Config::kQuantizesInput) stage = uniform(stage);
-    if (!arrived) {
-      wait(memory.shared.full[pipeline.index], pipeline.parity);
-      wait(memory.shared.gathered[pipeline.index], pipeline.parity);
-    }
+    const Shared& shared = memory.shared;
+    if (!arrived)
+      wait(shared.full[pipeline.index], shared.gathered[pipeline.index], pipeline.parity);
     Step step{stage, stage + Config::kRowsAt, uint32_t(Config::line_bytes(p)),
               stage + Config::kScalesAt};
-    step.variant = variant();
+    step.variant = variant(), step.lane_row = lane_row;
     return step;
   }
 

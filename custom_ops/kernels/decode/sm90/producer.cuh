@@ -77,21 +77,26 @@ __device__ __forceinline__ void run_gatherer(const ExpertsParams& p, const Memor
     const int rows = task.rows, end_step = task.end_step;
     const int row_bytes = kLineBytes / Config::Format::kLineK * gemm.shape_k;
     const char* x = static_cast<const char*>(gemm.x.data);
+    // They stay in registers, or every copy of every step would wait for shared memory.
+    int sources[kMostBatchRows / 8];
+#pragma unroll
+    for (int i = 0; i < kMostBatchRows / 8; ++i) sources[i] = task.sources[first_row + 8 * i];
     if (task.gemm) await_count(stack.ready + task.counter, task.awaited);
 #pragma unroll 1
     for (int step = task.first_step; step < end_step; ++step, pipeline.advance()) {
       uint8_t* stage = memory.stages + pipeline.index * p.stage_bytes;
       const uint32_t target = shared_address(stage) + Config::kRowsAt + 16 * (chunk ^ first_row);
       wait(shared.empty[pipeline.index], pipeline.parity ^ 1);
-#pragma unroll 1
-      for (int row = first_row; row < rows; row += 8) {
-        const int source = task.sources[row];
+#pragma unroll
+      for (int i = 0; i < kMostBatchRows / 8; ++i) {
+        const int row = first_row + 8 * i;
+        if (row >= rows) break;
 #pragma unroll
         for (int line = 0; line < Config::kLines; ++line) {
           const int offset = (step * Config::kLines + line) * kLineBytes + 16 * chunk;
           const bool inside = offset < row_bytes;
           copy_chunk(target + line * Config::line_bytes(p) + row * kLineBytes,
-                     x + (inside ? offset : 0), source, row_bytes, inside ? 16 : 0);
+                     x + (inside ? offset : 0), sources[i], row_bytes, inside ? 16 : 0);
         }
       }
       if constexpr (Config::kQuantizesInput) {

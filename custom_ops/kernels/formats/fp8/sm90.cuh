@@ -104,7 +104,7 @@ struct HopperFormat<T, Fp8> {
         box_scales[i] = scales.boxes[consumer * kConsumerBoxes + i];
 #pragma unroll
       for (int j = 0; j < kN / 8; ++j) {
-        const float* two = scales.rows + step.first_scale + 8 * j + threadIdx.x % 4 * 2;
+        const float* two = scales.rows + step.first_scale + 8 * j + step.lane_row;
         row_scales[j] = {two[0], two[1]};
       }
       constexpr int kAtOnce = kN <= 48 ? kConsumerBoxes : 1;  // There are no registers for more.
