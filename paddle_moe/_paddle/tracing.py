@@ -29,6 +29,11 @@ in_pir_mode = paddle.framework.in_pir_mode
 _marker: Any = getattr(paddle.jit, "marker", None)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+# Paddle never frees a PyLayer that has run. Ours all refer to this file, and it to Paddle's groups,
+# whose store's thread would then outlive Python and could crash rank 0. At exit Python empties each
+# module that something still holds, so holding this one frees the groups.
+_groups_module = import_module("paddle.distributed.communication.group")
+
 
 def _hidden_from_sot(function: Any) -> Any:
     return functools.wraps(function)(no_eval_frame(function))
