@@ -6,10 +6,12 @@
 namespace paddle_moe {
 
 // Thread t of a warp holds these accumulators of an MMA, for each j below N / 8 and i below 4:
-//   acc[4j + i]:  m = accumulator_row() + 8·(i / 2),  n = 8j + 2·(t % 4) + i % 2
+//   acc[4j + i]:  m = accumulator_row() + 8·(i / 2),  n = 8j + accumulator_column() + i % 2
 __device__ __forceinline__ int accumulator_row() {
   return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4;
 }
+
+__device__ __forceinline__ unsigned accumulator_column() { return threadIdx.x % 4 * 2; }
 
 // Calls f with the least multiple of kStep that covers `n`, as a constant found by bisection.
 template <int kStep, int kLeast, int kMost, class F>

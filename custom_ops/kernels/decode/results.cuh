@@ -37,7 +37,7 @@ __device__ __forceinline__ void write_parts(const ExpertsParams& p, const Queued
     if (8 * j >= rows) break;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int row = 8 * j + threadIdx.x % 4 * 2 + i;
+      const int row = 8 * j + accumulator_column() + i;
       if (row >= rows) continue;
       float* part = p.parts + int64_t{first_part + task.pairs[row] * splits} * p.hidden + first_n;
 #pragma unroll

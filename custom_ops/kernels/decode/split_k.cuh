@@ -2,6 +2,7 @@
 // task's accumulators.
 #pragma once
 
+#include "kernels/arch/accumulators.cuh"
 #include "kernels/decode/memory.cuh"
 #include "kernels/decode/signals.cuh"
 
@@ -18,7 +19,7 @@ __device__ __forceinline__ void for_each_row(const ExpertsParams& p, const Queue
   uint4* mine = p.stacks[task.stack].split_results + task.tile * kTileQuads + threadIdx.x / 4;
 #pragma unroll
   for (int n = 0; n < kMostSplitRows / 4; ++n) {
-    const int row = n / 2 * 8 + threadIdx.x % 4 * 2 + n % 2;
+    const int row = n / 2 * 8 + accumulator_column() + n % 2;
     if (row < task.rows)
       f(mine + task.pairs[row] * (partition.splits[0] - 1) * width, width, n / 2 * 4 + n % 2);
   }

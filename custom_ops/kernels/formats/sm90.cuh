@@ -3,6 +3,7 @@
 // A K step has one or two lines of each row, and a row of boxes for each line.
 #pragma once
 
+#include "kernels/arch/accumulators.cuh"
 #include "kernels/arch/sm80/instructions.cuh"
 #include "kernels/arch/sm90/tma.cuh"
 #include "kernels/arch/sm90/wgmma.cuh"
@@ -53,7 +54,7 @@ struct Step {
   int k_left;       // from this step on; only a weight's gradient shortens its last step
   int first_scale;  // the place of the first row's among the scales of quantised rows
   Variant variant;
-  int lane_row = threadIdx.x % 4 * 2;  // the first of this lane's rows, if they are on N
+  int lane_row = accumulator_column();  // the first of this lane's rows, if they are on N
 };
 
 template <int kCount, int kAcc>

@@ -22,7 +22,7 @@ __device__ __forceinline__ void store_band(const Accumulators& acc, int index, B
     if (j != index) continue;
 #pragma unroll
     for (int n = 0; n < kConsumerBoxes * kValues; ++n) {
-      const int box = n / kValues, i = n % kValues, row = i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
+      const int box = n / kValues, i = n % kValues, row = i / 4 * 8 + accumulator_column() + i % 2;
       const int column = (Narrow::first_box() + box) * kLine + accumulator_row() + i / 2 % 2 * 8;
       store_shared(band[row][column], acc[box][j * kValues + i]);
     }

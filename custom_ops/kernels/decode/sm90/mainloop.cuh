@@ -21,7 +21,7 @@ struct Mainloop {
   int consumer, steps;
   // CUDA 12 would read these again in each of FP8's steps, and the step would wait for them.
   int stage_bytes = Config::kQuantizesInput ? uniform(p.stage_bytes) : p.stage_bytes;
-  int lane_row = Config::kQuantizesInput ? pinned(threadIdx.x * 2 % 8) : 0;
+  int lane_row = Config::kQuantizesInput ? pinned(accumulator_column()) : 0;
 
   __device__ __forceinline__ bool has_arrived() const {
     return has_passed(memory.shared.full[pipeline.index], pipeline.parity) &

@@ -3,6 +3,7 @@
 // Tensor cores truncate their accumulators rather than round them, and over a long K that error
 // would pile up. So where float32's accuracy is wanted, each few products begin at zero, and are
 // then added in float32.
+#include "kernels/arch/accumulators.cuh"
 #include "kernels/common/launch.cuh"
 #include "kernels/gemm/backends.h"
 #include "kernels/gemm/mixed/operand.cuh"
@@ -62,7 +63,7 @@ using Results = float[kTileM][kTileN + 8];
 
 __device__ __forceinline__ void store_results(const Accumulators& acc, int m, int n,
                                               Results& results) {
-  m += threadIdx.x % 32 / 4, n += threadIdx.x % 4 * 2;
+  m += threadIdx.x % 32 / 4, n += accumulator_column();
 #pragma unroll
   for (int row = 0; row < kWarpM; row += 8) {
 #pragma unroll

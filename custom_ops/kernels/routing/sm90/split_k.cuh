@@ -6,6 +6,7 @@
 // therefore a template parameter, which makes all offsets constant.
 #pragma once
 
+#include "kernels/arch/accumulators.cuh"
 #include "kernels/arch/sm90/cluster.cuh"
 #include "kernels/common/dtype.cuh"
 #include "kernels/routing/sm90/tuning.h"
@@ -62,7 +63,7 @@ class SplitK {
 
   // The tile begins at `token`, and `expert` is the first of this thread's two.
   __device__ __forceinline__ void write(const ScoreParams& p, int token, int expert) const {
-    const int first = kFragmentTokens * split_ + threadIdx.x % 4 * 2;
+    const int first = kFragmentTokens * split_ + accumulator_column();
     const int tokens = min(kTokens, p.tokens - token) - first;
     const int64_t start = (int64_t{token} + first) * p.experts + expert;
     if (p.logits.dtype == DType::kFloat32) {
