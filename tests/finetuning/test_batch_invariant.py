@@ -1,11 +1,11 @@
 """With `batch_invariant`, a token's bits depend neither on its batch nor on the layer's mode."""
 
 import numpy as np
-import paddle
 import pytest
 from support import Graph, assert_rows_close, call, experts_case, normal, random_layer
 from support.backward import EVERYTHING, shared_step
 from support.finetuning import adapted, each_rank, layer_case, with_adapters
+from support.invariance import assert_invariant, assert_same_rows
 from support.launches import DECODE, GEMM, SM80_GEMM, takes
 from support.quantized import (
     ALL_FORMATS,
@@ -16,7 +16,7 @@ from support.quantized import (
 )
 
 from paddle_moe import ops, reference
-from paddle_moe._dtypes import to_numpy, to_tensor
+from paddle_moe._dtypes import to_tensor
 
 INVARIANT = {"batch_invariant": True}
 ON_CPU = [1, 2, 17, 65, 300]
@@ -37,41 +37,6 @@ def batch_sizes(device, tokens_per_row=1):
     edges = [*TOKEN_EDGES, *(tokens_per_row * rows for rows in ROW_EDGES)]
     near = {edge + step for edge in edges for step in (-1, 0, 1, tokens_per_row)}
     return sorted(near - {0} | {MOST_TOKENS})
-
-
-def assert_same_rows(what, actual, expected):
-    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), what
-    differ = (actual.view(np.uint8) != expected.view(np.uint8)).any(axis=1)
-    if differ.any():
-        gap = np.abs(actual[differ].astype(np.float64) - expected[differ].astype(np.float64)).max()
-        rows = np.flatnonzero(differ)
-        pytest.fail(f"{what}: {len(rows)} rows differ, by up to {gap:.3g}: {rows[:8]}", False)
-
-
-def assert_invariant(random, label, function, arrays, sizes):
-    """Compares batches of random tokens from `arrays` with one inference pass over them all.
-
-    function(training, **tensors) gives tensors by name. Returns that pass's, as arrays.
-    """
-
-    def run(training, tokens):
-        tensors = {name: to_tensor(array[tokens]) for name, array in arrays.items()}
-        tensors["x"].stop_gradient = not training
-        with paddle.set_grad_enabled(training):
-            outputs = function(training, **tensors)
-        assert next(iter(outputs.values())).stop_gradient != training
-        return {name: to_numpy(each) for name, each in outputs.items()}
-
-    count = len(arrays["x"])
-    whole = run(False, np.arange(count))
-    for size in [1, 1, 1, *sizes]:
-        for training in (False, True):
-            tokens = random.permutation(count)[:size]
-            mode = "training" if training else "inference"
-            for name, found in reversed(run(training, tokens).items()):
-                what = f"{label}, {name} of {size} tokens in {mode} against {count} in inference"
-                assert_same_rows(what, found, whole[name][tokens])
-    return whole
 
 
 def check_layer(device, random, sizes, dtype, options, format=None, rank=None, composed=False):

@@ -1,10 +1,10 @@
 """Compares a step of a layer that is spread over ranks with the same step in one process."""
 
 import numpy as np
-import paddle
 
 from paddle_moe._dtypes import to_numpy, to_tensor
-from support import assert_rows_close, assert_same_bits, call, normal
+from support import assert_rows_close, normal
+from support.invariance import assert_invariant
 
 EVERYTHING = {
     "bias": True,
@@ -33,13 +33,10 @@ def step(layer, inputs, dy, frozen=(), forward=None):
 
 def assert_batch_invariant(layer, rank, dtype):
     """A token keeps its bits in training and in inference, whatever each rank brings."""
-    x = normal(np.random.default_rng(rank), dtype, 400, layer.router.weight.shape[1])
-    trained = to_tensor(x)
-    trained.stop_gradient = False
-    expected = to_numpy(layer(trained))
-    for count in (1, 2 + 9 * rank, 1 if rank else 150, 400):
-        with paddle.no_grad():
-            assert_same_bits(call(layer, x[-count:]), expected[-count:])
+    random = np.random.default_rng(rank)
+    x = normal(random, dtype, 400, layer.router.weight.shape[1])
+    sizes = [2 + 9 * rank, 1 if rank else 150, 400]
+    assert_invariant(random, f"rank {rank}", lambda _, x: {"y": layer(x)}, {"x": x}, sizes)
 
 
 def split(arrays, tokens):
