@@ -4,15 +4,15 @@ A group that outlives Python keeps the thread of Paddle's store running through 
 Rank 0 then crashes if another rank hangs up at that moment.
 """
 
-import paddle
-import pytest
-from support.ranks import launch
-
-TRAINING = """
 import os
 
-import paddle_moe
-import paddle
+import numpy as np
+import pytest
+from support.parallel import on_the_cpu
+from support.ranks import Ranks
+
+from paddle_moe import MoELayer
+from paddle_moe._dtypes import to_tensor
 
 
 class Witness:
@@ -20,24 +20,23 @@ class Witness:
         write(1, b"the group is freed")
 
 
-def train():
-    group = paddle.distributed.init_parallel_env()
+def train(group):
     group.witness = Witness()
+    x = to_tensor(np.ones((3, 16), np.float32))
     for kind in "expert_group", "tensor_group":
-        layer = paddle_moe.MoELayer(16, 8, 4, 2, bias=True, fuse_main_grad=True, **{kind: group})
-        layer.experts.w_in.main_grad = paddle.zeros(layer.experts.w_in.shape)
-        layer(paddle.ones([3, 16])).sum().backward()
+        with on_the_cpu() as device:
+            layer = MoELayer(16, 8, 4, 2, bias=True, fuse_main_grad=True, **{kind: group})
+        layer.to(device)
+        layer.experts.w_in.main_grad = to_tensor(np.zeros(layer.experts.w_in.shape, np.float32))
+        layer(x).backward(x)
 
 
-train()
-"""
-
-
-@pytest.mark.skipif(paddle.is_compiled_with_cuda(), reason="the launcher would want two GPUs")
-def test_no_group_outlives_python(tmp_path):
-    script = tmp_path / "train.py"
-    script.write_text(TRAINING)
-    result = launch(2, tmp_path, script)
-    assert result.returncode == 0, result.stdout + result.stderr
-    for rank in range(2):
-        assert "the group is freed" in (tmp_path / f"workerlog.{rank}").read_text()
+@pytest.mark.parametrize(
+    "on_gpus",
+    [pytest.param(False, id="gloo"), pytest.param(True, id="nccl", marks=pytest.mark.gpu)],
+)
+def test_no_group_outlives_python(on_gpus, capfd):
+    ranks = Ranks(2, on_gpus)
+    ranks(train)
+    assert ranks.finish() == [0, 0]
+    assert capfd.readouterr().out.count("the group is freed") == 2

@@ -11,12 +11,18 @@ from support import (
     assert_rows_close,
     assert_same_bits,
     call,
-    forget_failed_launches,
     load,
     normal,
     random_layer,
 )
-from support.parallel import EVERYTHING, assert_batch_invariant, assert_joined, split, step
+from support.parallel import (
+    EVERYTHING,
+    assert_batch_invariant,
+    assert_joined,
+    on_the_cpu,
+    split,
+    step,
+)
 from support.quantized import assert_fp8_close
 from support.ranks import Ranks
 
@@ -49,13 +55,10 @@ def ranks(request):
 
 
 def layers(format, **spread):
-    """The whole layer and this rank's part, made on the CPU: Paddle may have no kernels here."""
-    device = paddle.get_device()
-    paddle.set_device("cpu")
-    whole, state = random_layer(np.random.default_rng(0), SIZES, **OPTIONS)
-    part = load(MoELayer(*SIZES, **OPTIONS, **spread), state)
-    paddle.set_device(device)
-    forget_failed_launches()
+    """The whole layer and this rank's part."""
+    with on_the_cpu() as device:
+        whole, state = random_layer(np.random.default_rng(0), SIZES, **OPTIONS)
+        part = load(MoELayer(*SIZES, **OPTIONS, **spread), state)
     moved = [layer.to(device) for layer in (whole, part)]
     return [layer.quantize(format) if format else layer for layer in moved]
 

@@ -1,9 +1,12 @@
 """Compares a step of a layer that is spread over ranks with the same step in one process."""
 
+import contextlib
+
 import numpy as np
+import paddle
 
 from paddle_moe._dtypes import to_numpy, to_tensor
-from support import assert_rows_close, normal
+from support import assert_rows_close, forget_failed_launches, normal
 from support.invariance import assert_invariant
 
 EVERYTHING = {
@@ -15,6 +18,16 @@ EVERYTHING = {
     "shared_intermediate_size": 12,
     "shared_gate": True,
 }
+
+
+@contextlib.contextmanager
+def on_the_cpu():
+    """For making layers, since Paddle may have no kernels for the GPU. Gives the rank's device."""
+    device = paddle.get_device()
+    paddle.set_device("cpu")
+    yield device
+    paddle.set_device(device)
+    forget_failed_launches()
 
 
 def step(layer, inputs, dy, frozen=(), forward=None):

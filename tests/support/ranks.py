@@ -83,8 +83,7 @@ def _serve(connection, rank, endpoints, library, on_gpus):
     )
     paddle.set_device(f"gpu:{rank % _gpu.count()}" if on_gpus else "cpu")
     group = paddle.distributed.init_parallel_env()
-    while True:
-        function = connection.recv()
+    while function := connection.recv():
         try:
             connection.send((function(group), None))
         except BaseException:
@@ -113,6 +112,16 @@ class Ranks:
             process.kill()
             process.join()
         self._processes, self._connections = [], []
+
+    def finish(self):
+        """Lets the processes end as a script does, and returns their exit statuses."""
+        for connection in self._connections:
+            connection.send(None)
+        for process in self._processes:
+            process.join(PATIENCE)
+        statuses = [process.exitcode for process in self._processes]
+        self.stop()
+        return statuses
 
     def __call__(self, function, **arguments):
         if not self._processes:
