@@ -7,6 +7,7 @@ Parts: the GPU tests, 2,000 random configurations, 12,000 graph replays, tensors
 import argparse
 import contextlib
 import importlib.util
+import itertools
 import os
 import re
 import shutil
@@ -128,10 +129,11 @@ def pytest_job(part, options):
     return Job(part, part, [*command, "--durations=5"], options.timeout)
 
 
-def sanitizer_job(sanitizer, tool, family, options):
+def sanitizer_job(sanitizer, tool, family, port, options):
     """One test in one process, since compute-sanitizer hangs under pytest-xdist."""
     # Where Paddle has no kernels for the GPU, its own launches fail, which is no finding of ours.
     flags = ["--tool", tool, "--report-api-errors", "no", "--error-exitcode", "1"]
+    flags += ["--port", str(port)]
     # The portable kernels are a family of their own.
     tuned = [name for name in options.back_ends if name != "portable"] or options.back_ends
     command = [sanitizer, *flags, *pytest_command(tuned, "-m", "gpu", f"{WORKLOAD}::test_{family}")]
@@ -223,7 +225,13 @@ def main(arguments=None):
     options.logs.mkdir(parents=True, exist_ok=True)
     runner = Runner(options.logs)
     in_turn = [pytest_job(part, options) for part in options.parts if part in PYTEST_PARTS]
-    at_once = [sanitizer_job(sanitizer, t, f, options) for t in tools for f in options.families]
+    # By default every compute-sanitizer uses the same ten ports, and there may be more jobs.
+    ports = itertools.count(10_000, 10)
+    at_once = [
+        sanitizer_job(sanitizer, tool, family, next(ports), options)
+        for tool in tools
+        for family in options.families
+    ]
     results = runner.run_all(in_turn, 1) + runner.run_all(at_once, options.jobs)
     print(f"\n{gpus[0]}; logs in {options.logs}\n{table(results, options.parts)}")
     return 0 if all(result.passed for result in results) else 1

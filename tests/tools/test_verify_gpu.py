@@ -10,8 +10,9 @@ from support import run_python
 # It runs the program, unless MOCK_TOOL names this tool: then it does as MOCK_DOES says.
 SANITIZER = f"""#!{sys.executable}
 import os, subprocess, sys
-tool, program = sys.argv[2], sys.argv[7:]
-assert sys.argv[3:7] == ["--report-api-errors", "no", "--error-exitcode", "1"]
+tool, program = sys.argv[2], sys.argv[9:]
+assert sys.argv[3:8] == ["--report-api-errors", "no", "--error-exitcode", "1", "--port"]
+open("port" + sys.argv[8], "x")  # This fails if two jobs have the same port.
 assert os.environ["FLAGS_use_system_allocator"] == "1" and "-n" not in program
 does = os.environ["MOCK_DOES"] if os.environ.get("MOCK_TOOL") == tool else ""
 if does == "hang":
